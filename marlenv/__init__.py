@@ -1,0 +1,64 @@
+"""Any PettingZoo env, turn-based or simultaneous, as fixed-structure TensorDicts.
+
+The names below and the modules of `marlenv.interop` are the public API. They load on first use,
+so that workers and the command line do not pay for importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from marlenv._errors import MarlEnvError, WorkerError
+    from marlenv.env.base import EnvBase
+    from marlenv.env.checks import check_env_specs
+    from marlenv.env.mdp import step_mdp
+    from marlenv.env.single import PettingZooEnv
+    from marlenv.env.vector import VectorEnv
+    from marlenv.learn.advantages import gae
+    from marlenv.learn.collector import Collector
+    from marlenv.learn.episodes import EpisodeStats
+    from marlenv.learn.transitions import AgentTransitions
+    from marlenv.sim.options import MarlGroupMapType
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AgentTransitions",
+    "Collector",
+    "EnvBase",
+    "EpisodeStats",
+    "MarlEnvError",
+    "MarlGroupMapType",
+    "PettingZooEnv",
+    "VectorEnv",
+    "WorkerError",
+    "check_env_specs",
+    "gae",
+    "step_mdp",
+]
+
+_MODULES = {
+    "AgentTransitions": "learn.transitions",
+    "Collector": "learn.collector",
+    "EnvBase": "env.base",
+    "EpisodeStats": "learn.episodes",
+    "MarlEnvError": "_errors",
+    "MarlGroupMapType": "sim.options",
+    "PettingZooEnv": "env.single",
+    "VectorEnv": "env.vector",
+    "WorkerError": "_errors",
+    "check_env_specs": "env.checks",
+    "gae": "learn.advantages",
+    "step_mdp": "env.mdp",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'marlenv' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"marlenv.{_MODULES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

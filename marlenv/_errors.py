@@ -1,0 +1,72 @@
+"""Every error the package raises. Each also derives from the built-in that fits it."""
+
+from collections.abc import Iterable
+
+
+class MarlEnvError(Exception):
+    """The base of every error that marlenv raises."""
+
+
+class ArgumentError(MarlEnvError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ArgumentTypeError(MarlEnvError, TypeError):
+    """An argument is the wrong kind of thing."""
+
+
+class ActionError(MarlEnvError, ValueError):
+    """An action cannot be sent to the env."""
+
+
+class EnvDataError(MarlEnvError, ValueError):
+    """The env returned something that breaks its spaces or PettingZoo's API."""
+
+
+class EnvStateError(MarlEnvError, RuntimeError):
+    """The call does not fit the state that the env is in."""
+
+
+class EnvAttributeError(MarlEnvError, AttributeError):
+    """Neither the env nor its wrappers define a name."""
+
+
+class SpecKeyError(MarlEnvError, KeyError):
+    """A spec has no such key."""
+
+
+class MissingPackageError(MarlEnvError, ImportError):
+    """An optional package is not installed."""
+
+    @classmethod
+    def of(cls, user: str, cause: ImportError, *packages: str) -> "MissingPackageError":
+        """Say that `user` failed on `cause`, and that installing `packages` mends it."""
+        return cls(f"{user} needs a missing package ({cause}). Run: pip install {' '.join(packages)}")
+
+
+class TooLargeError(MarlEnvError, MemoryError):
+    """The data asked for does not fit in memory."""
+
+
+class WorkerError(MarlEnvError, RuntimeError):
+    """An env of a `VectorEnv` raised, or its worker died or fell silent.
+
+    The message holds the env's own traceback, where there is one.
+
+    Attributes:
+        env_ids: The envs that failed.
+    """
+
+    def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.env_ids = sorted(env_ids)
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return `value` as an int, refusing anything but a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} must be an int, not {value!r}.")
+    count: int = value.__index__()
+    if count < minimum:
+        raise ArgumentError(f"{name} must be at least {minimum}, not {count}.")
+    return count

@@ -1,0 +1,1 @@
+"""Internal: where arrays become TensorDicts. The public names are imported from `marlenv`."""

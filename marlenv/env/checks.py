@@ -1,0 +1,34 @@
+"""Checking an env's data against its specs."""
+
+from marlenv._errors import EnvDataError
+from marlenv.env.base import EnvBase
+from marlenv.env.tensors import flatten
+
+
+def check_env_specs(env: EnvBase, steps: int = 10) -> None:
+    """Reset `env`, take random steps, and raise at the first leaf that disagrees with its spec.
+
+    Args:
+        env: A `PettingZooEnv` or a `VectorEnv`.
+        steps: The number of steps. Finished episodes are reset.
+    """
+    data = env.rollout(steps, break_when_any_done=False)
+    inputs = [env.observation_spec, env.done_spec]
+    expected = [((), spec) for spec in (*inputs, env.action_spec)]
+    expected += [(("next",), spec) for spec in (*inputs, env.reward_spec)]
+    specs = {
+        (*prefix, *((key,) if isinstance(key, str) else key)): spec
+        for prefix, composite in expected
+        for key, spec in composite.items(include_nested=True, leaves_only=True)
+    }
+    for step, row in enumerate(data.unbind(-1)):
+        leaves = flatten(row)
+        if odd := leaves.keys() ^ specs.keys():
+            raise EnvDataError(f"The keys {sorted(odd)} are in only one of the env's data and its specs.")
+        for key, value in leaves.items():
+            if value.shape != specs[key].shape or not specs[key].is_in(value):
+                raise EnvDataError(
+                    f"At step {step}, {key} is {value.dtype} {list(value.shape)} with values from "
+                    f"{value.double().min():g} to {value.double().max():g}, but its spec is {specs[key]}. "
+                    "Make the env's space cover what it returns; `marlenv check` tells more."
+                )

@@ -1,0 +1,74 @@
+"""Between TensorDicts and PettingZoo's own dicts by agent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from marlenv._errors import ActionError, ArgumentError
+from marlenv.env.tensors import flatten, to_array
+from marlenv.sim.layout import Layout
+from marlenv.sim.leaves import Views, under
+from marlenv.sim.options import Agent
+from marlenv.sim.readers import make_reader
+from marlenv.sim.values import Misfit
+from marlenv.sim.writers import make_writer
+
+
+def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Views) -> Views:
+    """`[len(actions), n, ...]` arrays of one `{agent: action}` for each env. `acting` holds the masks."""
+    arrays = {
+        key: np.zeros((len(actions), *(layout.choices[key].shape[:-1] if key in layout.choices else leaf.shape)), leaf.dtype)
+        for key, leaf in layout.actions.items()
+    }
+    for row, chosen in enumerate(actions):
+        if strangers := [agent for agent in chosen if agent not in layout.roster.action_spaces]:
+            raise ActionError(f"There are actions for {strangers}, but the agents are {layout.roster.agents}.")
+        for group, members in layout.groups.items():
+            group_arrays = under(arrays, group, "action")
+            for index, agent in enumerate(members):
+                if chosen.get(agent) is None:
+                    if acting[group, "mask"][row, index]:
+                        raise ActionError(f"Agent {agent!r} acts now, but has no action in {dict(chosen)}.")
+                    continue
+                views = {key: array[row, index, ...] for key, array in group_arrays.items()}
+                try:
+                    make_writer(layout.roster.action_spaces[agent], views)(chosen[agent])
+                except Misfit as misfit:
+                    raise ActionError(f"Agent {agent!r} was given {misfit.explain('action')}.") from None
+    if not layout.options.categorical_actions:
+        for key, choices in layout.choices.items():
+            arrays[key] = (arrays[key][..., None] == np.arange(choices.shape[-1])).astype(np.int64)
+    return arrays
+
+
+def decode(layout: Layout, tensordict: TensorDictBase, name: str) -> Any:
+    """One key of every group as `{agent: value}`, inside a list for each batch dimension."""
+    arrays = {key: to_array(value) for key, value in flatten(tensordict).items() if key[1:2] == (name,)}
+    groups = {group: views for group in layout.groups if (views := under(arrays, group, name))}
+    if not groups:
+        raise ArgumentError(f"No group in this TensorDict has {name!r}. Rewards are in td['next'].")
+    spaces = {"observation": layout.observation_spaces, "action": layout.roster.action_spaces}.get(name)
+    one_hot = name == "action" and not layout.options.categorical_actions
+
+    def by_agent(place: tuple[int, ...]) -> Any:
+        if len(place) < tensordict.ndim:
+            return [by_agent((*place, index)) for index in range(tensordict.shape[len(place)])]
+        values = {}
+        for group, views in groups.items():
+            acting = tensordict.get((group, "mask"), None) if name == "action" else None
+            for index, agent in enumerate(layout.groups[group]):
+                if acting is None or acting[(*place, index)]:
+                    own = {key: view[(*place, index, ...)] for key, view in views.items()}
+                    values[agent] = make_reader(spaces[agent], own, one_hot=one_hot)() if spaces else _plain(own)
+        return values
+
+    return by_agent(())
+
+
+def _plain(views: Views) -> Any:
+    """Arrays as nested dicts. One with a single element becomes a Python number."""
+    if () in views:
+        return views[()].item() if views[()].size == 1 else views[()].copy()
+    return {name: _plain(under(views, name)) for name in dict.fromkeys(key[0] for key in views)}

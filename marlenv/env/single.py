@@ -1,0 +1,106 @@
+"""`PettingZooEnv`: one env."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from marlenv.env.base import EnvBase, task_arguments, usable_device
+from marlenv.env.engine import Engine
+from marlenv.pool.base import Buffers
+from marlenv.pool.local import LocalPool
+from marlenv.sim import tasks
+from marlenv.sim.layout import Layout
+from marlenv.sim.notes import Notes
+from marlenv.sim.options import GroupMapLike, InfoSpacesLike, Options
+from marlenv.sim.seeds import seeds_for
+
+
+class PettingZooEnv(EnvBase):
+    """One PettingZoo env, AEC or Parallel, that speaks TensorDicts of a fixed structure.
+
+    Args:
+        task: A name such as `"tictactoe_v3"`, a path such as `"my_pkg.my_env:make"` or
+            `"envs/duel.py:Duel"`, a class, function or module that makes an env, or an env, which
+            is used itself.
+        parallel: The API to use. None takes Parallel if the task has it. Converts where
+            PettingZoo can.
+        group_map: A `MarlGroupMapType`, or `{group: [agents]}`. By default `name_0` and `name_1`
+            form the group `name`.
+        categorical_actions: Discrete actions are indices. If False, they are one-hot.
+        use_mask: If False, `"mask"` is left out of the output.
+        use_action_mask: If False, `"action_mask"` is left out of the output.
+        return_state: Add the env's global `state()` as `"state"`.
+        done_on_any: End the episode when the first agent finishes.
+        observe: In AEC, `"acting"` observes only the agent whose turn it is. The others are zeros.
+        max_episode_steps: Truncate episodes after this many rows.
+        info_spaces: Info keys to keep besides those seen while building, such as
+            `{"won": bool}`. False turns infos off.
+        probe_steps: Random steps to take while building, to find more info keys.
+        max_length: The most items that a Sequence or Graph can hold.
+        seed: Goes to PettingZoo at the first `reset`, and seeds `rand_action`.
+        reseed: Give every later reset a derived seed too, for envs that forget their generator.
+        device: Where to put tensors.
+        task_kwargs: Arguments for the task whose names clash with these.
+        **kwargs: Arguments for the task.
+    """
+
+    def __init__(
+        self,
+        task: Any,
+        parallel: bool | None = None,
+        *,
+        group_map: GroupMapLike = None,
+        categorical_actions: bool = True,
+        use_mask: bool = True,
+        use_action_mask: bool = True,
+        return_state: bool = False,
+        done_on_any: bool = False,
+        observe: Literal["all", "acting"] = "all",
+        max_episode_steps: int | None = None,
+        info_spaces: InfoSpacesLike = None,
+        probe_steps: int = 0,
+        max_length: int | None = None,
+        seed: int | None = None,
+        reseed: bool = False,
+        device: torch.device | str = "cpu",
+        task_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = Options(
+            group_map=group_map,
+            categorical_actions=categorical_actions,
+            use_mask=use_mask,
+            use_action_mask=use_action_mask,
+            return_state=return_state,
+            done_on_any=done_on_any,
+            observe=observe,
+            max_episode_steps=max_episode_steps,
+            info_spaces=info_spaces,
+            probe_steps=probe_steps,
+            max_length=max_length,
+            reseed=reseed,
+        )
+        device, kwargs = usable_device(device), task_arguments(task_kwargs, kwargs)
+        recipe = tasks.resolve(task, parallel, kwargs)
+        pool = LocalPool(Notes())
+        try:
+            layout = Layout(pool.build(0, recipe, options, seeds_for(seed, [0], 1)[0], probing=True), options)
+            pool.attach(0, layout, Buffers(layout, 1))
+        except BaseException:
+            if not tasks.is_env(task):  # The user's own env is theirs to try again with.
+                pool.close()
+            raise
+        self._env = pool.envs[0]
+        remake = functools.partial(PettingZooEnv, task, parallel, device=device, task_kwargs=kwargs, **vars(options))
+        super().__init__(Engine(pool, layout, (), device), recipe.name, seed, remake)
+
+    @property
+    def unwrapped(self) -> Any:
+        """The PettingZoo env beneath all its wrappers."""
+        return self._env.unwrapped
+
+    def render(self) -> Any:
+        """What the env's `render` returns. Build it with `render_mode=` for that."""
+        return self._engine.pool.call([0], "call_method", "render", (), {})[0]

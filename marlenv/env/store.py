@@ -1,0 +1,60 @@
+"""A table of tensors whose keys are not known in advance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from marlenv._errors import ArgumentError
+from marlenv.env.tensors import Tensors
+from marlenv.sim.leaves import Key
+
+
+class Store:
+    """Tensors that share their first dimensions. What was never written is zero."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(shape)
+        self.tensors: Tensors = {}
+
+    def put(self, index: Any, values: Tensors, batch_dims: int) -> None:
+        """Copy `values`, whose first `batch_dims` dimensions are those that `index` selects."""
+        for key, value in values.items():
+            self._tensor(key, value, value.shape[batch_dims:])[index] = value
+
+    def replace(self, index: Any, values: Tensors, batch_dims: int) -> None:
+        """`put`, and zero the keys that `values` lacks."""
+        for key in self.tensors.keys() - values.keys():
+            self.tensors[key][index] = 0
+        self.put(index, values, batch_dims)
+
+    def get(self, index: Any) -> Tensors:
+        """The entries at `index`. They are copies if it holds a list or a tensor."""
+        return {key: tensor[index] for key, tensor in self.tensors.items()}
+
+    def resize(self, dim: int, size: int) -> None:
+        """Cut one of the shared dimensions, or lengthen it with zeros."""
+        more = size - self.shape[dim]
+        self.shape = (*self.shape[:dim], size, *self.shape[dim + 1 :])
+        for key, tensor in self.tensors.items():
+            if more > 0:
+                zeros = tensor.new_zeros((*tensor.shape[:dim], more, *tensor.shape[dim + 1 :]))
+                self.tensors[key] = torch.cat([tensor, zeros], dim)
+            elif more < 0:
+                self.tensors[key] = tensor.narrow(dim, 0, size).clone(memory_format=torch.contiguous_format)
+
+    def _tensor(self, key: Key, value: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        tensor = self.tensors.get(key)
+        if tensor is None:
+            tensor = self.tensors[key] = value.new_zeros((*self.shape, *shape))
+        elif (before := tensor.shape[len(self.shape) :]) != shape:
+            raise ArgumentError(
+                f"The key {key} had shape {tuple(before)} for each env and now has {tuple(shape)}. "
+                "A key must keep its shape from step to step."
+            )
+        elif tensor.dtype != value.dtype:
+            raise ArgumentError(
+                f"The key {key} was {tensor.dtype} and is now {value.dtype}. "
+                "A key must keep its dtype from step to step."
+            )
+        return tensor

@@ -1,0 +1,113 @@
+"""`Collector`: batch after batch of steps."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, set_interaction_type
+
+from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
+from marlenv.env.base import EnvBase
+from marlenv.env.policy import PolicyLike
+from marlenv.env.runner import Runner
+from marlenv.env.vector import VectorEnv
+
+
+class Collector:
+    """Yields batches of `[num_envs, T]` steps, or `[T]` for one env, each going on from the last.
+
+    The policy is called as it is, so new weights take effect with the next batch. Between batches
+    no env is running, so a loop can `break` at any time. The env stays yours to close. If something
+    else steps or resets it, the next batch starts with a reset.
+
+    Args:
+        env: A `PettingZooEnv` or a `VectorEnv`.
+        policy: As for `rollout`. A module gets its input on the device of its weights.
+        frames_per_batch: `num_envs * T`.
+        total_frames: Stop after this many steps, rounded up to whole batches. None never stops.
+        asynchronous: Let each env of a `VectorEnv` fill its row at its own pace. The policy then
+            gets the rows that are ready, with their `"env_id"`.
+        exploration_type: The tensordict `InteractionType`, or its name, that the policy runs
+            under. It also runs under `no_grad`.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: PolicyLike = None,
+        *,
+        frames_per_batch: int,
+        total_frames: int | None = None,
+        asynchronous: bool = False,
+        exploration_type: InteractionType | str = "random",
+    ) -> None:
+        if not isinstance(env, EnvBase):
+            raise ArgumentTypeError(f"env must be a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
+        self._env, self._engine, self._policy = env, env._engine, policy
+        frames, num_envs = require_count("frames_per_batch", frames_per_batch), self._engine.num_envs
+        self._steps, rest = divmod(frames, num_envs)
+        if rest:
+            raise ArgumentError(
+                f"frames_per_batch={frames} is no multiple of the {num_envs} envs. Try {frames - rest + num_envs}."
+            )
+        self._batches = None if total_frames is None else -(-require_count("total_frames", total_frames) // frames)
+        self._asynchronous = asynchronous
+        self._exploration = _interaction_type(exploration_type)
+        self._runner = Runner(self._engine, policy)
+        self._runner.require_room(self._steps)
+        self._moves: int | None = None  # The env's count when the last batch was complete.
+        self._episodes = 0
+        self._current = torch.zeros(num_envs, 1, dtype=torch.int64)  # The episode that each env is in.
+
+    def __len__(self) -> int:
+        """The number of batches."""
+        if self._batches is None:
+            raise ArgumentTypeError("A collector without total_frames never stops, so it has no length.")
+        return self._batches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        for _ in itertools.count() if self._batches is None else range(self._batches):
+            yield self._collect()
+
+    def _collect(self) -> TensorDict:
+        env, engine = self._env, self._engine
+        runner = Runner(engine, self._policy)  # The policy may have changed device.
+        everyone = env._select(None)
+        if self._moves == engine.moves:
+            runner.state = self._runner.state
+            runner.restart_finished()
+        else:
+            engine.reset(everyone.ids)
+        self._runner, self._moves = runner, None
+        with torch.no_grad(), set_interaction_type(self._exploration):
+            if self._asynchronous and isinstance(env, VectorEnv):
+                batch = runner.run_apart(env._pool, self._steps)
+            else:
+                batch = runner.run(self._steps, until_done=False)
+        self._moves = engine.moves
+        ids = self._number_episodes(batch["is_init"]).reshape(batch.batch_size)
+        if "collector" in engine.group_sizes:  # A group of that name has a row for each agent.
+            ids = ids[..., None].repeat_interleave(engine.group_sizes["collector"], -1)
+        return batch.set(("collector", "traj_ids"), ids)
+
+    def _number_episodes(self, is_init: torch.Tensor) -> torch.Tensor:
+        """Episode ids, counted by the step and then the env at which they start."""
+        starts = is_init.reshape(-1, self._steps)
+        numbers = starts.T.flatten().cumsum(0).reshape(self._steps, -1).T + (self._episodes - 1)
+        ids = torch.where(starts, numbers, self._current.to(starts.device)).cummax(1).values
+        self._episodes += int(starts.sum())
+        self._current = ids[:, -1:].clone()
+        return ids.contiguous()
+
+
+def _interaction_type(value: Any) -> InteractionType:
+    name = str(getattr(value, "name", value)).upper()
+    if name not in InteractionType.__members__:
+        choices = [name.lower() for name in InteractionType.__members__]
+        raise ArgumentError(f"exploration_type must be one of {choices}, not {value!r}.")
+    return InteractionType[name]

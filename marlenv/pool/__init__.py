@@ -1,0 +1,1 @@
+"""Internal: many sims behind one interface, in this process or in workers. Never imports torch."""

@@ -1,0 +1,161 @@
+"""The backend of worker processes on this machine.
+
+Workers are plain subprocesses, not `multiprocessing` ones, so they never run the user's main
+module again. They share one file that has no name, so it cannot outlive the processes that use it.
+"""
+
+import contextlib
+import mmap
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Sequence
+from typing import IO, Any
+
+from marlenv._errors import TooLargeError
+from marlenv.pool.backend import Backend, Link, LinkLost
+from marlenv.pool.base import Buffers
+from marlenv.pool.host import Reply, Request, pack
+from marlenv.sim.layout import Layout
+
+_START = "import sys; sys.path[:] = sys.argv[3:]; from marlenv.pool.worker import main; main(*map(int, sys.argv[1:3]))"
+
+
+class ProcessLink(Link):
+    """One worker process. Its standard input is a lifeline: it exits when that closes."""
+
+    def __init__(self, memory: IO[bytes]) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            handles, settings = _inherit(theirs.fileno(), memory.fileno())
+            command = [sys.executable, "-c", _START, *map(str, handles), *map(str, sys.path)]
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, **settings)
+        self.pid = self.process.pid
+        _LINKS.add(self)
+
+    def send(self, request: Request) -> None:
+        message = pack(request)
+        try:
+            self.connection.send_bytes(message)
+        except OSError:
+            raise self._lost() from None
+
+    def receive(self) -> Reply:
+        try:
+            if self.process.returncode is not None and not self.connection.poll():
+                raise EOFError
+            message = self.connection.recv_bytes()
+        except (EOFError, OSError):
+            raise self._lost() from None
+        return pickle.loads(message)  # type: ignore[no-any-return]
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.let_go()
+        self.process.wait()
+
+    def let_go(self) -> None:
+        """Close this process's ends of the pipes."""
+        self.connection.close()
+        if self.process.stdin is not None:
+            self.process.stdin.close()
+
+    def _lost(self) -> LinkLost:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(0.5)
+        code = self.process.returncode
+        if code is None:
+            return LinkLost(f"(pid {self.pid}) closed its pipe")
+        cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        return LinkLost(f"(pid {self.pid}) died with {cause}")
+
+
+class ProcessBackend(Backend[ProcessLink]):
+    """Workers write into shared memory, and only ids and results travel through their pipes."""
+
+    def __init__(self) -> None:
+        self._memory = _nameless_file()
+
+    def allocate(self, layout: Layout, num_envs: int) -> Buffers:
+        size = Buffers.size(layout, num_envs)
+        try:
+            # Claim every page now. One found missing later would be a bus error, not an exception.
+            zeros = bytes(1 << 20)
+            for start in range(0, size, len(zeros)):
+                self._memory.write(zeros[: size - start])
+            self._memory.flush()
+            self.buffers = Buffers(layout, num_envs, mmap.mmap(self._memory.fileno(), size))
+        except OSError as error:
+            raise TooLargeError(
+                f"There is no room for {size / 1e6:.0f} MB of shared memory ({error}). "
+                "Use fewer envs, free some memory, or pass num_workers=0."
+            ) from error
+        return self.buffers
+
+    def launch(self) -> ProcessLink:
+        return ProcessLink(self._memory)
+
+    def wait(self, links: Sequence[ProcessLink], timeout: float) -> list[ProcessLink]:
+        ready = multiprocessing.connection.wait([link.connection for link in links], timeout)
+        if ready:
+            return [link for link in links if link.connection in ready]
+        # A child of the env may hold a dead worker's pipe open.
+        return [link for link in links if link.process.poll() is not None]
+
+    def close(self, links: Sequence[ProcessLink], grace: float) -> None:
+        deadline = time.monotonic() + grace
+        try:
+            for link in links:
+                with contextlib.suppress(OSError):
+                    link.connection.send_bytes(b"")
+            for link in links:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    link.process.wait(max(0, deadline - time.monotonic()))
+        finally:
+            for link in links:
+                link.kill()
+            with contextlib.suppress(OSError):
+                self._memory.close()
+            vars(self).pop("buffers", None)
+
+
+def _nameless_file() -> IO[bytes]:
+    """A file in memory where the system has those, whatever the size of /dev/shm, else on disk."""
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):
+            return open(os.memfd_create("marlenv"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def _inherit(connection: int, file: int) -> tuple[list[int], dict[str, Any]]:
+    """The numbers by which a child knows a pipe and a file, and the `Popen` settings that pass them.
+
+    The settings also keep Ctrl-C from reaching the child: the parent decides when it ends.
+    """
+    if sys.platform == "win32":
+        import msvcrt
+
+        handles = [connection, msvcrt.get_osfhandle(file)]
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        info = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+        return handles, {"startupinfo": info, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return [connection, file], {"pass_fds": (connection, file), "start_new_session": True}
+
+
+def _let_go_in_fork() -> None:
+    """Keep a fork of the parent, such as a data loader's, from holding the lifelines open."""
+    for link in _LINKS:
+        link.let_go()
+
+
+_LINKS: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_fork)

@@ -1,0 +1,57 @@
+"""The main function of a worker process."""
+
+import contextlib
+import mmap
+import multiprocessing.connection
+import os
+import sys
+import threading
+from typing import Any
+
+from marlenv.pool.base import Buffers
+from marlenv.pool.host import Host
+from marlenv.sim.layout import Layout
+
+
+def main(pipe: int, file: int) -> None:
+    """Serve requests until the parent sends an empty one or goes away."""
+    del sys.argv[1:]  # Some envs parse the command line.
+    _die_with_parent()
+    connection: Any
+    if sys.platform == "win32":
+        import msvcrt
+
+        connection, file = multiprocessing.connection.PipeConnection(pipe), msvcrt.open_osfhandle(file, 0)
+    else:
+        connection = multiprocessing.connection.Connection(pipe)
+        for descriptor in (pipe, file):
+            os.set_inheritable(descriptor, False)
+
+    def map_buffers(layout: Layout, num_envs: int) -> Buffers:
+        return Buffers(layout, num_envs, mmap.mmap(file, Buffers.size(layout, num_envs)))
+
+    host = Host(map_buffers)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while message := connection.recv_bytes():
+            connection.send_bytes(host.serve(message))
+    host.close()
+
+
+def _die_with_parent() -> None:
+    """Exit when standard input, which only the parent can write to, closes."""
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":
+        import fcntl
+
+        # The thread cannot run while an env hangs in compiled code that holds the GIL. This has
+        # the kernel send the worker, and any process that it started, a fatal SIGIO instead.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)

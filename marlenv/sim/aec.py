@@ -1,0 +1,195 @@
+"""The sim of a turn-based env: one row is one move, and the retirements that follow it."""
+
+import math
+from typing import Any
+
+from marlenv._errors import EnvDataError
+from marlenv.sim.base import Sim
+from marlenv.sim.layout import Layout
+from marlenv.sim.leaves import Array
+from marlenv.sim.notes import Notes
+from marlenv.sim.options import Agent
+from marlenv.sim.seat import Seat
+from marlenv.sim.wrappers import turn_state
+
+
+class AECSim(Sim):
+    """An agent is alive from when it enters `env.agents` until it retires with `step(None)`.
+
+    Each move pays what `env.rewards` holds. PettingZoo's own loop pays what `last()` holds
+    instead, so the two are squared whenever an agent is selected.
+    """
+
+    def __init__(self, env: Any, layout: Layout, row: Array, notes: Notes) -> None:
+        super().__init__(env, layout, row, notes)
+        self._state = turn_state(env)
+        self._observe_all = layout.options.observe == "all"
+        self._has_own_last = not type(env).last.__module__.startswith("pettingzoo.utils.")
+        self._mover: Seat  # Whose turn it is.
+        self._head_start: dict[Agent, Any] = {}  # What the reset paid. It goes into the first step.
+
+    def _start(self, seed: int | None, options: Any) -> None:
+        self.env.reset(seed=seed, options=options)
+        self._head_start = dict(getattr(self._state, "_cumulative_rewards", ()))
+        self._roll_call()
+        self._settle()
+
+    def _advance(self) -> None:
+        mover, state = self._mover, self._state
+        action = mover.action()
+        self._clear()
+        if self._steps == 1:
+            self._pay(self._head_start)
+        if not self._observe_all:
+            mover.hide()
+        mover.paid = 0.0
+        self.env.step(action)
+        if list(state.agents) != self._listed:
+            self._roll_call()
+        self._pay(state.rewards)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Retire agents until one can move, and show those that are left."""
+        mover = self._retire()
+        if mover is None:
+            return
+        self._mover = mover
+        infos = self._state.infos or {}
+        self._show_env(infos)
+        if self._is_cut():
+            self._finish_all(dict.fromkeys(self._live.values(), True), observed=mover)
+            return
+        for agent, seat in self._live.items():
+            if seat is not mover:
+                seat.show(self._observe(agent) if self._observe_all else None, infos.get(agent))
+        # The mover comes last: wrappers keep its observation, which may lie in a shared buffer.
+        observation, info = self._observe(mover.agent), infos.get(mover.agent)
+        mover.show(observation, info)
+        mover.acts[0] = mover.show_legal(observation, info)
+
+    def _retire(self) -> Seat | None:
+        """Give `step(None)` to each flagged agent that is selected. Returns who moves next."""
+        state, idle_turns = self._state, 0
+        while self._live:
+            agent = state.agent_selection
+            seat = self._seat(agent)
+            if not self._is_flagged(agent) and (seat.alive[0] or agent in state.agents):
+                if not seat.alive[0]:
+                    self._join(seat)
+                self._square(seat)
+                return seat
+            if all(map(self._is_flagged, self._live)):
+                self._wind_up()
+                return None
+            if seat.alive[0]:
+                self._square(seat)
+                self._finish_one(seat, self._is_truncated(agent), observe=True)
+            elif (idle_turns := idle_turns + 1) > len(self._seats) or agent not in state.agents:
+                raise EnvDataError(
+                    f"The env keeps selecting {agent!r}, which has finished, while {list(self._live)} wait. "
+                    "Its step must answer a finished agent with `self._was_dead_step(action)`."
+                )
+            self.env.step(None)
+            self._roll_call()
+            if any(state.rewards.values()):  # Either new, or left over from the move.
+                for other in self._live.values():
+                    self._square(other, expected=True)
+        self._show_env(state.infos or {})
+        return None
+
+    def _wind_up(self) -> None:
+        """Finish the agents that remain, all flagged, and give each the `step(None)` it is owed."""
+        state = self._state
+        truncated = {seat: self._is_truncated(agent) for agent, seat in self._live.items()}
+        waiting = dict(self._live)
+        for seat in waiting.values():
+            self._square(seat)
+        last_rewards = dict(state.rewards)
+        self._show_env(state.infos or {})
+        if self._observe_all:
+            self._finish_all(truncated)
+        while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
+            if self._has_own_last:
+                self._square(retiring)
+            if retiring.alive[0]:
+                self._finish_one(retiring, truncated[retiring], observe=True)
+            self.env.step(None)
+            # Some envs add the last move's rewards again at each retirement. Those count once.
+            if retiring.agent not in state.agents and any(
+                reward and reward != last_rewards.get(agent) for agent, reward in state.rewards.items()
+            ):
+                for seat in waiting.values():
+                    self._square(seat, expected=True)
+        for seat in list(self._live.values()):  # The env never selected them.
+            self._finish_one(seat, truncated[seat], observe=False)
+
+    def _finish_all(self, truncated: dict[Seat, bool], observed: Seat | None = None) -> None:
+        for seat, flag in truncated.items():
+            self._finish_one(seat, flag, observe=self._observe_all or seat is observed)
+
+    def _finish_one(self, seat: Seat, truncated: bool, *, observe: bool) -> None:
+        self._finish(seat, truncated)
+        observation = self._observe(seat.agent) if observe else None
+        self._show_last(seat, observation, (self._state.infos or {}).get(seat.agent))
+
+    def _roll_call(self) -> None:
+        """Find out who joined, and who left without retiring."""
+        agents = list(self._state.agents)
+        listed = set(agents)
+        for agent in [agent for agent in self._live if agent not in listed]:
+            self._finish_one(self._live[agent], self._is_truncated(agent), observe=False)
+        for agent in agents:
+            if agent not in self._live:
+                seat = self._seat(agent)
+                if not seat.done[0] or (seat.gone and not self._is_flagged(agent)):
+                    if seat.gone:
+                        seat.paid = 0.0
+                    self._join(seat)
+        self._remember(agents)
+
+    def _is_flagged(self, agent: Agent) -> bool:
+        return bool(self._state.terminations.get(agent) or self._state.truncations.get(agent))
+
+    def _is_truncated(self, agent: Agent) -> bool:
+        return bool(self._state.truncations.get(agent)) and not self._state.terminations.get(agent)
+
+    def _square(self, seat: Seat, *, expected: bool = False) -> None:
+        """Pay an agent whatever `last()` would give it beyond what it has had since its last turn."""
+        if not self._steps:
+            return
+        if not self._has_own_last:
+            owed = getattr(self._state, "_cumulative_rewards", {}).get(seat.agent, seat.paid)
+        elif seat.agent == self._state.agent_selection:
+            owed = self.env.last(observe=False)[1]
+        else:
+            return
+        if type(owed) is not float and type(owed) is not int:
+            owed = self._as_reward(seat.agent, owed)
+        if owed == seat.paid or math.isnan(seat.paid) or math.isclose(owed, seat.paid, rel_tol=1e-5, abs_tol=1e-6):
+            return
+        if not expected:
+            self._notes.add(
+                "rewards disagree",
+                f"For {seat.agent!r}, last() gives the reward {owed} but env.rewards adds up to {seat.paid}. "
+                "The data follows last(). `marlenv check` shows how to mend the env.",
+            )
+        seat.reward[0] += owed - seat.paid
+        seat.paid = owed
+
+    def _observe(self, agent: Agent) -> Any:
+        try:
+            observation = self.env.observe(agent)
+        except Exception as error:
+            if agent == self._state.agent_selection:
+                raise
+            raise EnvDataError(f"observe({agent!r}) raised {error!r} out of turn. {_ONLY_ON_TURN}") from error
+        if observation is None and self._seats[agent].alive[0]:
+            on_turn = agent == self._state.agent_selection
+            raise EnvDataError(
+                f"observe({agent!r}) returned None. {'It must return the observation.' if on_turn else _ONLY_ON_TURN}"
+            )
+        return observation
+
+
+_ONLY_ON_TURN = "If an agent has a view only on its own turn, pass observe='acting'."

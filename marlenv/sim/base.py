@@ -1,0 +1,177 @@
+"""The life of an episode, as far as it is the same in both of PettingZoo's APIs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from marlenv._errors import EnvDataError
+from marlenv.sim import seeds
+from marlenv.sim.infos import InfoWriter
+from marlenv.sim.layout import FLAGS, Layout
+from marlenv.sim.leaves import Array, under
+from marlenv.sim.notes import Notes
+from marlenv.sim.options import Agent
+from marlenv.sim.seat import Seat
+from marlenv.sim.values import Misfit, as_number
+from marlenv.sim.writers import Writer, make_writer
+
+
+class Sim(ABC):
+    """Steps one env on the actions in its row, and writes the frame that follows over the row."""
+
+    def __init__(self, env: Any, layout: Layout, row: Array, notes: Notes) -> None:
+        self.env = env
+        self._options = options = layout.options
+        self._notes = notes
+        self._frame = row[: layout.frame_size]
+        self._blank = layout.blank
+        self._passing = row[: len(layout.blank)].data
+
+        views = layout.views(row)
+        self._is_init, self._done, self._terminated, self._truncated = (
+            views[(name,)].data for name in ("is_init", *FLAGS)
+        )
+        self._seats: dict[Agent, Seat] = {}
+        for group, members in layout.groups.items():
+            group_views = under(views, group)
+            self._seats |= {agent: Seat(layout, group, i, group_views, notes) for i, agent in enumerate(members)}
+        state_space = layout.roster.state_space
+        self._write_state = None if state_space is None else make_writer(state_space, under(views, "state"))
+        self._write_info: Writer | None = None
+        if options.info_spaces is not False:
+            self._write_info = InfoWriter(layout.root_info_slots, views, notes, at_root=True, skip_mask=False)
+
+        self._episode_seeds = seeds.stream(None, seeds.EPISODES) if options.reseed else None
+        self._steps = 0
+        self._live: dict[Agent, Seat] = {}
+        self._finished: list[Seat] = []  # On this step.
+        self._listed: list[Agent] | None = None  # `env.agents` while it equals the live agents.
+
+    def reset(self, seed: int | None = None, options: Any = None) -> None:
+        """Start an episode."""
+        if self._episode_seeds is not None:
+            if seed is None:
+                seed = seeds.draw_seed(self._episode_seeds)
+            else:
+                self._episode_seeds = seeds.stream(seed, seeds.EPISODES)
+        self._frame.fill(0)
+        self._steps, self._live, self._finished, self._listed = 0, {}, [], None
+        self._clear()
+        for seat in self._seats.values():
+            seat.gone, seat.paid = False, 0.0
+        self._start(seed, options)
+        if not self._live:
+            raise EnvDataError("The env has no live agent after reset. Its reset must fill `agents`.")
+        self._is_init[0] = True
+
+    def step(self) -> bool:
+        """Take one step, and say whether it ended the episode."""
+        self._steps += 1
+        self._advance()
+        if self._live:
+            return False
+        truncated = any(seat.truncated[0] for seat in self._finished)
+        self._done[0], self._terminated[0], self._truncated[0] = True, not truncated, truncated
+        for seat in self._seats.values():
+            if not seat.done[0]:  # It never joined.
+                seat.finish(truncated=True)
+        return True
+
+    def watch_infos(self, watcher: Writer) -> None:
+        """Hand every info to `watcher`, as an `infos` dict, instead of writing it."""
+        self._write_info = watcher
+        for agent, seat in self._seats.items():
+            seat.write_info = lambda info, agent=agent: watcher({agent: info})  # type: ignore[misc]
+
+    @abstractmethod
+    def _start(self, seed: int | None, options: Any) -> None:
+        """Reset the env and write the frame."""
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Read the actions, `_clear`, step the env and write the frame."""
+
+    def _clear(self) -> None:
+        """Remove what lasts for one step only."""
+        self._passing[:] = self._blank
+        if self._finished:
+            for seat in self._finished:
+                seat.hide()
+                seat.gone = not seat.alive[0]
+            self._finished = []
+
+    def _is_cut(self) -> bool:
+        """Whether this step ends the episode for agents that could go on."""
+        if self._finished and self._options.done_on_any and self._steps:
+            return True
+        return self._steps == self._options.max_episode_steps
+
+    def _seat(self, agent: Agent) -> Seat:
+        try:
+            return self._seats[agent]
+        except KeyError:
+            raise EnvDataError(
+                f"Agent {agent!r} appeared, but is not in possible_agents or group_map. "
+                "List every agent that can appear."
+            ) from None
+
+    def _join(self, seat: Seat) -> None:
+        seat.join()
+        self._live[seat.agent] = seat
+
+    def _finish(self, seat: Seat, truncated: bool) -> None:
+        """Take a live agent out of the game. Its last observation is yet to be shown."""
+        seat.finish(truncated)
+        seat.hide()
+        del self._live[seat.agent]
+        self._finished.append(seat)
+        self._listed = None
+
+    @staticmethod
+    def _show_last(seat: Seat, observation: Any, info: Any) -> None:
+        """Show an agent that finished on this step."""
+        seat.show(observation, info)
+        if seat.truncated[0]:
+            seat.show_legal(observation, info)
+
+    def _remember(self, agents: Iterable[Agent]) -> None:
+        """Note `env.agents`, so that steps which leave it alone need no roll call."""
+        listed = list(agents)
+        self._listed = listed if len(listed) == len(self._live) else None
+
+    def _pay(self, rewards: Mapping[Any, Any]) -> None:
+        seats = self._seats
+        for agent, reward in rewards.items():
+            seat = seats.get(agent)
+            if seat is None:
+                continue
+            if type(reward) is not float and type(reward) is not int:
+                reward = self._as_reward(agent, reward)
+            if not reward:
+                continue
+            if seat.gone:
+                self._notes.add(
+                    "late reward",
+                    f"Agent {agent!r} was paid {reward} after it finished, which is left out. "
+                    "To pay it, keep it in `agents` and unflagged until then.",
+                )
+            else:
+                seat.reward[0] += reward
+                seat.paid += reward
+
+    @staticmethod
+    def _as_reward(agent: Agent, reward: Any) -> float:
+        try:
+            return as_number(reward)
+        except Misfit as misfit:
+            raise EnvDataError(f"Agent {agent!r} was given {misfit.explain('reward')}.") from None
+
+    def _show_env(self, infos: Mapping[Any, Any]) -> None:
+        """Write what belongs to no agent."""
+        if self._write_state is not None:
+            try:
+                self._write_state(self.env.state())
+            except Misfit as misfit:
+                raise EnvDataError(f"The env gave {misfit.explain('state')}.") from None
+        if self._write_info is not None and not infos.keys() <= self._seats.keys():
+            self._write_info({name: info for name, info in infos.items() if name not in self._seats})

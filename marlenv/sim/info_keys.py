@@ -1,0 +1,172 @@
+"""Which info keys get a place in the layout: those that were seen, and those that were declared."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marlenv._errors import ArgumentTypeError
+from marlenv.sim.leaves import Key, Space
+from marlenv.sim.masks import MASK
+from marlenv.sim.values import Misfit, as_array, cast
+
+_FLOAT = np.dtype(np.float64)
+_SCALARS: dict[Any, np.dtype[Any]] = {bool: np.dtype(bool), int: np.dtype(np.int64), float: _FLOAT}
+
+Form = tuple[tuple[int, ...], np.dtype[Any]]
+"""The shape and dtype that a value needs."""
+
+Forms = dict[Key, Form]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one info key. An `exact` one does not round floats."""
+
+    space: Space
+    exact: bool
+
+
+Slots = dict[Key, Slot]
+
+
+def is_empty(value: Any) -> bool:
+    """Whether an info value means "no data"."""
+    if isinstance(value, str | bytes | list | tuple | set | frozenset | Mapping):
+        return not value
+    return value is None or 0 in getattr(value, "shape", ())
+
+
+def walk(info: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Every value of a nested info dict that is data, with its key."""
+    if isinstance(info, Mapping):
+        for name, value in info.items():
+            yield from walk(value, (*path, str(name)))
+    elif path and not is_empty(info):
+        yield path, info
+
+
+def form_of(value: Any) -> Form | None:
+    """How to store a value that was not declared. None if it is not numeric."""
+    try:
+        array = as_array(value)
+    except Misfit:
+        return None
+    if array.dtype == bool or (array.ndim and hasattr(value, "dtype")):
+        return array.shape, array.dtype
+    try:
+        cast(array, array.shape, _FLOAT, exact=True)
+    except Misfit:  # An integer beyond 2**53.
+        return array.shape, array.dtype
+    return array.shape, _FLOAT
+
+
+def learn(forms: Forms, info: Any) -> None:
+    """Add the numeric keys of one info dict to `forms`."""
+    merge(forms, ((key, form) for key, value in walk(info) if (form := form_of(value))))
+
+
+def merge(forms: Forms, more: Iterable[tuple[Key, Form]]) -> None:
+    """Add to `forms`. Where they disagree, the dtype widens and the first shape stays."""
+    for key, (shape, dtype) in more:
+        if key not in forms:
+            if not _overlaps(key, forms):
+                forms[key] = shape, dtype
+        elif forms[key][0] == shape:
+            forms[key] = shape, np.promote_types(forms[key][1], dtype)
+
+
+def declared_slots(info_spaces: Mapping[Any, Any], path: Key = ()) -> Slots:
+    """The slots that `info_spaces=` asks for."""
+    slots: Slots = {}
+    for name, kind in info_spaces.items():
+        key = (*path, *map(str, name if isinstance(name, tuple) else (name,)))
+        if isinstance(kind, Mapping):  # A spaces.Dict is one too.
+            slots |= declared_slots(kind, key)
+        elif isinstance(kind, spaces.Space):
+            slots[key] = Slot(kind, exact=False)
+        elif isinstance(kind, type) and issubclass(kind, bool | int | float | np.number | np.bool_):
+            dtype = _SCALARS.get(kind) or np.dtype(kind)
+            slots[key] = Slot(unbounded((), dtype), exact=dtype == _FLOAT)
+        else:
+            raise ArgumentTypeError(
+                f"info_spaces gives {kind!r} for {'.'.join(key)!r}. "
+                "Use bool, int, float, a dict of those, or a Gymnasium space such as Text(16)."
+            )
+    return slots
+
+
+def assign_slots(
+    seen: Mapping[str, Forms], seen_at_root: Forms, info_spaces: Mapping[Any, Any], masked: set[str]
+) -> tuple[dict[str, Slots], Slots]:
+    """The slots of each group and of the root. The infos of `masked` groups lose their mask.
+
+    A declared key goes to the root if it was declared under `None` or seen there, and to every
+    group unless it was seen at the root alone.
+    """
+    declared = declared_slots({name: kind for name, kind in info_spaces.items() if name is not None})
+    root_names = {key[0] for key in seen_at_root}
+    agent_names = {key[0] for forms in seen.values() for key in forms}
+    for_agents = {key: slot for key, slot in declared.items() if key[0] not in root_names - agent_names}
+    for_root = {key: slot for key, slot in declared.items() if key[0] in root_names}
+    groups = {
+        group: {
+            key: slot
+            for key, slot in _slots(forms, for_agents).items()
+            if key[0] != MASK or group not in masked
+        }
+        for group, forms in seen.items()
+    }
+    return groups, _slots(seen_at_root, for_root | declared_slots(info_spaces.get(None, {})))
+
+
+def unbounded(shape: tuple[int, ...], dtype: np.dtype[Any]) -> spaces.Box:
+    """The space of all arrays with this shape and dtype."""
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
+    return spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), shape, dtype.type)
+
+
+def declaration(values: Mapping[Key, list[Any]]) -> str | None:
+    """The source of an `info_spaces` dict that keeps these values. None if none can be kept."""
+    tree: dict[Any, Any] = {}
+    done: list[Key] = []
+    for key, samples in values.items():
+        if (source := _source(samples)) and not _overlaps(key, done):
+            done.append(key)
+            node = tree
+            for name in key[:-1]:
+                node = node.setdefault(name, {})
+            node[key[-1]] = _Source(source)
+    return repr(tree) if tree else None
+
+
+class _Source(str):
+    __repr__ = str.__str__
+
+
+def _source(samples: list[Any]) -> str | None:
+    if all(isinstance(sample, str) for sample in samples):
+        return f"Text({max(16, 2 * max(map(len, samples)))})"
+    forms = [form for sample in samples if (form := form_of(sample))]
+    if len(forms) < len(samples) or len({shape for shape, _ in forms}) > 1:
+        return None
+    shape, dtype = forms[0][0], np.result_type(*{dtype for _, dtype in forms})
+    if shape == ():
+        return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
+    low, high = (0, 1) if dtype.kind == "b" else ("float('-inf')", "float('inf')")
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return f"Box({low}, {high}, {shape}, {dtype.name!r})"
+
+
+def _slots(seen: Forms, declared: Slots) -> Slots:
+    found = {key: Slot(unbounded(*form), exact=True) for key, form in seen.items() if not _overlaps(key, declared)}
+    return found | declared
+
+
+def _overlaps(key: Key, others: Iterable[Key]) -> bool:
+    """Whether `key` equals, holds or lies inside one of `others`."""
+    return any(key[: len(other)] == other[: len(key)] for other in others)

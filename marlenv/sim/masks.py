@@ -1,0 +1,91 @@
+"""Writers of action masks, from the forms that envs give them in."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marlenv.sim.leaves import Array, Space, Views, corner, parts, under
+from marlenv.sim.values import Misfit, as_array, brief, cast
+
+MASK = "action_mask"
+
+MaskWriter = Callable[[Any], bool]
+"""Writes a mask over views that show every action as legal, and says whether any action is."""
+
+_BOOL = np.dtype(bool)
+_PLAIN = {np.dtype(np.int8), _BOOL}
+
+
+def make_mask_writer(space: Space, views: Views) -> MaskWriter:
+    """A mask writer for an action space. A discrete part with no legal value offers its first."""
+    if (entries := parts(space)) is not None:
+        writers = {key: (name, make_mask_writer(part, under(views, name))) for name, key, part in entries}
+        return _mask_parts(writers)
+    if isinstance(space, spaces.Discrete):
+        return _mask_discrete(views[()][: int(space.n)])
+    if isinstance(space, spaces.MultiDiscrete):
+        return _mask_multi_discrete(space.nvec, views[()][corner((*space.shape, int(space.nvec.max())))])
+    return lambda mask: True
+
+
+def _mask_discrete(view: Array) -> MaskWriter:
+    shape = view.shape
+
+    def write(mask: Any) -> bool:
+        if type(mask) is not np.ndarray or mask.shape != shape or mask.dtype not in _PLAIN:
+            mask = cast(mask, shape, _BOOL)
+        view[...] = mask
+        if 1 in view.tobytes():  # Ten times as fast as `view.any()` on a short mask.
+            return True
+        view[0] = True
+        return False
+
+    return write
+
+
+def _mask_multi_discrete(nvec: Array, view: Array) -> MaskWriter:
+    own = np.arange(view.shape[-1]) < nvec[..., None]
+    total = int(nvec.sum())
+
+    def flatten(mask: Any, sizes: Any) -> list[Array]:
+        if np.ndim(sizes) == 0:
+            return [np.ones(sizes, bool) if mask is None else cast(mask, (int(sizes),), _BOOL)]
+        if not hasattr(mask, "__len__") or len(mask) != len(sizes):
+            raise Misfit(brief(mask), f"it must hold one mask for each of {len(sizes)} parts, or {total} flags")
+        return [flat for part, size in zip(mask, sizes, strict=True) for flat in flatten(part, size)]
+
+    def write(mask: Any) -> bool:
+        try:
+            shape = as_array(mask).shape
+        except Misfit:  # Parts of several sizes.
+            shape = None
+        if shape == own.shape:
+            view[...] = cast(mask, own.shape, _BOOL) & own
+        elif shape == (total,):
+            view[own] = cast(mask, (total,), _BOOL)
+        else:
+            view[own] = np.concatenate(flatten(mask, nvec))
+        has_legal = view.any(-1)
+        view[..., 0] |= ~has_legal
+        return bool(has_legal.any())
+
+    return write
+
+
+def _mask_parts(writers: dict[Any, tuple[str, MaskWriter]]) -> MaskWriter:
+    def write(mask: Any) -> bool:
+        if isinstance(mask, tuple | list) and len(mask) == len(writers):
+            mask = dict(enumerate(mask))
+        if not isinstance(mask, Mapping) or not mask.keys() <= writers.keys():
+            raise Misfit(brief(mask), f"it must mirror the action space, whose parts are {list(writers)}")
+        any_legal = False
+        for key, (name, write_part) in writers.items():
+            try:
+                any_legal |= mask.get(key) is None or write_part(mask[key])
+            except Misfit as misfit:
+                raise misfit.inside(name) from None
+        return any_legal
+
+    return write

@@ -1,0 +1,26 @@
+"""Warnings that are given once, however many steps, agents and workers run into their cause."""
+
+import warnings
+from collections.abc import Callable, Hashable
+
+
+def warn(_topic: Hashable, message: str) -> None:
+    """Show a note to the user."""
+    warnings.warn(message, stacklevel=2)
+
+
+class Notes:
+    """Passes on the first note about each topic."""
+
+    def __init__(self, deliver: Callable[[Hashable, str], None] = warn) -> None:
+        self._deliver = deliver
+        self._topics: set[Hashable] = set()
+
+    def __contains__(self, topic: Hashable) -> bool:
+        return topic in self._topics
+
+    def add(self, topic: Hashable, message: str) -> None:
+        """Deliver `message`, unless its topic has had one."""
+        if topic not in self._topics:
+            self._topics.add(topic)
+            self._deliver(topic, message)

@@ -1,0 +1,72 @@
+"""The sim of a Parallel env: one row is one joint step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from marlenv._errors import EnvDataError
+from marlenv.sim.base import Sim
+from marlenv.sim.survey import unpack_reset
+from marlenv.sim.values import brief
+
+ByAgent = Mapping[Any, Any]
+
+
+class ParallelSim(Sim):
+    """An agent is alive while it is in `env.agents` and neither of its flags is set."""
+
+    def _start(self, seed: int | None, options: Any) -> None:
+        observations, infos = unpack_reset(self.env.reset(seed=seed, options=options))
+        self._roll_call(observations, {}, {})
+        self._show(observations, infos)
+
+    def _advance(self) -> None:
+        actions = {agent: seat.action() for agent, seat in self._live.items()}
+        self._clear()
+        result = self.env.step(actions)
+        try:
+            observations, rewards, terminations, truncations, infos = result
+            flagged = any(terminations.values()) or any(truncations.values())
+        except (TypeError, ValueError, AttributeError):
+            raise EnvDataError(
+                f"The env's step returned {brief(result)}. It must return five dicts by agent: "
+                "observations, rewards, terminations, truncations and infos, with one bool for each flag."
+            ) from None
+        if flagged or list(self.env.agents) != self._listed:
+            self._roll_call(observations, terminations, truncations)
+        self._pay(rewards)
+        if self._is_cut():
+            for seat in list(self._live.values()):
+                self._finish(seat, truncated=True)
+        self._show(observations, infos)
+
+    def _roll_call(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> None:
+        """Find out who joined and who finished."""
+        agents = list(self.env.agents)
+        present = {}
+        for agent in agents:
+            seat = self._seat(agent)
+            # A finished agent that is listed but no longer observed has not come back.
+            if not (terminations.get(agent) or truncations.get(agent) or (seat.gone and agent not in observations)):
+                present[agent] = seat
+        for agent, seat in list(self._live.items()):
+            if agent not in present:
+                self._finish(seat, truncated=bool(truncations.get(agent)) and not terminations.get(agent))
+        self._live = {}
+        for seat in present.values():
+            self._join(seat)
+        self._remember(agents)
+
+    def _show(self, observations: ByAgent, infos: ByAgent | None) -> None:
+        infos = infos or {}
+        self._show_env(infos)
+        for agent, seat in self._live.items():
+            observation, info = observations.get(agent), infos.get(agent)
+            if observation is None:
+                raise EnvDataError(
+                    f"Agent {agent!r} is in env.agents but got no observation. "
+                    "Observe every live agent, or remove this one from `agents`."
+                )
+            seat.show(observation, info)
+            seat.acts[0] = seat.show_legal(observation, info)
+        for seat in self._finished:
+            self._show_last(seat, observations.get(seat.agent), infos.get(seat.agent))

@@ -1,0 +1,108 @@
+"""A seat: one agent's share of a row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from marlenv._errors import EnvDataError
+from marlenv.sim.infos import InfoWriter
+from marlenv.sim.layout import Layout, mask_key
+from marlenv.sim.leaves import Views, under
+from marlenv.sim.masks import MASK, make_mask_writer
+from marlenv.sim.notes import Notes
+from marlenv.sim.options import Agent
+from marlenv.sim.readers import make_reader
+from marlenv.sim.values import Misfit
+from marlenv.sim.writers import Writer, make_writer
+
+
+class Seat:
+    """Writes one agent's data and reads its action.
+
+    Flags and rewards are one-element memoryviews, which are set in a third of the time of arrays.
+
+    Attributes:
+        gone: The agent finished on an earlier step, and has not come back.
+        paid: What it has been paid since its last turn. Kept by AEC sims.
+    """
+
+    def __init__(self, layout: Layout, group: str, index: int, group_views: Views, notes: Notes) -> None:
+        self.agent: Agent = layout.groups[group][index]
+        self.gone = False
+        self.paid = 0.0
+        self.alive, self.acts, self.done, self.terminated, self.truncated, self.reward = (
+            _cell(group_views[(name,)][index : index + 1])
+            for name in ("alive", "mask", "done", "terminated", "truncated", "reward")
+        )
+
+        views = {key: view[index, ...] for key, view in group_views.items()}
+        action_space = layout.roster.action_spaces[self.agent]
+        masked = layout.has_discrete_action(self.agent)
+        self._observation = under(views, "observation")
+        self._action = under(views, "action")
+        self._own_actions = [
+            (views[mask_key(key)[1:]], choices[index]) for key, choices in layout.choices.items() if key[0] == group
+        ]
+        self._write_observation = make_writer(layout.observation_spaces[self.agent], self._observation)
+        self._write_mask = make_mask_writer(action_space, under(views, MASK)) if masked else None
+        self._read_action = make_reader(action_space, self._action, one_hot=not layout.options.categorical_actions)
+        self.write_info: Writer | None = None
+        if layout.options.info_spaces is not False:
+            self.write_info = InfoWriter(layout.info_slots[group], views, notes, at_root=False, skip_mask=masked)
+
+    def action(self) -> Any:
+        """The action to send: the one in the row, or the first if the agent has no legal one."""
+        if not self.acts[0]:
+            for view in self._action.values():
+                view[...] = 0
+        return self._read_action()
+
+    def show(self, observation: Any, info: Any) -> None:
+        """Write what the agent observes, if anything, and its info."""
+        if observation is not None:
+            try:
+                self._write_observation(observation)
+            except Misfit as misfit:
+                raise EnvDataError(f"Agent {self.agent!r} observed {misfit.explain('observation')}.") from None
+        if self.write_info is not None and (info if type(info) is dict else info is not None):
+            self.write_info(info)
+
+    def show_legal(self, observation: Any, info: Any) -> bool:
+        """Write the agent's legal actions, and say whether it has any."""
+        if self._write_mask is None:
+            return True
+        mask = _mask_in(observation)
+        if mask is None and (mask := _mask_in(info)) is None:
+            return True
+        try:
+            if self._write_mask(mask):
+                return True
+        except Misfit as misfit:
+            raise EnvDataError(f"Agent {self.agent!r} was given {misfit.explain(MASK)}.") from None
+        for view, own in self._own_actions:
+            view[...] = own
+        return False
+
+    def join(self) -> None:
+        """Mark the agent as in the game."""
+        self.alive[0] = True
+        self.gone = self.done[0] = self.terminated[0] = self.truncated[0] = False
+
+    def finish(self, truncated: bool) -> None:
+        """Mark the agent as out of the game."""
+        self.alive[0], self.done[0] = False, True
+        self.terminated[0], self.truncated[0] = not truncated, truncated
+
+    def hide(self) -> None:
+        """Zero the observation."""
+        for view in self._observation.values():
+            view[...] = 0
+
+
+def _cell(view: Any) -> Any:
+    return memoryview(view.reshape(1))
+
+
+def _mask_in(holder: Any) -> Any:
+    if type(holder) is dict or (not hasattr(holder, "dtype") and isinstance(holder, Mapping)):
+        return holder.get(MASK)
+    return None

@@ -1,0 +1,137 @@
+"""What one reset shows of an env: its agents, their spaces and its info keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marlenv._errors import ArgumentError, EnvDataError
+from marlenv.sim import info_keys
+from marlenv.sim.groups import named_groups
+from marlenv.sim.info_keys import Forms
+from marlenv.sim.leaves import Space
+from marlenv.sim.options import Agent, Options
+from marlenv.sim.values import Misfit, as_array, brief
+
+
+@dataclass
+class Roster:
+    """Everything about an env that must be the same across a batch of envs."""
+
+    parallel: bool
+    agents: list[Agent]
+    observation_spaces: dict[Agent, Space]
+    action_spaces: dict[Agent, Space]
+    state_space: Space | None
+
+    def require_same(self, other: "Roster", env_id: int) -> None:
+        """Refuse `other`, the roster of env `env_id`, unless it equals this one."""
+        for name, mine in vars(self).items():
+            if mine != (theirs := getattr(other, name)):
+                raise ArgumentError(
+                    f"Env {env_id} differs from the envs before it in `{name}`: {theirs} against {mine}. "
+                    "All envs of a VectorEnv need the same API, agents and spaces."
+                )
+
+
+@dataclass
+class Survey:
+    """A roster, with the info keys seen so far for each agent and at the root."""
+
+    roster: Roster
+    seen: dict[Agent, Forms] = field(default_factory=dict)
+    seen_at_root: Forms = field(default_factory=dict)
+
+    def learn(self, infos: Mapping[Any, Any]) -> None:
+        """Add the keys of one `infos` dict."""
+        for name, info in infos.items():
+            if name in self.roster.action_spaces:
+                info_keys.learn(self.seen.setdefault(name, {}), info)
+            else:
+                info_keys.learn(self.seen_at_root, {name: info})
+
+    def merge(self, other: "Survey", env_id: int) -> None:
+        """Add the keys that env `env_id` showed."""
+        self.roster.require_same(other.roster, env_id)
+        for agent, forms in other.seen.items():
+            info_keys.merge(self.seen.setdefault(agent, {}), forms.items())
+        info_keys.merge(self.seen_at_root, other.seen_at_root.items())
+
+
+def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
+    """Reset `env` and look at it."""
+    parallel = isinstance(env, ParallelEnv)
+    result = env.reset(seed=seed, options=None)
+    infos = unpack_reset(result)[1] if parallel else env.infos
+    agents = _agents(env, options)
+    survey = Survey(
+        Roster(
+            parallel,
+            agents,
+            {agent: _space(env, "observation_space", agent) for agent in agents},
+            {agent: _space(env, "action_space", agent) for agent in agents},
+            _state_space(env) if options.return_state else None,
+        )
+    )
+    if options.info_spaces is not False and infos:
+        survey.learn(infos)
+    return survey
+
+
+def unpack_reset(result: Any) -> tuple[Any, Any]:
+    """The observations and infos that a Parallel env's `reset` returned."""
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[0], Mapping):
+        raise EnvDataError(
+            f"The env's reset returned {brief(result)}. It must return (observations, infos), two dicts by agent."
+        )
+    return result[0], result[1]
+
+
+def _agents(env: Any, options: Options) -> list[Agent]:
+    if (possible := getattr(env, "possible_agents", None)) is not None:
+        agents = list(possible)
+        if not agents or len(set(agents)) < len(agents):
+            raise EnvDataError(f"The env's possible_agents is {brief(agents)}. It must list each agent once.")
+        return agents
+    if isinstance(options.group_map, Mapping):
+        return list(dict.fromkeys(agent for members in named_groups(options.group_map).values() for agent in members))
+    raise ArgumentError(
+        "The env has no possible_agents, so its agents cannot be laid out in advance. Give it that "
+        "attribute, or name every agent that can appear with group_map={group: [agents]}."
+    )
+
+
+def _space(env: Any, method: str, agent: Agent) -> Space:
+    try:
+        space = getattr(env, method)(agent)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise EnvDataError(
+            f"The env's {method}({agent!r}) raised {error!r}. It must be a method that gives a space "
+            "for every agent, including those yet to join."
+        ) from error
+    if not isinstance(space, spaces.Space):
+        raise EnvDataError(f"The env's {method}({agent!r}) is {brief(space)}. It must be a gymnasium space.")
+    return space
+
+
+def _state_space(env: Any) -> Space:
+    try:
+        state = env.state()
+        space = getattr(env, "state_space", None)
+        if isinstance(space, spaces.Space):
+            return space
+        return _space_like(state)
+    except (NotImplementedError, AttributeError, TypeError, Misfit) as error:
+        raise ArgumentError(
+            f"return_state=True, but the env gives no state ({error!r}). "
+            "Give it a state() method and a state_space, or pass return_state=False."
+        ) from error
+
+
+def _space_like(value: Any) -> Space:
+    if isinstance(value, Mapping):
+        return spaces.Dict({name: _space_like(part) for name, part in value.items()})
+    array = as_array(value)
+    return info_keys.unbounded(array.shape, array.dtype)

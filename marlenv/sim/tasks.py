@@ -1,0 +1,140 @@
+"""From whatever a user calls a task to a recipe that makes its env, here or in a worker."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
+
+from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
+from marlenv.sim import catalog
+
+Env = AECEnv[Any, Any, Any] | ParallelEnv[Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A recipe for one env."""
+
+    name: str
+    factory: catalog.Factory
+    kwargs: Mapping[str, Any]
+    parallel: bool | None
+    entry: catalog.Entry | None = None
+
+    def make(self) -> Env:
+        """Build the env, in the API that was asked for."""
+        try:
+            env = self.factory(**self.kwargs)
+        except ImportError as error:
+            if self.entry is None:
+                raise
+            raise self.entry.missing(error) from error
+        except TypeError as error:
+            if not any(f"unexpected keyword argument {name!r}" in str(error) for name in self.kwargs):
+                raise
+            raise ArgumentTypeError(
+                f"Task {self.name!r} refused its arguments: {error}. "
+                "Every keyword that is not an option of marlenv goes to the task; check the spelling."
+            ) from error
+        if not is_env(env):
+            raise ArgumentTypeError(
+                f"Task {self.name!r} gave a {type(env).__name__}, which is no PettingZoo env. "
+                "It must derive from pettingzoo.AECEnv or pettingzoo.ParallelEnv."
+            )
+        return self._convert(env)
+
+    def _convert(self, env: Any) -> Env:
+        if self.parallel is None or self.parallel == isinstance(env, ParallelEnv):
+            return env  # type: ignore[no-any-return]
+        if not self.parallel:
+            return parallel_to_aec(env)
+        if not getattr(env, "metadata", {}).get("is_parallelizable"):
+            raise ArgumentError(
+                f"Task {self.name!r} is turn-based and has no Parallel form (its metadata lacks "
+                "'is_parallelizable'). Pass parallel=False."
+            )
+        return aec_to_parallel(env)
+
+
+def is_env(thing: object) -> bool:
+    """Whether `thing` is a PettingZoo env, as opposed to a way to make one."""
+    return isinstance(thing, AECEnv | ParallelEnv)
+
+
+def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> Task:
+    """The recipe for a name, an import path, a module, a factory or an env."""
+    if parallel not in (None, True, False):
+        raise ArgumentTypeError(f"parallel must be True, False or None, not {parallel!r}.")
+    if isinstance(task, str) and ":" not in task:
+        entry = catalog.find(task)
+        try:
+            factories = entry.factories()
+        except ImportError as error:
+            raise entry.missing(error) from error
+        return Task(entry.name, _choose(task, *factories, parallel), kwargs, parallel, entry)
+
+    source = _load(task) if isinstance(task, str) else task
+    name = task if isinstance(task, str) else getattr(source, "__name__", type(source).__name__)
+    if is_env(source):
+        if kwargs:
+            raise ArgumentError(
+                f"The env is already built, so it cannot take {sorted(kwargs)}. "
+                "Pass its class or a function that makes it, or check the spelling."
+            )
+        return Task(str(source), lambda: source, {}, parallel)
+    if isinstance(source, ModuleType):
+        return Task(name, _choose(name, *catalog.module_factories(source), parallel), kwargs, parallel)
+    if callable(source):
+        return Task(name, source, kwargs, parallel)
+    raise ArgumentTypeError(
+        f"A task is a name, a PettingZoo env or a function that makes one, not a {type(source).__name__}."
+    )
+
+
+def _choose(
+    name: str, aec: catalog.Factory | None, joint: catalog.Factory | None, parallel: bool | None
+) -> catalog.Factory:
+    factory = (aec or joint) if parallel is False else (joint or aec)
+    if factory is None:
+        raise ArgumentError(f"Task {name!r} defines neither `env` nor `parallel_env`.")
+    return factory
+
+
+def _load(path: str) -> object:
+    """The object named by `package.module:name` or `path/to/file.py:name`."""
+    where, _, name = path.rpartition(":")
+    if not where or not name:
+        raise ArgumentError(f"Task {path!r} must have the form 'my_pkg.my_env:make' or 'file.py:make'.")
+    try:
+        module = _load_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
+    except ModuleNotFoundError as error:
+        raise MissingPackageError(
+            f"Task {path!r} cannot be imported: {error}. Install that module or add it to PYTHONPATH."
+        ) from error
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        choices = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise ArgumentError(f"{where} has no {name!r}. It has: {', '.join(choices)}.") from None
+
+
+@functools.cache
+def _load_file(file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_marlenv_task_{len(sys.modules)}_{file.stem}", file)
+    if spec is None or spec.loader is None or not file.is_file():
+        raise ArgumentError(f"There is no file {file}. Give the path from the working directory.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # As for a script, the file's neighbours can be imported.
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by this name.
+    return module
