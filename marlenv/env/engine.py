@@ -139,13 +139,17 @@ class Engine:
 
     def inputs(self, selection: Selection) -> Tensors:
         """What the envs show now."""
-        return self.to_tensors(self._read(self.layout.inputs, selection))
+        return self.read(self.layout.inputs, selection)
+
+    def read(self, keys: Iterable[Key], selection: Selection) -> Tensors:
+        """Some leaves of the envs' rows."""
+        return self.to_tensors(self._copy(keys, selection))
 
     def outcomes(self, selection: Selection, restarted: list[int]) -> Tensors:
         """What the last step led to. For envs that it `restarted`, that is their final frame."""
         if len(restarted) == len(selection.ids):
-            return self.to_tensors(self._read(self._outcome_keys, selection, self.buffers.final_views))
-        arrays = self._read(self._outcome_keys, selection)
+            return self.to_tensors(self._copy(self._outcome_keys, selection, self.buffers.final_views))
+        arrays = self._copy(self._outcome_keys, selection)
         if restarted:
             places = np.isin(selection.ids, restarted)
             ids = np.array(selection.ids)[places]
@@ -163,7 +167,7 @@ class Engine:
         """Tensors on the env's device as a TensorDict."""
         return nest(tensors, batch_size, self.group_sizes, self.device)
 
-    def _read(self, keys: Iterable[Key], selection: Selection, views: Views | None = None) -> Views:
+    def _copy(self, keys: Iterable[Key], selection: Selection, views: Views | None = None) -> Views:
         views, index = views or self.buffers.views, selection.index
         if isinstance(index, np.ndarray):
             return {key: np.ascontiguousarray(views[key][index]) for key in keys}

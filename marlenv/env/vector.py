@@ -1,6 +1,5 @@
 """`VectorEnv`: many envs as one batch."""
 
-import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Mapping
@@ -82,8 +81,7 @@ class VectorEnv(EnvBase):
             raise ArgumentError(f"on_failure must be 'raise' or 'restart', not {on_failure!r}.")
         if worker_timeout is not None and not worker_timeout > 0:
             raise ArgumentError(f"worker_timeout must be a positive number of seconds or None, not {worker_timeout}.")
-        names = [field.name for field in dataclasses.fields(Options)]
-        options = Options(**{name: kwargs.pop(name) for name in names if name in kwargs})
+        options = Options.take_from(kwargs)
         recipes = _recipes(task, num_envs, parallel, task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, range(num_envs), num_envs)
         pool = Supervisor(

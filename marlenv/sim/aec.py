@@ -12,6 +12,9 @@ from marlenv.sim.options import Agent
 from marlenv.sim.seat import Seat
 from marlenv.sim.wrappers import turn_state
 
+_DISAGREEMENT = "rewards disagree"
+_ONLY_ON_TURN = "If an agent has a view only on its own turn, pass observe='acting'."
+
 
 class AECSim(Sim):
     """An agent is alive from when it enters `env.agents` until it retires with `step(None)`.
@@ -112,10 +115,16 @@ class AECSim(Sim):
         while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
             if self._has_own_last:
                 self._square(retiring)
+            elif self._unpaid(retiring):
+                self._notes.add(
+                    _DISAGREEMENT,
+                    f"For {retiring.agent!r}, last() counts the final move's reward again after each retirement. "
+                    "The data counts it once. A dead step must clear `rewards`, as `_was_dead_step` does.",
+                )
             if retiring.alive[0]:
                 self._finish_one(retiring, truncated[retiring], observe=True)
             self.env.step(None)
-            # Some envs add the last move's rewards again at each retirement. Those count once.
+            # Only new rewards count: some envs leave the final move's in place.
             if retiring.agent not in state.agents and any(
                 reward and reward != last_rewards.get(agent) for agent, reward in state.rewards.items()
             ):
@@ -154,28 +163,34 @@ class AECSim(Sim):
     def _is_truncated(self, agent: Agent) -> bool:
         return bool(self._state.truncations.get(agent)) and not self._state.terminations.get(agent)
 
-    def _square(self, seat: Seat, *, expected: bool = False) -> None:
-        """Pay an agent whatever `last()` would give it beyond what it has had since its last turn."""
+    def _unpaid(self, seat: Seat) -> float:
+        """What `last()` would give an agent beyond what it has been paid since its last turn."""
         if not self._steps:
-            return
+            return 0.0
         if not self._has_own_last:
             owed = getattr(self._state, "_cumulative_rewards", {}).get(seat.agent, seat.paid)
         elif seat.agent == self._state.agent_selection:
             owed = self.env.last(observe=False)[1]
         else:
-            return
+            return 0.0
         if type(owed) is not float and type(owed) is not int:
             owed = self._as_reward(seat.agent, owed)
         if owed == seat.paid or math.isnan(seat.paid) or math.isclose(owed, seat.paid, rel_tol=1e-5, abs_tol=1e-6):
-            return
-        if not expected:
-            self._notes.add(
-                "rewards disagree",
-                f"For {seat.agent!r}, last() gives the reward {owed} but env.rewards adds up to {seat.paid}. "
-                "The data follows last(). `marlenv check` shows how to mend the env.",
-            )
-        seat.reward[0] += owed - seat.paid
-        seat.paid = owed
+            return 0.0
+        return float(owed - seat.paid)
+
+    def _square(self, seat: Seat, *, expected: bool = False) -> None:
+        """Pay what is unpaid. Unless that was `expected`, it is a fault of the env."""
+        if unpaid := self._unpaid(seat):
+            if not expected:
+                self._notes.add(
+                    _DISAGREEMENT,
+                    f"For {seat.agent!r}, last() gives the reward {seat.paid + unpaid:g}, but `rewards` add up to "
+                    f"{seat.paid:g} since its last turn. The data follows last(). In each step, set the mover's "
+                    "`_cumulative_rewards` to 0, call `_clear_rewards()`, set `rewards`, then `_accumulate_rewards()`.",
+                )
+            seat.reward[0] += unpaid
+            seat.paid += unpaid
 
     def _observe(self, agent: Agent) -> Any:
         try:
@@ -190,6 +205,3 @@ class AECSim(Sim):
                 f"observe({agent!r}) returned None. {'It must return the observation.' if on_turn else _ONLY_ON_TURN}"
             )
         return observation
-
-
-_ONLY_ON_TURN = "If an agent has a view only on its own turn, pass observe='acting'."

@@ -1,4 +1,4 @@
-"""Making a sim, and surveying the env that it is for."""
+"""Making a sim, and playing one at random to learn about its env."""
 
 from typing import Any
 
@@ -20,20 +20,35 @@ def make_sim(env: Any, layout: Layout, row: Array, notes: Notes) -> Sim:
     return (ParallelSim if layout.roster.parallel else AECSim)(env, layout, row, notes)
 
 
+class RandomPlayer:
+    """A sim with a row of its own, which it plays at random."""
+
+    def __init__(self, env: Any, layout: Layout, notes: Notes) -> None:
+        row = np.zeros(layout.row_size, np.uint8)
+        self.layout, self.views = layout, layout.views(row)
+        self.sim = make_sim(env, layout, row, notes)
+        self._sampler = Sampler(layout, 1)
+
+    def reset(self, seed: int | None) -> None:
+        """Start an episode. A seed covers the actions too."""
+        if seed is not None:
+            self._sampler.seed(0, seed)
+        self.sim.reset(seed)
+
+    def step(self) -> bool:
+        """Take one step, and say whether it ended the episode."""
+        for key, action in self._sampler.sample([0], 0, self.views).items():
+            self.views[key][...] = action
+        return self.sim.step()
+
+
 def probe(env: Any, survey: Survey, options: Options, seed: int | None) -> None:
     """Play `options.probe_steps` random steps, and add the info keys they show to `survey`."""
     if not options.probe_steps or options.info_spaces is False:
         return
-    layout = Layout(survey, options)
-    row = np.zeros(layout.row_size, np.uint8)
-    views = layout.views(row)
-    sim = make_sim(env, layout, row, Notes(lambda topic, message: None))
-    sim.watch_infos(survey.learn)
-    sampler = Sampler(layout, 1)
-    sampler.seed(0, seed or 0)
-    sim.reset(seed)
+    player = RandomPlayer(env, Layout(survey, options), Notes(lambda topic, message: None))
+    player.sim.watch_infos(survey.learn)
+    player.reset(seed)
     for steps_left in reversed(range(options.probe_steps)):
-        for key, action in sampler.sample([0], 0, views).items():
-            views[key][...] = action
-        if sim.step() and steps_left:
-            sim.reset()
+        if player.step() and steps_left:
+            player.reset(None)

@@ -38,19 +38,21 @@ class Entry:
         """The name with its family, such as `classic/tictactoe_v3`."""
         return f"{self.family}/{self.name}" if self.family else self.name
 
+    @property
+    def package(self) -> str | None:
+        """What to `pip install` for it, if that is known."""
+        if self.module is None:
+            return None
+        return "mpe2" if self.module.startswith("mpe2") else f"'pettingzoo[{self.family}]'"
+
     def missing(self, cause: ImportError) -> MissingPackageError:
         """The error for this task's family not being installed."""
-        if self.module is None:
-            package = (cause.name or self.family).partition(".")[0]
-        elif self.module.startswith("mpe2"):
-            package = "mpe2"
-        else:
-            package = f"'pettingzoo[{self.family}]'"
+        package = self.package or (cause.name or self.family).partition(".")[0]
         return MissingPackageError.of(f"Task {self.name!r}", cause, package)
 
     def factories(self) -> tuple[Factory | None, Factory | None]:
         """The functions that make the AEC and the Parallel env, where each exists."""
-        if self.module is not None and self.module.startswith("mpe2"):
+        if self.package == "mpe2":
             importlib.import_module("mpe2")  # It registers its tasks on import.
         aec, parallel = (specs.get(self.full_name) for specs in _registries())
         if aec or parallel or self.module is None:

@@ -41,7 +41,8 @@ class Layout:
     def __init__(self, survey: Survey, options: Options, *, env_id: bool = False, failed: bool = False) -> None:
         self.options = options
         self.roster = roster = survey.roster
-        self._described: dict[int, Leaves] = {}
+        self.masked_agents = survey.masked
+        self._described: dict[int, tuple[Space, Leaves]] = {}
         self._own_actions = {agent: self._describe_action(agent) for agent in roster.agents}
         self.observation_spaces = {agent: self._observed_space(agent) for agent in roster.agents}
         self.groups = make_groups(roster.agents, options.group_map, lambda members: bool(self._pad(members)))
@@ -59,7 +60,7 @@ class Layout:
             passing |= {(group, *key): leaf.repeated(len(self.groups[group])) for key, leaf in leaves.items()}
         passing |= self._info_leaves(self.root_info_slots)
         if roster.state_space is not None:
-            lasting |= _with_zero(nested({"state": describe(roster.state_space, options.max_length, "state space")}))
+            lasting |= _with_zero(nested({"state": self.describe(roster.state_space, "state space")}))
         constant: Leaves = {("env_id",): Leaf.of("box", (), np.int64, 0, np.iinfo(np.int64).max)} if env_id else {}
 
         self.leaves: Leaves = {}
@@ -86,6 +87,13 @@ class Layout:
         """One leaf as a view of the bytes that start at `offset` in each of `rows`."""
         leaf = self.leaves[key]
         return rows[..., offset : offset + leaf.nbytes].view(leaf.dtype).reshape((*rows.shape[:-1], *leaf.shape))
+
+    def describe(self, space: Space, what: str) -> Leaves:
+        """The leaves of one of the env's spaces, unpadded. `what` names it in errors."""
+        known = self._described.get(id(space))  # Hundreds of agents often share one space.
+        if known is None or known[0] is not space:
+            known = self._described[id(space)] = space, describe(space, self.options.max_length, what)
+        return known[1]
 
     def has_discrete_action(self, agent: Agent) -> bool:
         """Whether the agent's actions can be masked."""
@@ -117,16 +125,11 @@ class Layout:
 
     def _pad(self, members: list[Agent]) -> tuple[Leaves, Leaves] | None:
         observed = [
-            self._describe(self.observation_spaces[agent], f"observation space of {agent!r}") for agent in members
+            self.describe(self.observation_spaces[agent], f"observation space of {agent!r}") for agent in members
         ]
         observations = pad_together(observed, pad_boxes=True)
         actions = pad_together([self._own_actions[agent] for agent in members], pad_boxes=False)
         return None if observations is None or actions is None else (observations, actions)
-
-    def _describe(self, space: Space, what: str) -> Leaves:
-        if id(space) not in self._described:  # Hundreds of agents often share one space.
-            self._described[id(space)] = describe(space, self.options.max_length, what)
-        return self._described[id(space)]
 
     def _describe_action(self, agent: Agent) -> Leaves:
         space = self.roster.action_spaces[agent]
@@ -135,7 +138,7 @@ class Layout:
                 f"The action space of {agent!r} is {space!r} ({type(space).__name__}). Actions must be Box, "
                 "Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
             )
-        return self._describe(space, f"action space of {agent!r}")
+        return self.describe(space, f"action space of {agent!r}")
 
     def _observed_space(self, agent: Agent) -> Space:
         space = self.roster.observation_spaces[agent]
@@ -158,7 +161,7 @@ class Layout:
     def _info_leaves(self, slots: Slots) -> Leaves:
         leaves: Leaves = {}
         for key, slot in slots.items():
-            described = describe(slot.space, self.options.max_length, f"info {'.'.join(key)!r}")
+            described = self.describe(slot.space, f"info {'.'.join(key)!r}")
             leaves |= _with_zero({("info", *key, *path): leaf for path, leaf in described.items()})
             leaves[("info_mask", *key)] = Leaf.flag()
         return leaves

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Views = dict[Key, Array]
 Space = spaces.Space[Any]
 
+Value = TypeVar("Value")
 Kind = Literal["box", "discrete", "one_hot", "binary"]
 
 
@@ -125,8 +126,8 @@ def nested(children: Mapping[str, Leaves]) -> Leaves:
     return {(name, *key): leaf for name, leaves in children.items() for key, leaf in leaves.items()}
 
 
-def under(views: Views, *prefix: str) -> Views:
-    """The views below `prefix`, by the rest of their keys."""
+def under(views: Mapping[Key, Value], *prefix: str) -> dict[Key, Value]:
+    """The entries below `prefix`, by the rest of their keys."""
     size = len(prefix)
     return {key[size:]: view for key, view in views.items() if key[:size] == prefix}
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
@@ -59,3 +59,8 @@ class Options:
             self.max_episode_steps = require_count("max_episode_steps", self.max_episode_steps)
         if self.max_length is not None:
             self.max_length = require_count("max_length", self.max_length)
+
+    @classmethod
+    def take_from(cls, keywords: dict[str, Any]) -> "Options":
+        """The options among `keywords`, which are removed from it."""
+        return cls(**{field.name: keywords.pop(field.name) for field in fields(cls) if field.name in keywords})

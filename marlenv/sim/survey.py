@@ -12,6 +12,7 @@ from marlenv.sim import info_keys
 from marlenv.sim.groups import named_groups
 from marlenv.sim.info_keys import Forms
 from marlenv.sim.leaves import Space
+from marlenv.sim.masks import MASK
 from marlenv.sim.options import Agent, Options
 from marlenv.sim.values import Misfit, as_array, brief
 
@@ -38,9 +39,10 @@ class Roster:
 
 @dataclass
 class Survey:
-    """A roster, with the info keys seen so far for each agent and at the root."""
+    """A roster, the agents that were given an action mask, and the info keys seen so far."""
 
     roster: Roster
+    masked: set[Agent] = field(default_factory=set)
     seen: dict[Agent, Forms] = field(default_factory=dict)
     seen_at_root: Forms = field(default_factory=dict)
 
@@ -75,6 +77,10 @@ def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
             _state_space(env) if options.return_state else None,
         )
     )
+    for agent, space in survey.roster.observation_spaces.items():
+        holders = (space.spaces if isinstance(space, spaces.Dict) else None, (infos or {}).get(agent))
+        if any(isinstance(holder, Mapping) and MASK in holder for holder in holders):
+            survey.masked.add(agent)
     if options.info_spaces is not False and infos:
         survey.learn(infos)
     return survey

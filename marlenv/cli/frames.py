@@ -1,0 +1,51 @@
+"""What can be wrong with the values of a single frame."""
+
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from marlenv.sim.layout import Layout
+from marlenv.sim.leaves import Space, Views, corner, under
+
+Faults = Iterator[tuple[Hashable, str]]
+
+
+def frame_faults(layout: Layout, views: Views) -> Faults:
+    """The faults of a frame, each with a topic that is the same wherever it recurs."""
+    everyone_is_observed = layout.roster.parallel or layout.options.observe == "all"
+    for group, members in layout.groups.items():
+        observations = under(views, group, "observation")
+        for index, agent in enumerate(members):
+            if not np.isfinite(reward := views[group, "reward"][index, 0]):
+                yield (group, "reward"), f"the reward of {agent!r} is {_spelled(reward)}. Pay finite numbers only."
+            own = {key: view[index, ...] for key, view in observations.items()}
+            # Zeros may stand for an agent that was not observed. Anything else came from the env.
+            shown = views[group, "alive" if everyone_is_observed else "mask"][index]
+            if shown or any(view.any() for view in own.values()):
+                space = layout.observation_spaces[agent]
+                yield from _outside(layout, space, own, (group, "observation"), f"the observation of {agent!r}")
+    if layout.roster.state_space is not None:
+        yield from _outside(layout, layout.roster.state_space, under(views, "state"), ("state",), "the state")
+
+
+def _outside(layout: Layout, space: Space, views: Views, topic: tuple[str, ...], what: str) -> Faults:
+    for key, leaf in layout.describe(space, what).items():
+        values = views[key][corner(leaf.shape)]
+        if "values" in key and (length := views.get((*key[: key.index("values")], "length"))) is not None:
+            leaf = leaf.with_zero() if length.ndim or key.count("values") > 1 else leaf
+            values = values if length.ndim else values[: int(length)]
+        where = f"{what} under {'.'.join(key)!r}" if key else what
+        if np.isnan(values).any():
+            yield (*topic, *key, "NaN"), f"{where} holds NaN. Look for a 0/0, or a value that was never set."
+        elif (wrong := (values < leaf.low) | (values > leaf.high)).any():
+            value, low, high = (np.broadcast_to(array, values.shape)[wrong][0] for array in (values, leaf.low, leaf.high))
+            counted = " (counted from its start)" if leaf.kind == "discrete" else ""
+            yield (
+                (*topic, *key),
+                f"{where} is outside its space: {value:g} is not in [{low:g}, {high:g}]{counted}. "
+                "Widen the space, or clip the value.",
+            )
+
+
+def _spelled(number: float) -> str:
+    return "NaN" if np.isnan(number) else str(number)

@@ -1,0 +1,85 @@
+"""The arguments of `marlenv list`, `marlenv rollout` and `marlenv check`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import marlenv
+from marlenv._errors import ArgumentError, MarlEnvError, require_count
+
+_TASK = "a name such as tictactoe_v3, my_pkg.my_env:make, or path/to/file.py:Class"
+_SETTINGS = "arguments for the task and options of PettingZooEnv, such as n_pistons=5 or observe=acting"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 1 for a fault in the env, and 2 for a command that cannot run."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)  # Settings may come after the flags too.
+    if rest and (args.command == "list" or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    sys.path.append(os.getcwd())
+    try:
+        return _run(args, rest)
+    except MarlEnvError as error:
+        print(f"marlenv: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(args: argparse.Namespace, rest: list[str]) -> int:
+    # Each command imports what it needs: only `rollout` pays for torch.
+    if args.command == "list":
+        from marlenv.cli.listing import list_tasks
+
+        list_tasks()
+        return 0
+    settings = {"parallel": args.parallel, "seed": args.seed} | dict(map(_setting, args.settings + rest))
+    steps = require_count("--steps", args.steps)
+    if args.command == "rollout":
+        from marlenv.cli.rollout import roll_out
+
+        roll_out(args.task, settings, steps, args.video)
+        return 0
+    from marlenv.cli.check import check
+
+    return check(args.task, settings, require_count("--episodes", args.episodes), steps)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="marlenv", description="PettingZoo envs as TensorDicts.")
+    parser.add_argument("--version", action="version", version=marlenv.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("list", help="show the tasks that can be made by name")
+    rollout = commands.add_parser("rollout", help="play at random; show the keys, returns and speed")
+    check = commands.add_parser("check", help="play at random; say what is wrong with the env")
+    for command in (rollout, check):
+        command.add_argument("task", help=_TASK)
+        command.add_argument("settings", nargs="*", metavar="NAME=VALUE", help=_SETTINGS)
+        command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+        api = command.add_mutually_exclusive_group()
+        api.add_argument("--parallel", action="store_const", const=True, help="use the Parallel API")
+        api.add_argument("--aec", action="store_const", const=False, dest="parallel", help="use the AEC API")
+    rollout.add_argument("--steps", type=int, default=200, help="steps to take (default: %(default)s)")
+    rollout.add_argument("--video", metavar="FILE", help="record the steps, for instance to out.gif")
+    check.add_argument("--episodes", type=int, default=5, help="episodes to play (default: %(default)s)")
+    check.add_argument("--steps", type=int, default=500, help="most steps of an episode (default: %(default)s)")
+    return parser
+
+
+def _setting(word: str) -> tuple[str, Any]:
+    """`NAME=VALUE`, whose value is a Python expression, or failing that a string."""
+    from gymnasium import spaces
+
+    name, equals, source = word.partition("=")
+    if not equals or not name.isidentifier():
+        raise ArgumentError(f"Cannot read {word!r}. Give task arguments as NAME=VALUE, such as n_pistons=5.")
+    names = {"true": True, "false": False, "bool": bool, "int": int, "float": float}
+    names |= {kind: getattr(spaces, kind) for kind in ("Box", "Discrete", "Text")}
+    try:
+        return name, eval(source, {"__builtins__": {}}, names | dict(marlenv.MarlGroupMapType.__members__))
+    except Exception:
+        return name, source

@@ -1,0 +1,63 @@
+"""`marlenv rollout`."""
+
+import sys
+import time
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from marlenv.cli.video import Video
+from marlenv.env.mdp import step_mdp
+from marlenv.env.single import PettingZooEnv
+from marlenv.learn.episodes import EpisodeStats
+
+_SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.
+_PATIENCE = 1.0  # Seconds before the progress bar appears.
+
+
+def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None) -> None:
+    """Play `steps` random steps and print the keys, the returns and the speed."""
+    video = Video(video_path) if video_path else None
+    with PettingZooEnv(task, **({"render_mode": "rgb_array"} if video else {}) | settings) as env:
+        print(env, end="\n\n", flush=True)
+        stats, episodes = EpisodeStats(), 0
+        returns = {group: torch.zeros(len(members)) for group, members in env.group_map.items()}
+        paid = {group: total.clone() for group, total in returns.items()}
+        following: TensorDictBase = env.reset()
+        taken, playing, started = 0, 0.0, time.perf_counter()
+        while taken < steps:
+            if video:
+                video.add(env.render())
+            size = 1 if video or not playing else max(1, min(steps - taken, int(_SLICE * taken / playing)))
+            before = time.perf_counter()
+            data = env.rollout(size, break_when_any_done=False, tensordict=following)
+            playing += time.perf_counter() - before
+            taken, following, finished = taken + size, step_mdp(data[-1]), stats(data)
+            episodes += len(finished)
+            for group in returns:
+                returns[group] += finished[group, "return"].sum(0).cpu()
+                paid[group] += data["next", group, "reward"].sum((0, 2)).cpu()
+            if video and following["done"] and taken < steps:
+                video.add(env.render())
+                following = env.reset()
+            if time.perf_counter() - started > _PATIENCE:
+                _show_progress(taken, steps)
+
+        print(f"Mean return over {episodes} episodes:" if episodes else "Return so far (no episode finished):")
+        width = max(len(str(agent)) for members in env.group_map.values() for agent in members)
+        for group, members in env.group_map.items():
+            for agent, value in zip(members, returns[group] / episodes if episodes else paid[group], strict=True):
+                print(f"  {agent!s:<{width}}  {value:9.3f}")
+        print(f"{steps:,} steps at {steps / playing:,.0f} steps a second.")
+        if video:
+            video.add(env.render())
+            video.save(getattr(env.unwrapped, "metadata", {}).get("render_fps", 10))
+
+
+def _show_progress(taken: int, steps: int) -> None:
+    """Draw a bar on a terminal. A log gets its last state only."""
+    if sys.stderr.isatty() or taken == steps:
+        bar = "#" * (30 * taken // steps)
+        line = f"\r[{bar:<30}] {taken / steps:4.0%} {taken:,}/{steps:,} steps"
+        print(line, end="\n" if taken == steps else "", file=sys.stderr, flush=True)

@@ -1,0 +1,146 @@
+"""A BenchMARL task for any Parallel PettingZoo env."""
+
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+
+from marlenv._errors import ArgumentError, MissingPackageError, require_count
+
+try:
+    from benchmarl.environments import TaskClass
+except ImportError as error:
+    raise MissingPackageError.of("marlenv.interop.benchmarl", error, "benchmarl") from error
+
+from marlenv.env.vector import VectorEnv
+from marlenv.interop.torchrl._adapter import Adapter
+from marlenv.interop.torchrl._views import Views, as_features, as_float
+from marlenv.sim.layout import Layout
+from marlenv.sim.leaves import under
+from marlenv.sim.masks import MASK
+
+__all__ = ["PettingZooTask"]
+
+
+class PettingZooTask(TaskClass):  # type: ignore[misc]
+    """A task to pass to `benchmarl.experiment.Experiment`. Its envs are collected through `VectorEnv`.
+
+    Observations and the state reach BenchMARL as float32, and discrete ones as one-hot. The env's
+    own action space decides between discrete and continuous algorithms.
+
+    Args:
+        task: As for `VectorEnv`. It must have a Parallel form.
+        max_steps: The length of an evaluation. By default `max_episode_steps`, or the env's `max_cycles`.
+        name: The name in logs and folders. By default the task's.
+        **options: As for `VectorEnv`, such as `num_workers=2` or `return_state=True`, and arguments
+            for the task.
+    """
+
+    def __init__(self, task: Any, *, max_steps: int | None = None, name: str | None = None, **options: Any) -> None:
+        options = {"parallel": True} | options
+        # BenchMARL saves its task with plain pickle, which cannot take a lambda.
+        self._recipe = cloudpickle.dumps(functools.partial(VectorEnv, task, **options))
+        with VectorEnv(task, 1, **options | {"num_workers": 0}) as sample:
+            layout = sample._engine.layout
+            _require_supported(layout)
+            self._kinds = {leaf.kind for leaf in layout.actions.values()}
+            self._max_steps = require_count("max_steps", max_steps or options.get("max_episode_steps") or _cycles(sample))
+            self._renders = options.get("render_mode") == "rgb_array"
+            self._masked = bool(layout.masked_agents) or any(not own.all() for own in layout.choices.values())
+            name = name or "".join(c if c.isalnum() else "_" for c in sample._name)
+        super().__init__(name, {key: value if isinstance(value, int | float | str) else repr(value) for key, value in options.items()})
+
+    def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any) -> Callable[[], Any]:
+        """A function that makes the batched TorchRL env."""
+        return functools.partial(_make_env, self._recipe, num_envs, seed, device)
+
+    def supports_continuous_actions(self) -> bool:
+        """Whether the actions are Boxes."""
+        return self._kinds == {"box"}
+
+    def supports_discrete_actions(self) -> bool:
+        """Whether the actions are Discrete."""
+        return self._kinds == {"discrete"}
+
+    def max_steps(self, env: Any) -> int:
+        """The length of an evaluation."""
+        return self._max_steps
+
+    def has_render(self, env: Any) -> bool:
+        """Whether the task was given `render_mode="rgb_array"`."""
+        return self._renders
+
+    def group_map(self, env: Any) -> dict[str, list[str]]:
+        """The agents of each group."""
+        return {group: list(map(str, members)) for group, members in env.group_map.items()}
+
+    def observation_spec(self, env: Any) -> Any:
+        """The observations alone: BenchMARL feeds every leaf of this to its models."""
+        return _of_groups(env, "observation")
+
+    def info_spec(self, env: Any) -> Any:
+        """The groups' infos, if there are any."""
+        return _of_groups(env, "info")
+
+    def state_spec(self, env: Any) -> Any:
+        """The global state, with `return_state=True`."""
+        spec = env.full_observation_spec_unbatched
+        return spec.select("state") if "state" in spec.keys() else None
+
+    def action_spec(self, env: Any) -> Any:
+        """The actions."""
+        return env.full_action_spec_unbatched.clone()
+
+    def action_mask_spec(self, env: Any) -> Any:
+        """The action masks, if the env gives any or a group's actions are padded."""
+        return _of_groups(env, MASK) if self._masked else None
+
+    @staticmethod
+    def env_name() -> str:
+        """The name of this family of tasks."""
+        return "marlenv"
+
+
+def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> Adapter:
+    env = pickle.loads(recipe)(num_envs, seed=seed, device=device)
+    layout = env._engine.layout
+    views: Views = {}
+    for key, leaf in layout.inputs.items():
+        grouped = key[0] in layout.groups
+        name, depth = key[grouped], len(key) - grouped
+        if name in ("observation", "state"):
+            views[key] = as_float(as_features(leaf, grouped))
+        elif name != "info_mask" and (name != "info" or depth == 2):  # Its logger cannot take nested infos.
+            views[key] = leaf, None
+    return Adapter(env, views, group_flags_are_done=False)
+
+
+def _of_groups(env: Any, name: str) -> Any:
+    spec = env.full_observation_spec_unbatched
+    keys = [(group, name) for group in env.group_map if name in spec[group].keys()]
+    return spec.select(*keys) if keys else None
+
+
+def _cycles(sample: VectorEnv) -> Any:
+    try:
+        return sample.get_attr("max_cycles")[0]
+    except AttributeError:
+        raise ArgumentError("BenchMARL needs to know how long an episode can be. Pass max_steps=.") from None
+
+
+def _require_supported(layout: Layout) -> None:
+    if not layout.roster.parallel:
+        raise ArgumentError("BenchMARL needs every agent to act on every step. Leave parallel=True.")
+    for key, leaf in layout.actions.items():
+        if len(key) > 2 or (leaf.kind, len(leaf.shape)) not in (("discrete", 1), ("box", 2)):
+            raise ArgumentError(
+                f"BenchMARL takes one Discrete or flat Box action for each agent, with categorical_actions=True, "
+                f"but group {key[0]!r} acts in {layout.roster.action_spaces[layout.groups[key[0]][0]]}."
+            )
+    if len({leaf.kind for leaf in layout.actions.values()}) > 1:
+        raise ArgumentError("BenchMARL needs all groups' actions to be discrete, or all continuous.")
+    if len(under(layout.leaves, "state")) > 1:
+        raise ArgumentError("BenchMARL takes a state of one array. Flatten it, or pass return_state=False.")

@@ -1,0 +1,160 @@
+"""A game as its agents see it, one at a time and in their own spaces."""
+
+import copy
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from marlenv._errors import ArgumentError, EnvStateError
+from marlenv.env.dicts import encode_actions
+from marlenv.env.single import PettingZooEnv
+from marlenv.sim.actions import checked_action
+from marlenv.sim.layout import mask_key
+from marlenv.sim.leaves import Array, Views, under
+from marlenv.sim.options import Agent
+from marlenv.sim.readers import make_reader
+
+Outcome = tuple[Any, float, bool, bool, dict[str, Any]]
+
+_MAX_SKIPS = 1000
+
+
+class Game:
+    """A `PettingZooEnv` and a `Player` for each of its agents."""
+
+    def __init__(self, task: Any, options: dict[str, Any]) -> None:
+        self.env = PettingZooEnv(task, **options)
+        self.engine = self.env._engine
+        self.players = {
+            agent: Player(self, group, index)
+            for group, members in self.engine.layout.groups.items()
+            for index, agent in enumerate(members)
+        }
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        """Start a new game."""
+        self.engine.seed(seed, [0])
+        self.engine.reset([0], options)
+        for player in self.players.values():
+            player.reward = 0.0
+
+    def step(self) -> None:
+        """Step on the actions that the players have put."""
+        self.engine.step([0], autoreset=False)
+        for player in self.players.values():
+            player.reward += player.views[("reward",)].item()
+
+
+class Player:
+    """One agent's share of the game's row.
+
+    Attributes:
+        reward: What it has earned since its last `outcome`.
+    """
+
+    def __init__(self, game: Game, group: str, index: int) -> None:
+        self._layout = layout = game.engine.layout
+        self.group, self.index, self.agent = group, index, layout.groups[group][index]
+        self.views = {key: view[0, index, ...] for key, view in under(game.engine.buffers.views, group).items()}
+        self.reward = 0.0
+        self._only_me = np.arange(len(layout.groups[group])) == index
+        self._observe = make_reader(layout.observation_spaces[self.agent], under(self.views, "observation"))
+        self._infos = {
+            key: make_reader(slot.space, under(self.views, "info", *key))
+            for key, slot in layout.info_slots[group].items()
+        }
+        self._skipped: list[float] = []
+
+    @property
+    def acts(self) -> bool:
+        """Whether the game waits for its action."""
+        return bool(self.views[("mask",)])
+
+    @property
+    def done(self) -> bool:
+        """Whether it has finished."""
+        return bool(self.views[("done",)])
+
+    def put(self, action: Any) -> None:
+        """Choose an action from the agent's own space."""
+        acting = {(group, "mask"): np.zeros((1, len(members)), bool) for group, members in self._layout.groups.items()}
+        arrays = encode_actions(self._layout, [{self.agent: action}], acting)
+        self.put_arrays({key: array[0, self.index, ...] for key, array in under(arrays, self.group).items()})
+
+    def put_arrays(self, arrays: Views) -> None:
+        """Choose an action in its stored form."""
+        for key in under(self._layout.actions, self.group):
+            given = arrays.get(key)
+            shared = None if given is None else np.broadcast_to(given, (len(self._only_me), *given.shape))
+            self.views[key][...] = checked_action(self._layout, (self.group, *key), shared, self._only_me, [0])[self.index]
+
+    def legal(self) -> Array:
+        """The masks of the action's discrete parts, end to end."""
+        masks = [
+            self.views[mask_key(key)[1:]][choices[self.index]][: int(np.sum(self._own_sizes(key)))]
+            for key, choices in self._layout.choices.items()
+            if key[0] == self.group
+        ]
+        return np.concatenate(masks) if masks else np.zeros(0, bool)
+
+    def skip(self) -> None:
+        """Note a game that ended before the agent's first turn."""
+        self._skipped.append(self.reward)
+        if len(self._skipped) >= _MAX_SKIPS:
+            self._skipped = []
+            raise EnvStateError(f"Agent {self.agent!r} got no turn in {_MAX_SKIPS} games. Choose one that acts.")
+
+    def opening(self) -> tuple[Any, dict[str, Any]]:
+        """What `reset` returns. The reward so far stays for the first step."""
+        skipped, self._skipped = self._skipped, []
+        return self._observe(), self._info() | {"skipped_games": len(skipped), "skipped_reward": float(sum(skipped))}
+
+    def outcome(self) -> Outcome:
+        """What `step` returns."""
+        reward, self.reward = self.reward, 0.0
+        terminated, truncated = (bool(self.views[(flag,)]) for flag in ("terminated", "truncated"))
+        return self._observe(), reward, terminated, truncated, self._info()
+
+    def _own_sizes(self, key: tuple[str, ...]) -> Array:
+        leaf = self._layout.describe(self._layout.roster.action_spaces[self.agent], "action space")[key[2:]]
+        return np.broadcast_to(leaf.high, leaf.shape) + 1
+
+    def _info(self) -> dict[str, Any]:
+        info: dict[str, Any] = {}
+        for key, read in self._infos.items():
+            if self.views[("info_mask", *key)]:
+                node, value = info, read()
+                for name in key[:-1]:
+                    node = node.setdefault(name, {})
+                node[key[-1]] = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+        return info
+
+
+class PlayerEnv(gymnasium.Env[Any, Any]):
+    """What both kinds of Gymnasium env share."""
+
+    def __init__(self, game: Game, agent: Agent) -> None:
+        if agent not in game.players:
+            raise ArgumentError(f"There is no agent {agent!r}. The agents are {list(game.players)}.")
+        self._game, self._player = game, game.players[agent]
+        layout, inner = game.engine.layout, game.env.unwrapped
+        self.observation_space = copy.deepcopy(layout.observation_spaces[agent])
+        self.action_space = copy.deepcopy(layout.roster.action_spaces[agent])
+        metadata = getattr(inner, "metadata", {})
+        self.metadata = {"render_modes": list(metadata.get("render_modes", []))}
+        if "render_fps" in metadata:
+            self.metadata["render_fps"] = metadata["render_fps"]
+        self.render_mode = getattr(inner, "render_mode", None)
+        self._playing = False
+        self._legal = np.ones_like(self._player.legal())
+
+    def action_masks(self) -> Array:
+        """The legal actions as a bool array. The parts of a MultiDiscrete lie end to end."""
+        if not self._legal.size:
+            raise ArgumentError(f"Only discrete actions have masks, and the action space is {self.action_space}.")
+        return self._legal.copy()
+
+    def _require_playing(self) -> None:
+        if not self._playing:
+            raise EnvStateError("The episode is done or has not started. Call reset() first.")

@@ -1,0 +1,189 @@
+"""`agent_envs`: a `gymnasium.Env` for each agent of one game, each driven by its own thread."""
+
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import gymnasium
+
+from marlenv._errors import EnvStateError
+from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
+from marlenv.sim.options import Agent
+
+_HEARTBEAT = 0.2  # Seconds between looks at whether the other seats' threads are alive.
+_HANDOVER = 2.0  # Seconds that a seat whose thread has ended gets to find a new one.
+
+
+def agent_envs(task: Any, **options: Any) -> dict[Any, gymnasium.Env[Any, Any]]:
+    """A `gymnasium.Env` with `action_masks()` for each agent, all over one shared game.
+
+    Drive each from its own thread. `reset` and `step` return when the agent's turn comes or it
+    finishes. The game restarts once every seat has called `reset`; a seat that calls it in
+    mid-game truncates the game for the others. If the game raises, or needs a seat that is closed
+    or whose thread has ended, the others get an error.
+
+    Args:
+        task: As for `PettingZooEnv`.
+        **options: As for `PettingZooEnv`.
+    """
+    return dict(_Table(Game(task, options)).seats)
+
+
+def _first(values: tuple[Any, ...]) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+class _Table:
+    """Runs the game in whichever thread completes a turn. Everything happens under `lock`."""
+
+    def __init__(self, game: Game) -> None:
+        self.game = game
+        self.lock = threading.Condition()
+        self.seats = {agent: _Seat(self, agent) for agent in game.players}
+        self._running = False
+        self._error: Exception | None = None
+
+    def wait(self, seat: "_Seat") -> Any:
+        """Play as far as the seats allow, then sleep until `seat` has its answer."""
+        seat.thread = threading.current_thread()
+        self._advance()
+        stranded_since = None
+        while not seat.answers:
+            if self._error is not None:
+                raise EnvStateError(f"The shared game is over: {self._error}") from self._error
+            needed = [other for other in self.seats.values() if self._needs(other)]
+            if closed := [other.agent for other in (seat, *needed) if other.closed]:
+                self._fail(EnvStateError(f"the seat of {closed[0]!r} was closed."))
+            elif not (stranded := [other.agent for other in needed if other.is_stranded()]):
+                stranded_since = None
+            elif stranded_since is None:
+                stranded_since = time.monotonic()
+            elif time.monotonic() - stranded_since > _HANDOVER:
+                self._fail(EnvStateError(f"no thread drives the seat of {stranded[0]!r} any more."))
+            if self._error is None:
+                self.lock.wait(_HEARTBEAT)
+        return seat.answers.popleft()
+
+    def abandon(self) -> None:
+        """Truncate the game for the seats that are still in it."""
+        self._running = False
+        for seat in self.seats.values():
+            seat.truncate()
+        self.lock.notify_all()
+
+    def _needs(self, seat: "_Seat") -> bool:
+        return seat.in_game and not seat.has_acted if self._running else seat.reset_arguments is None
+
+    def _advance(self) -> None:
+        seats = self.seats.values()
+        try:
+            while self._error is None and not any(map(self._needs, seats)):
+                if self._running:
+                    self.game.step()
+                else:
+                    seeds, options = zip(*(seat.start() for seat in seats), strict=True)
+                    self.game.reset(_first(seeds), _first(options))
+                for seat in seats:
+                    seat.hear()
+                self._running = not self.game.engine.unready and any(seat.at_table for seat in seats)
+        except Exception as error:
+            self._fail(error)
+            raise
+        self.lock.notify_all()
+
+    def _fail(self, error: Exception) -> None:
+        self._error = error
+        self.lock.notify_all()
+
+
+class _Seat(PlayerEnv):
+    """One agent's env.
+
+    Attributes:
+        at_table: It has not finished the current game.
+        in_game: Its `reset` has returned, and its episode is not over.
+        has_acted: It is waiting in `step`.
+        reset_arguments: The seed and options, while it waits in `reset` for the next game.
+        answers: What its calls are to return. The game may be cut before it reads the first.
+    """
+
+    def __init__(self, table: _Table, agent: Agent) -> None:
+        super().__init__(table.game, agent)
+        self._table, self.agent = table, agent
+        self.at_table = self.in_game = self.has_acted = self.closed = False
+        self.reset_arguments: tuple[Any, Any] | None = None
+        self.answers: deque[Any] = deque()
+        self._options: Any = None
+        self.thread: threading.Thread | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Wait for the next game, and the agent's first turn in it. The first seat's seed counts."""
+        super().reset(seed=seed)
+        with self._table.lock:
+            if self.in_game:
+                self._table.abandon()
+            self.answers.clear()
+            self.reset_arguments, self._playing = (seed, options), False
+            opening: tuple[Any, dict[str, Any]] = self._table.wait(self)
+            self._playing = True
+            return opening
+
+    def step(self, action: Any) -> Outcome:
+        """Act, and wait until the agent acts again or finishes."""
+        with self._table.lock:
+            self._require_playing()
+            if self.in_game and not self.closed:
+                self._player.put(action)
+                self.has_acted = True
+            outcome: Outcome = self._table.wait(self)
+            self._playing = not (outcome[2] or outcome[3])
+            return outcome
+
+    def render(self) -> Any:
+        """What the game's `render` returns."""
+        with self._table.lock:
+            return self._game.env.render()
+
+    def close(self) -> None:
+        """Leave the game. The last seat to leave closes it."""
+        with self._table.lock:
+            self.closed = True
+            if all(seat.closed for seat in self._table.seats.values()):
+                self._game.env.close()
+            self._table.lock.notify_all()
+
+    def is_stranded(self) -> bool:
+        """Whether the thread that last drove the seat has ended, or is the one that waits for it."""
+        return self.thread is not None and (not self.thread.is_alive() or self.thread is threading.current_thread())
+
+    def start(self) -> tuple[Any, Any]:
+        """Sit down for a new game. Returns the seed and options asked for."""
+        arguments, self.reset_arguments, self.at_table = self.reset_arguments or (None, None), None, True
+        self._options = arguments[1]
+        return arguments
+
+    def hear(self) -> None:
+        """Take note of a step or a reset of the game."""
+        player = self._player
+        if not self.at_table or not (player.acts or player.done):
+            return
+        self.at_table, self.has_acted, self._legal = player.acts, False, player.legal()
+        if self.in_game:
+            self.answers.append(player.outcome())
+        elif player.acts:
+            self.answers.append(player.opening())
+        else:
+            player.skip()
+            self.reset_arguments = None, self._options
+        self.in_game = player.acts
+
+    def truncate(self) -> None:
+        """End the seat's game early."""
+        if self.in_game:
+            observation, reward, _, _, info = self._player.outcome()
+            self.answers.append((observation, reward, False, True, info))
+        elif self.at_table:
+            self._player.skip()
+            self.reset_arguments = None, self._options
+        self.at_table = self.in_game = self.has_acted = False
