@@ -1,6 +1,6 @@
 """MAPPO on simple_spread: one shared actor, and a critic that sees the global state.
 
-python examples/mappo_spread.py [--seed 0] [--frames 600000] [--out results]
+python examples/mappo_spread.py [--seed 0] [--frames 400000] [--out results]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from marlenv import Collector, EpisodeStats, PettingZooEnv, VectorEnv, gae, step
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=600_000)
+parser.add_argument("--frames", type=int, default=400_000)
 parser.add_argument("--episodes", type=int, default=200, help="to evaluate on")
 parser.add_argument("--out", type=Path, default=Path("results"))
 args = parser.parse_args()

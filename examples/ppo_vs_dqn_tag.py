@@ -1,6 +1,6 @@
 """Two groups, two algorithms: on simple_tag, the chasers learn by PPO and the runner by DQN.
 
-python examples/ppo_vs_dqn_tag.py [--seed 0] [--frames 300000] [--out results]
+python examples/ppo_vs_dqn_tag.py [--seed 0] [--frames 200000] [--out results]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from marlenv import AgentTransitions, Collector, EpisodeStats, VectorEnv, gae
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=300_000)
+parser.add_argument("--frames", type=int, default=200_000)
 parser.add_argument("--episodes", type=int, default=400, help="to evaluate on")
 parser.add_argument("--out", type=Path, default=Path("results"))
 args = parser.parse_args()

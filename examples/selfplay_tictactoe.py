@@ -113,7 +113,9 @@ args.out.mkdir(parents=True, exist_ok=True)
 torch.save(actor.state_dict(), args.out / f"selfplay_tictactoe_{args.seed}.pt")
 plt.figure(figsize=(5, 3.2), layout="constrained")
 for seat in "XO":
-    (line,) = plt.plot(frames, [float(point[seat][1]) for point in curves], label=f"as {seat} (dotted: the best possible)")
+    (line,) = plt.plot(
+        frames, [float(point[seat][1]) for point in curves], label=f"as {seat} (dotted: the best possible)"
+    )
     plt.axhline(float(BEST[seat]), color=line.get_color(), linestyle=":")
 plt.gca().set(xlabel="moves", ylabel="exact return against random play", title=f"Tic-tac-toe, seed {args.seed}")
 plt.legend()

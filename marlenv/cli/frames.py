@@ -38,7 +38,9 @@ def _outside(layout: Layout, space: Space, views: Views, topic: tuple[str, ...],
         if np.isnan(values).any():
             yield (*topic, *key, "NaN"), f"{where} holds NaN. Look for a 0/0, or a value that was never set."
         elif (wrong := (values < leaf.low) | (values > leaf.high)).any():
-            value, low, high = (np.broadcast_to(array, values.shape)[wrong][0] for array in (values, leaf.low, leaf.high))
+            value, low, high = (
+                np.broadcast_to(array, values.shape)[wrong][0] for array in (values, leaf.low, leaf.high)
+            )
             counted = " (counted from its start)" if leaf.kind == "discrete" else ""
             yield (
                 (*topic, *key),

@@ -19,7 +19,9 @@ from marlenv.sim.writers import make_writer
 def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Views) -> Views:
     """`[len(actions), n, ...]` arrays of one `{agent: action}` for each env. `acting` holds the masks."""
     arrays = {
-        key: np.zeros((len(actions), *(layout.choices[key].shape[:-1] if key in layout.choices else leaf.shape)), leaf.dtype)
+        key: np.zeros(
+            (len(actions), *(layout.choices[key].shape[:-1] if key in layout.choices else leaf.shape)), leaf.dtype
+        )
         for key, leaf in layout.actions.items()
     }
     for row, chosen in enumerate(actions):

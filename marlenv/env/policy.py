@@ -47,7 +47,9 @@ class Team:
         if isinstance(policy, Mapping | torch.nn.ModuleDict):
             chosen = {group: one for group, one in policy.items() if one is not None}
             if strangers := [group for group in policy if group not in engine.group_sizes]:
-                raise ArgumentError(f"There is a policy for {strangers}, but the groups are {list(engine.group_sizes)}.")
+                raise ArgumentError(
+                    f"There is a policy for {strangers}, but the groups are {list(engine.group_sizes)}."
+                )
         else:
             chosen = {} if policy is None else {None: policy}
         self._policies = {group: BoundPolicy(one, engine.device) for group, one in chosen.items()}

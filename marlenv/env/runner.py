@@ -111,5 +111,7 @@ class Runner:
             group_size = engine.group_sizes.get(key[0])
             start = selection.batch_size if group_size is None else (*selection.batch_size, group_size)
             if value.shape[: len(start)] != start:
-                raise ArgumentError(f"The policy wrote {key} with shape {tuple(value.shape)}. It must start with {start}.")
+                raise ArgumentError(
+                    f"The policy wrote {key} with shape {tuple(value.shape)}. It must start with {start}."
+                )
         return following, extras

@@ -81,7 +81,9 @@ class Tape:
         batch_size = engine.everyone.batch_size
         if not batch_size:
             tensors = {key: value[0] for key, value in tensors.items()}
-        return nest(tensors, (*batch_size, length), engine.group_sizes, engine.device, [*[None] * len(batch_size), "time"])
+        return nest(
+            tensors, (*batch_size, length), engine.group_sizes, engine.device, [*[None] * len(batch_size), "time"]
+        )
 
     def _add_chunk(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length

@@ -47,11 +47,16 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
             layout = sample._engine.layout
             _require_supported(layout)
             self._kinds = {leaf.kind for leaf in layout.actions.values()}
-            self._max_steps = require_count("max_steps", max_steps or options.get("max_episode_steps") or _cycles(sample))
+            self._max_steps = require_count(
+                "max_steps", max_steps or options.get("max_episode_steps") or _cycles(sample)
+            )
             self._renders = options.get("render_mode") == "rgb_array"
             self._masked = bool(layout.masked_agents) or any(not own.all() for own in layout.choices.values())
             name = name or "".join(c if c.isalnum() else "_" for c in sample._name)
-        super().__init__(name, {key: value if isinstance(value, int | float | str) else repr(value) for key, value in options.items()})
+        super().__init__(
+            name,
+            {key: value if isinstance(value, int | float | str) else repr(value) for key, value in options.items()},
+        )
 
     def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any) -> Callable[[], Any]:
         """A function that makes the batched TorchRL env."""

@@ -92,7 +92,7 @@ class Turns:
 def require_batch(batch: TensorDictBase) -> None:
     """Refuse anything but steps with time as their last dimension."""
     require_tensordict(batch, "The batch")
-    if not batch.ndim or not batch.batch_size[-1] or "time" in batch.names[:-1] or "next" not in batch.keys():  # noqa: SIM118
+    if not batch.ndim or not batch.batch_size[-1] or "time" in batch.names[:-1] or "next" not in batch.keys():
         raise ArgumentError(
             f"The batch must hold steps, with 'next', and time as its last dimension. It has batch size "
             f"{list(batch.batch_size)} and names {batch.names}. Pass it as a rollout or a collector gave it."

@@ -17,7 +17,9 @@ class Buffers:
 
     def __init__(self, layout: Layout, num_envs: int, memory: Any = None) -> None:
         shape = (2, num_envs, layout.row_size)
-        self.rows, self.final_rows = np.zeros(shape, np.uint8) if memory is None else np.ndarray(shape, np.uint8, memory)
+        self.rows, self.final_rows = (
+            np.zeros(shape, np.uint8) if memory is None else np.ndarray(shape, np.uint8, memory)
+        )
         self.views, self.final_views = layout.views(self.rows), layout.views(self.final_rows)
         if ("env_id",) in self.views:
             self.views[("env_id",)][...] = np.arange(num_envs)

@@ -29,6 +29,7 @@ class AECSim(Sim):
         self._observe_all = layout.options.observe == "all"
         self._has_own_last = not type(env).last.__module__.startswith("pettingzoo.utils.")
         self._mover: Seat  # Whose turn it is.
+        self._were_listed: set[Agent] = set()  # At the last roll call.
         self._head_start: dict[Agent, Any] = {}  # What the reset paid. It goes into the first step.
 
     def _start(self, seed: int | None, options: Any) -> None:
@@ -61,7 +62,8 @@ class AECSim(Sim):
         infos = self._state.infos or {}
         self._show_env(infos)
         if self._is_cut():
-            self._finish_all(dict.fromkeys(self._live.values(), True), observed=mover)
+            for seat in list(self._live.values()):
+                self._finish_one(seat, truncated=True, observe=self._observe_all or seat is mover)
             return
         for agent, seat in self._live.items():
             if seat is not mover:
@@ -104,38 +106,35 @@ class AECSim(Sim):
     def _wind_up(self) -> None:
         """Finish the agents that remain, all flagged, and give each the `step(None)` it is owed."""
         state = self._state
-        truncated = {seat: self._is_truncated(agent) for agent, seat in self._live.items()}
-        waiting = dict(self._live)
-        for seat in waiting.values():
-            self._square(seat)
-        last_rewards = dict(state.rewards)
         self._show_env(state.infos or {})
-        if self._observe_all:
-            self._finish_all(truncated)
+        waiting, last_rewards = dict(self._live), dict(state.rewards)
+        for agent, seat in waiting.items():
+            self._square(seat)
+            self._finish_one(
+                seat, self._is_truncated(agent), observe=self._observe_all or agent == state.agent_selection
+            )
+        first, in_order = True, True
         while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
-            if self._has_own_last:
-                self._square(retiring)
-            elif self._unpaid(retiring):
-                self._notes.add(
-                    _DISAGREEMENT,
-                    f"For {retiring.agent!r}, last() counts the final move's reward again after each retirement. "
-                    "The data counts it once. A dead step must clear `rewards`, as `_was_dead_step` does.",
-                )
-            if retiring.alive[0]:
-                self._finish_one(retiring, truncated[retiring], observe=True)
+            if not first and (in_order or not self._observe_all):
+                self._take_leave(retiring)
             self.env.step(None)
-            # Only new rewards count: some envs leave the final move's in place.
-            if retiring.agent not in state.agents and any(
-                reward and reward != last_rewards.get(agent) for agent, reward in state.rewards.items()
-            ):
+            # An env that keeps a retired agent may have taken the None for a move. Trust it no further.
+            first, in_order = False, in_order and retiring.agent not in state.agents
+            if in_order and any(paid and paid != last_rewards.get(agent) for agent, paid in state.rewards.items()):
                 for seat in waiting.values():
                     self._square(seat, expected=True)
-        for seat in list(self._live.values()):  # The env never selected them.
-            self._finish_one(seat, truncated[seat], observe=False)
 
-    def _finish_all(self, truncated: dict[Seat, bool], observed: Seat | None = None) -> None:
-        for seat, flag in truncated.items():
-            self._finish_one(seat, flag, observe=self._observe_all or seat is observed)
+    def _take_leave(self, seat: Seat) -> None:
+        """Show a finished agent as `last()` does on its retiring turn. Wrappers may update it only then."""
+        self._show_last(seat, self._observe(seat.agent), (self._state.infos or {}).get(seat.agent))
+        if self._has_own_last:
+            self._square(seat)
+        elif self._unpaid(seat):
+            self._notes.add(
+                _DISAGREEMENT,
+                f"For {seat.agent!r}, last() counts the final move's reward again after each retirement. "
+                "The data counts it once. A dead step must clear `rewards`, as `_was_dead_step` does.",
+            )
 
     def _finish_one(self, seat: Seat, truncated: bool, *, observe: bool) -> None:
         self._finish(seat, truncated)
@@ -151,10 +150,11 @@ class AECSim(Sim):
         for agent in agents:
             if agent not in self._live:
                 seat = self._seat(agent)
-                if not seat.done[0] or (seat.gone and not self._is_flagged(agent)):
-                    if seat.gone:
-                        seat.paid = 0.0
+                # A finished agent that the env never removed is back only once its flags are cleared.
+                if not seat.done[0] or (seat.gone and not (agent in self._were_listed and self._is_flagged(agent))):
+                    seat.paid = 0.0 if seat.gone else seat.paid
                     self._join(seat)
+        self._were_listed = listed
         self._remember(agents)
 
     def _is_flagged(self, agent: Agent) -> bool:

@@ -111,9 +111,7 @@ def find(task: str) -> Entry:
     ]
     if close:
         raise ArgumentError(f"No task {task!r}. Did you mean {' or '.join(map(repr, close))}?")
-    raise ArgumentError(
-        f"No task {task!r}. `marlenv list` shows the names; give your own env as 'my_pkg.my_env:make'."
-    )
+    raise ArgumentError(f"No task {task!r}. `marlenv list` shows the names; give your own env as 'my_pkg.my_env:make'.")
 
 
 def _registries() -> list[dict[str, Any]]:

@@ -16,9 +16,7 @@ _NUMBERED = re.compile(r"(.+)_\d+")
 Groups = dict[str, list[Agent]]
 
 
-def make_groups(
-    agents: Sequence[Agent], wanted: GroupMapLike, fit_together: Callable[[list[Agent]], bool]
-) -> Groups:
+def make_groups(agents: Sequence[Agent], wanted: GroupMapLike, fit_together: Callable[[list[Agent]], bool]) -> Groups:
     """Group `agents` as asked. A default group that does not `fit_together` is split."""
     groups: list[tuple[str, list[Agent]]]
     if isinstance(wanted, Mapping):

@@ -18,7 +18,8 @@ _SCALARS: dict[Any, np.dtype[Any]] = {bool: np.dtype(bool), int: np.dtype(np.int
 Form = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype that a value needs."""
 
-Forms = dict[Key, Form]
+Forms = dict[Key, Form | None]
+"""The keys that were seen. Those that never held a number have None."""
 
 
 @dataclass(frozen=True)
@@ -64,18 +65,18 @@ def form_of(value: Any) -> Form | None:
 
 
 def learn(forms: Forms, info: Any) -> None:
-    """Add the numeric keys of one info dict to `forms`."""
-    merge(forms, ((key, form) for key, value in walk(info) if (form := form_of(value))))
+    """Add the keys of one info dict to `forms`."""
+    merge(forms, ((key, form_of(value)) for key, value in walk(info)))
 
 
-def merge(forms: Forms, more: Iterable[tuple[Key, Form]]) -> None:
+def merge(forms: Forms, more: Iterable[tuple[Key, Form | None]]) -> None:
     """Add to `forms`. Where they disagree, the dtype widens and the first shape stays."""
-    for key, (shape, dtype) in more:
-        if key not in forms:
-            if not _overlaps(key, forms):
-                forms[key] = shape, dtype
-        elif forms[key][0] == shape:
-            forms[key] = shape, np.promote_types(forms[key][1], dtype)
+    for key, form in more:
+        if known := forms.get(key):
+            if form and form[0] == known[0]:
+                forms[key] = form[0], np.promote_types(form[1], known[1])
+        elif not _overlaps(key, (other for other, numeric in forms.items() if numeric)):
+            forms[key] = form
 
 
 def declared_slots(info_spaces: Mapping[Any, Any], path: Key = ()) -> Slots:
@@ -112,11 +113,7 @@ def assign_slots(
     for_agents = {key: slot for key, slot in declared.items() if key[0] not in root_names - agent_names}
     for_root = {key: slot for key, slot in declared.items() if key[0] in root_names}
     groups = {
-        group: {
-            key: slot
-            for key, slot in _slots(forms, for_agents).items()
-            if key[0] != MASK or group not in masked
-        }
+        group: {key: slot for key, slot in _slots(forms, for_agents).items() if key[0] != MASK or group not in masked}
         for group, forms in seen.items()
     }
     return groups, _slots(seen_at_root, for_root | declared_slots(info_spaces.get(None, {})))
@@ -163,7 +160,9 @@ def _source(samples: list[Any]) -> str | None:
 
 
 def _slots(seen: Forms, declared: Slots) -> Slots:
-    found = {key: Slot(unbounded(*form), exact=True) for key, form in seen.items() if not _overlaps(key, declared)}
+    found = {
+        key: Slot(unbounded(*form), exact=True) for key, form in seen.items() if form and not _overlaps(key, declared)
+    }
     return found | declared
 
 

@@ -64,6 +64,4 @@ class InfoWriter:
         else:
             advice = "To keep it, make it numbers or a string and declare it in info_spaces="
         name = key[0] if len(key) == 1 else key
-        self._notes.add(
-            ("info", key), f"Info {name!r} was left out: {reason}. {advice}, or pass info_spaces=False."
-        )
+        self._notes.add(("info", key), f"Info {name!r} was left out: {reason}. {advice}, or pass info_spaces=False.")

@@ -116,9 +116,7 @@ def describe(space: Space, max_length: int | None, what: str) -> Leaves:
         )
     if isinstance(space, spaces.Sequence):
         return _sequence(describe(space.feature_space, max_length, what), max_length)
-    return nested(
-        {name: _sequence(describe(item, max_length, what), max_length) for name, item in graph_parts(space)}
-    )
+    return nested({name: _sequence(describe(item, max_length, what), max_length) for name, item in graph_parts(space)})
 
 
 def nested(children: Mapping[str, Leaves]) -> Leaves:

@@ -87,7 +87,9 @@ class Player:
         for key in under(self._layout.actions, self.group):
             given = arrays.get(key)
             shared = None if given is None else np.broadcast_to(given, (len(self._only_me), *given.shape))
-            self.views[key][...] = checked_action(self._layout, (self.group, *key), shared, self._only_me, [0])[self.index]
+            self.views[key][...] = checked_action(self._layout, (self.group, *key), shared, self._only_me, [0])[
+                self.index
+            ]
 
     def legal(self) -> Array:
         """The masks of the action's discrete parts, end to end."""

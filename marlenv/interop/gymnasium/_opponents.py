@@ -47,11 +47,17 @@ class Opponents:
         engine.load_random_actions(engine.everyone)
         for player, policy in self._policies.items():
             if player.acts:
-                own = {key: view[None].copy() for key, view in player.views.items() if (player.group, *key) in engine.layout.inputs}
+                own = {
+                    key: view[None].copy()
+                    for key, view in player.views.items()
+                    if (player.group, *key) in engine.layout.inputs
+                }
                 with torch.no_grad(), self._own_generator():
                     written = policy(engine.to_tensors(own) | self._states.get(player, {}), (1,), {})
                 self._states[player] = {key[1:]: value for key, value in written.items() if key[0] == "next"}
-                player.put_arrays({key: to_array(value)[0, ...] for key, value in written.items() if key[0] == "action"})
+                player.put_arrays(
+                    {key: to_array(value)[0, ...] for key, value in written.items() if key[0] == "action"}
+                )
 
     @contextlib.contextmanager
     def _own_generator(self) -> Iterator[None]:

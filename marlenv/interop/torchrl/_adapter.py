@@ -26,7 +26,9 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
     """
     if not isinstance(env, EnvBase):
         raise ArgumentTypeError(f"to_torchrl takes a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
-    return Adapter(env, {key: (leaf, None) for key, leaf in env._engine.layout.inputs.items()}, group_flags_are_done=False)
+    return Adapter(
+        env, {key: (leaf, None) for key, leaf in env._engine.layout.inputs.items()}, group_flags_are_done=False
+    )
 
 
 class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
@@ -65,6 +67,9 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         """Close the env."""
         self.is_closed = True
         self._source.close()
+
+    def __del__(self) -> None:
+        """Leave the env open, where TorchRL would close it: its maker may still be using it."""
 
     def _set_seed(self, seed: int | None) -> None:
         self._source.set_seed(seed)

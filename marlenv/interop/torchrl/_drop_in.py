@@ -67,7 +67,9 @@ class PettingZooWrapper(Adapter):
         )
         source.reset()
         layout = source._engine.layout
-        has_action_mask = {group: not layout.masked_agents.isdisjoint(members) for group, members in layout.groups.items()}
+        has_action_mask = {
+            group: not layout.masked_agents.isdisjoint(members) for group, members in layout.groups.items()
+        }
         views = _their_views(layout, has_action_mask)
         super().__init__(source, views, group_flags_are_done=True)
         self._env = env

@@ -1,0 +1,64 @@
+# Every target sets up what it needs in a local venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BENCHMARL := $(VENV)-benchmarl
+OLDEST := pettingzoo==1.24.3
+SETUP := pyproject.toml constraints.txt
+
+export SDL_VIDEODRIVER ?= dummy
+
+.PHONY: demo test test-benchmarl test-oldest lint docs bench soak
+
+demo: $(VENV)/has-demo
+	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
+	$(BIN)/marlenv rollout pistonball_v6 n_pistons=21 --steps 50
+
+test: $(VENV)/has-test
+	$(BIN)/pytest -q -n 2 --ignore test/test_ray.py --ignore test/interop/test_benchmarl.py
+	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/test_ray.py; \
+	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
+
+test-benchmarl: $(BENCHMARL)/has-benchmarl
+	$(BENCHMARL)/bin/python -c "import benchmarl"
+	$(BENCHMARL)/bin/pytest -q -n 2 test/interop/test_benchmarl.py test/interop/test_torchrl_*.py
+
+test-oldest: $(VENV)/has-test
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/oldest $(OLDEST) 'pymunk<7'
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -n 2 \
+		$(patsubst %,test/test_%.py,stock_tasks tasks lives spaces infos drawn_envs vector cli assumptions)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/has-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: $(VENV)/has-bench
+	$(BIN)/python benchmarks/soak.py
+
+# torch goes in first and alone, so that no other package gets to choose its build.
+%/has-torch: constraints.txt
+	$(PYTHON) -m venv $*
+	$*/bin/pip install -q $$(grep '^torch==' constraints.txt)
+	@touch $@
+.PRECIOUS: %/has-torch
+
+extras-demo := butterfly,classic
+$(VENV)/has-demo $(VENV)/has-test $(VENV)/has-dev $(VENV)/has-bench: $(VENV)/has-%: $(VENV)/has-torch $(SETUP)
+	$(BIN)/pip install -q -c constraints.txt -e '.[$(or $(extras-$*),$*)]'
+	@touch $@
+
+# BenchMARL pins an older TorchRL, and asks for a torchvision that these tests do without.
+$(BENCHMARL)/has-benchmarl: $(BENCHMARL)/has-torch $(SETUP)
+	grep -v -e '^torchrl==' -e '^tensordict==' constraints.txt > $(BENCHMARL)/constraints.txt
+	$(BENCHMARL)/bin/pip install -q -c $(BENCHMARL)/constraints.txt -e '.[butterfly,mpe]' \
+		torchrl==0.11.1 tensordict==0.11.0 hydra-core tqdm pytest pytest-timeout pytest-xdist
+	$(BENCHMARL)/bin/pip install -q --no-deps -c constraints.txt benchmarl
+	@touch $@

@@ -1,0 +1,66 @@
+"""Timing contenders side by side. They take turns in short slices, so that noise hits them alike."""
+
+import contextlib
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Times:
+    """Microseconds for one env step, in each round."""
+
+    rounds: list[float]
+
+    def __str__(self):
+        return spread(self.rounds, ",.0f")
+
+    def over(self, other):
+        """The ratio to another contender, round by round."""
+        return [mine / theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True)]
+
+
+def spread(values, form=".2f"):
+    """The median and its quartiles."""
+    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
+    return f"{middle:{form}} ({low:{form}}-{high:{form}})"
+
+
+def race(contenders, rounds, seconds=0.2, least=1):
+    """Time each of `{name: context manager}`, which yields `run(n)`: take n steps, return the env steps taken.
+
+    A contender that raises is reported and left out.
+    """
+    with contextlib.ExitStack() as stack:
+        runs = {}
+        for name, contender in contenders.items():
+            try:
+                run = stack.enter_context(contender)
+                run(1)
+                runs[name] = run, _steps_for(run, seconds, least)
+            except Exception as error:
+                print(f"{name} failed: {error!r:.200}", file=sys.stderr)
+        times = {name: Times([]) for name in runs}
+        for _ in range(rounds):
+            for name, (run, steps) in runs.items():
+                started = time.perf_counter()
+                taken = run(steps)
+                times[name].rounds.append((time.perf_counter() - started) / taken * 1e6)
+    return times
+
+
+def _steps_for(run, seconds, least):
+    steps = 1
+    while True:
+        started = time.perf_counter()
+        run(steps)
+        if (elapsed := time.perf_counter() - started) > seconds / 4:
+            return max(least, round(steps * seconds / elapsed))
+        steps *= 4
+
+
+def print_table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

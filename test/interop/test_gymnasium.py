@@ -1,0 +1,160 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from envs import Dice, InTurn, Move, Together, in_api, knockout
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+from helpers import F, T, both_apis, refused
+
+from marlenv.interop.gymnasium import AgentEnv, agent_envs
+
+
+def first_legal(env):
+    return int(env.action_masks().argmax())
+
+
+def play(env, seed=None):
+    """The rewards of one episode, and how it ended."""
+    env.reset(seed=seed)
+    rewards = []
+    while True:
+        _, reward, terminated, truncated, _ = env.step(first_legal(env))
+        rewards.append(reward)
+        if terminated or truncated:
+            return rewards, "terminated" if terminated else "truncated"
+
+
+def in_threads(seats, drive):
+    """What `drive(agent, env)` returns or raises for each seat."""
+    with ThreadPoolExecutor(len(seats)) as pool:
+        futures = {agent: pool.submit(drive, agent, env) for agent, env in seats.items()}
+        return {agent: future.exception(30) or future.result() for agent, future in futures.items()}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("task", "agent"),
+    [
+        ("tictactoe_v3", "player_2"),
+        ("simple_tag_v4", "agent_0"),
+        ("leduc_holdem_v4", "player_1"),
+        ("rps_v2", "player_0"),
+    ],
+)
+def test_gymnasiums_own_check(task, agent):
+    env = AgentEnv(task, agent)
+    check_env(env)
+    assert env.action_masks().shape == (env.action_space.n,)
+
+
+def test_an_opponent_sees_only_its_own_keys_on_its_own_turns():
+    seen = []
+
+    def opponent(own):
+        seen.append((own.batch_size, int(own["observation", "observation"].sum())))
+        return own.set("action", own["action_mask"].int().argmax(-1))
+
+    for opponents in (opponent, {"player_1": opponent}, {"player": opponent}):
+        seen.clear()
+        assert play(AgentEnv("tictactoe_v3", "player_2", opponents)) == ([0, 0, -1], "terminated")
+        assert seen == [((1,), 0), ((1,), 2), ((1,), 4), ((1,), 6)]
+
+
+def test_the_seed_covers_random_and_sampling_opponents():
+    def sampling(own):
+        return own.set("action", torch.multinomial(own["action_mask"].float(), 1)[:, 0])
+
+    for opponents in (None, sampling):
+        env, before = AgentEnv("connect_four_v3", "player_1", opponents), torch.get_rng_state()
+        boards = [str([env.reset(seed=seed), env.step(0), env.step(1), env.step(2)]) for seed in (1, 1, 2)]
+        assert boards[0] == boards[1] != boards[2]
+        assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_reward_before_the_first_turn_goes_to_the_first_step():
+    moves = [Move({"a_1": 5}), Move({"a_1": 1}), Move({"a_1": 2}), Move({"a_1": 4})]
+    assert play(AgentEnv(InTurn(moves), "a_1")) == ([8, 4], "truncated")
+
+
+def test_games_without_a_turn_are_skipped_and_reported():
+    env = AgentEnv("leduc_holdem_v4", "player_1", seed=0)
+    infos = [env.reset()[1] for _ in range(60)]
+    assert 3 < sum(info["skipped_games"] for info in infos) < 40
+    assert all(info["skipped_reward"] > 0 for info in infos if info["skipped_games"])  # The other player folded.
+    with refused(RuntimeError, "no turn"):
+        AgentEnv(knockout, "p_2").reset()
+
+
+def test_an_agents_spaces_masks_and_infos_are_its_own():
+    acted = {"a_0": spaces.MultiDiscrete([2, 3], start=[1, 1]), "a_1": spaces.MultiDiscrete([4, 4, 4])}
+    game = Together(
+        action_space=acted,
+        tell=lambda agent, t: {"t": t} | ({"action_mask": [0, 1, 1, 0, 1]} if agent == "a_0" else {}),
+    )
+    env = AgentEnv(game, "a_0")
+    with refused(RuntimeError, "reset"):
+        env.step([2, 1])
+    env.reset()
+    assert env.action_masks().tolist() == [F, T, T, F, T]
+    with refused(ValueError, "'a_0'"):
+        env.step([0, 1])
+    assert env.step(np.array([2, 3]))[4] == {"t": 1}
+    assert game.received[0]["a_0"].tolist() == [2, 3]
+    with refused(ValueError, "'a_9'"):
+        AgentEnv(Together, "a_9")
+
+
+def test_threads_play_tictactoe():
+    results = in_threads(agent_envs("tictactoe_v3"), lambda agent, env: [play(env) for _ in range(20)])
+    assert results == {"player_1": [([0, 0, 0, 1], "terminated")] * 20, "player_2": [([0, 0, -1], "terminated")] * 20}
+
+
+def test_threads_go_on_when_an_agent_dies_early():
+    seats = agent_envs(Together(events={2: {"a_0": "terminate"}}))
+    results = in_threads(seats, lambda agent, env: [play(env) for _ in range(3)])
+    assert results == {"a_0": [([1, 1], "terminated")] * 3, "a_1": [([1] * 4, "truncated")] * 3}
+
+
+def test_a_seat_that_never_gets_a_turn_holds_nobody_up():
+    def drive(agent, env):
+        with env:
+            return [sum(play(env)[0]) for _ in range(3)]
+
+    results = in_threads(agent_envs(knockout), drive)
+    assert (results["p_0"], results["p_1"]) == ([1] * 3, [-1] * 3)
+    assert "was closed" in str(results["p_2"])
+
+
+@both_apis
+def test_a_reset_in_mid_game_truncates_the_others(parallel):
+    def drive(agent, env):
+        if agent == "a_1":
+            env.reset()
+            return [play(env)]
+        return [play(env), play(env)]
+
+    results = in_threads(agent_envs(in_api(parallel)), drive)
+    assert [len(rewards) for rewards, _ in results["a_0"]] == [1, 4 if parallel else 2]
+
+
+@both_apis
+def test_a_closed_seat_is_an_error_for_the_others(parallel):
+    def drive(agent, env):
+        return (env.reset(), env.close()) if agent == "a_1" else play(env)
+
+    assert "'a_1' was closed" in str(in_threads(agent_envs(in_api(parallel)), drive)["a_0"])
+
+
+def test_an_error_in_the_game_reaches_every_seat():
+    results = in_threads(agent_envs(Dice, at=2), lambda agent, env: play(env))
+    assert all("the dice fell off" in str(error) for error in results.values())
+
+
+def test_a_thread_that_ends_without_closing_is_an_error_for_the_others():
+    seats = agent_envs(Together)
+    threading.Thread(target=seats["a_1"].reset).start()
+    with refused(RuntimeError, "no thread drives the seat of 'a_1'"):
+        play(seats["a_0"])

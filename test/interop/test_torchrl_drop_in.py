@@ -1,0 +1,84 @@
+"""The drop-ins against TorchRL's own wrapper."""
+
+import pytest
+import torch
+import torchrl.collectors
+import torchrl.envs
+from envs import Together, knockout
+from gymnasium import spaces
+from mpe2.simple_tag import simple_tag
+from pettingzoo.butterfly.pistonball import pistonball
+from pettingzoo.classic.rps import rps
+from pettingzoo.classic.tictactoe import tictactoe
+from torchrl.envs import MarlGroupMapType, RewardSum, TransformedEnv, check_env_specs
+
+from marlenv.interop.torchrl import LegalRandomPolicy, PettingZooEnv, PettingZooWrapper
+
+pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
+
+
+def dying():
+    return Together(events={2: {"a_0": "terminate"}}, tell=lambda agent, t: {"x": t / 3, "action_mask": [1, 0, 1]})
+
+
+def counting():
+    return Together(observation_space=spaces.MultiDiscrete([5, 2]), see=lambda agent, t: torch.tensor([t, 1]).numpy())
+
+
+CASES = [
+    (tictactoe.env, {"use_mask": True}),
+    (tictactoe.env, {"use_mask": True, "categorical_actions": False, "group_map": MarlGroupMapType.ALL_IN_ONE_GROUP}),
+    (rps.parallel_env, {}),
+    (simple_tag.parallel_env, {"return_state": True}),
+    (simple_tag.env, {"use_mask": True}),
+    (lambda: simple_tag.parallel_env(continuous_actions=True), {"group_map": MarlGroupMapType.ONE_GROUP_PER_AGENT}),
+    (lambda: pistonball.parallel_env(n_pistons=3, max_cycles=3), {}),
+    (dying, {"use_mask": True}),
+    (counting, {}),
+]
+
+
+@pytest.mark.parametrize(("make", "options"), CASES)
+def test_keys_specs_and_values_are_torchrls(make, options):
+    theirs, ours = (kind(make(), seed=3, **options) for kind in (torchrl.envs.PettingZooWrapper, PettingZooWrapper))
+    for name in ("group_map", "possible_agents", "has_action_mask", "parallel", "done_on_any"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    for name in ("full_observation_spec", "full_action_spec", "full_reward_spec", "full_done_spec"):
+        their_specs, our_specs = (dict(getattr(env, name).items(True, True)) for env in (theirs, ours))
+        assert {k: (s.shape, s.dtype) for k, s in our_specs.items()} == {
+            k: (s.shape, s.dtype) for k, s in their_specs.items()
+        }
+
+    expected = theirs.rollout(200)
+    rows = iter(expected)
+    data = ours.rollout(200, lambda td: td.update(next(rows).select(*ours.action_keys)))
+    assert set(data.keys(True, True)) == set(expected.keys(True, True))
+    for key, value in expected.items(True, True):
+        # After the last move of an AEC game, TorchRL has a finished agent act, with the env's mask.
+        end = -1 if key[0] == "next" and key[-1] in ("mask", "action_mask") and not ours.parallel else None
+        assert torch.equal(data[key][:end], value[:end]), key
+    check_env_specs(ours)
+
+
+def test_a_script_by_name_runs_after_changing_the_import():
+    assert "classic/tictactoe_v3" in PettingZooEnv.available_envs
+    env = PettingZooEnv(task="simple_spread_v4", parallel=True, N=2, device="cpu", continuous_actions=True)
+    assert (env.reset(seed=1) == env.reset(seed=1)).all()
+    assert (env.num_agents, env.action_keys) == (2, [("agent", "action")])
+    env = TransformedEnv(env, RewardSum(in_keys=[env.reward_key], out_keys=[("agent", "episode_reward")]))
+    data = env.rollout(25)["next", "agent"]
+    torch.testing.assert_close(data["episode_reward"], data["reward"].cumsum(0))
+
+
+def test_random_play_is_legal_from_the_spec_and_in_a_collector():
+    env = PettingZooEnv("tictactoe_v3", parallel=False, use_mask=True)
+    from_spec = env.rollout(50, lambda td: td.update(env.full_action_spec.rand()), break_when_any_done=False)
+    collector = torchrl.collectors.Collector(env, LegalRandomPolicy(env), frames_per_batch=50, total_frames=50)
+    for batch in (from_spec, *collector):
+        assert not (batch["next", "player_1", "reward"] + batch["next", "player_2", "reward"]).any()
+
+
+def test_deaths_do_not_end_an_aec_episode():
+    data = PettingZooWrapper(knockout(), use_mask=True).rollout(10, break_when_any_done=False)
+    assert data["next", "done"].flatten().tolist() == [False] * 4 + [True] + [False] * 4 + [True]
+    assert data["next", "p_2", "reward"].sum() == -10

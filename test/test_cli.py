@@ -1,0 +1,127 @@
+import re
+
+import imageio.v3 as imageio
+import numpy as np
+import pytest
+from envs import Dice, InTurn, Move, Together
+from gymnasium.spaces import Box
+from helpers import run_python
+
+from marlenv.cli.main import main
+
+
+def outside():
+    return Together(observation_space=Box(1, 9, (2,)))
+
+
+def unseeded():
+    return Together(see=lambda agent, t: np.random.default_rng().random(2))
+
+
+def nan_observation():
+    return Together(see=lambda agent, t: [0, np.nan if t == 3 else 0])
+
+
+def nan_reward():
+    return Together(pay=lambda agent, t: np.nan)
+
+
+def wrong_shape():
+    return Together(see=lambda agent, t: np.zeros(2 - (t == 2)))
+
+
+def crashing():
+    return Dice(at=2)
+
+
+def late_infos():
+    return Together(
+        tell=lambda agent, t: {"end": {"won": True}, "why": "time", "at": np.ones(2)} if t == 4 else {},
+        announce=lambda t: {"round": t} if t else {},
+    )
+
+
+class Hoarding(InTurn):
+    """Never zeroes the mover's `_cumulative_rewards`."""
+
+    def __init__(self):
+        super().__init__([Move({"a_0": 1, "a_1": 1})] * 4)
+
+    def step(self, action):
+        mover, owed = self.agent_selection, self._cumulative_rewards[self.agent_selection]
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards[mover] += owed
+
+
+def test_list_shows_every_family_without_importing_one():
+    code = (
+        "import sys; from marlenv.cli.main import main; main(['list']); print({'torch', 'pygame'} & set(sys.modules))"
+    )
+    output = run_python("-c", code).stdout
+    assert all(word in output for word in ("tictactoe_v3", "pong_v3", "simple_spread_v4", "pip install mpe2", "set()"))
+
+
+def test_rollout_prints_keys_returns_and_speed():
+    output = run_python("-m", "marlenv", "rollout", "envs:Together", "--steps", "30", "length=3").stdout
+    assert re.search(
+        r"observation +float32 \[2, 2\].*over 10 episodes.*a_1 +3.000.*30 steps at [\d,]+ steps a second", output, re.S
+    )
+
+
+def test_a_long_rollout_shows_its_progress(capsys):
+    assert main(["rollout", "envs:Dice", "delay=0.1", "--steps", "12"]) == 0
+    assert "100% 12/12" in capsys.readouterr().err
+
+
+def test_video(tmp_path):
+    assert (
+        main(["rollout", "tictactoe_v3", "screen_height=120", "--steps", "4", "--video", str(tmp_path / "x.gif")]) == 0
+    )
+    assert imageio.imread(tmp_path / "x.gif").shape[:3] == (5, 120, 120)
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["rollout", "tictactoe_v2"], "tictactoe_v3"),
+        (["check", "tictactoe_v3", "oops"], "NAME=VALUE"),
+        (["rollout", "tictactoe_v3", "--video", "x.avi"], ".gif"),
+    ],
+)
+def test_a_bad_command_gets_one_line(words, hint, capsys):
+    assert main(words) == 2
+    assert hint in (error := capsys.readouterr().err)
+    assert error.count("\n") == 1
+
+
+@pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag_v4", "hanabi_v5", "envs:knockout", "envs:Dice"])
+def test_check_passes_a_sound_env(task, capsys):
+    assert main(["check", task]) == 0
+    assert "no faults" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("outside", "'a_0' is outside its space: 0 is not in [1, 9]"),
+        ("unseeded", "Seeds do not repeat"),
+        ("nan_observation", "At step 3 with seed 0: the observation of 'a_0' holds NaN"),
+        ("nan_reward", "reward of 'a_0' is NaN"),
+        ("wrong_shape", "observed shape (1,)"),
+        ("crashing", "the dice fell off"),
+        ("Hoarding", "_cumulative_rewards"),
+    ],
+)
+def test_check_finds_a_fault(name, words, capsys):
+    assert main(["check", f"{__file__}:{name}"]) == 1
+    output = capsys.readouterr().out
+    assert words in output
+    assert "1 fault in" in output
+
+
+def test_the_info_spaces_that_check_prints_mend_the_fault(capsys):
+    assert main(["check", "test_cli:late_infos"]) == 1
+    declaration = re.search(r"info_spaces=\{.*", capsys.readouterr().out)[0]
+    assert main(["check", "test_cli:late_infos", declaration]) == 0
+    assert "NOTE" not in capsys.readouterr().out

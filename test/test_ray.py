@@ -1,0 +1,90 @@
+"""The Ray backend on a real cluster of two nodes. Runs only under test/loopback."""
+
+import functools
+import os
+import signal
+
+import pytest
+
+if not os.environ.get("MARLENV_LOOPBACK"):
+    pytest.skip("Ray is started only under test/loopback", allow_module_level=True)
+
+import ray
+from envs import Dice
+from helpers import ROOT, F, T, assert_same, eventually, flat, refused, run_snippets
+from ray.cluster_utils import Cluster
+from test_faults import is_gone
+
+from marlenv import Collector, VectorEnv, WorkerError
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    node = {"num_cpus": 1, "object_store_memory": 100_000_000, "resources": {"table": 1}}
+    nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    nodes.add_node(**node)
+    ray.init(address=nodes.address)
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
+
+
+def on_ray(task, num_envs, **options):
+    return VectorEnv(task, num_envs, num_workers=2, backend="ray", **options)
+
+
+def test_the_docs_example_starts_a_ray_of_its_own(tmp_path):
+    assert run_snippets(ROOT / "docs/vector.md", tmp_path, needs="ray")
+
+
+@pytest.mark.usefixtures("cluster")
+def test_data_is_the_same_as_in_process():
+    expected = VectorEnv("tictactoe_v3", 5, seed=2).rollout(30, break_when_any_done=False)
+    with on_ray("tictactoe_v3", 5, seed=2) as venv:
+        assert_same(venv.rollout(30, break_when_any_done=False), expected)
+        venv.set_seed(2)
+        assert_same(next(iter(Collector(venv, frames_per_batch=150, asynchronous=True))).exclude("collector"), expected)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_actor_options_spread_the_workers_over_two_nodes():
+    class Placed(Dice):
+        def node(self):
+            return ray.get_runtime_context().get_node_id()
+
+    with on_ray(Placed, 4, actor_options={"resources": {"table": 1}}) as venv:
+        assert len(set(venv.call("node"))) == 2
+        venv.set_attr("length", 1, ids=3)
+        td = venv.rand_action(venv.reset())
+        assert flat(venv.step(td[[3, 0]]), "next", "done") == [T, F]
+        assert venv.get_attr("t") == [1, 0, 0, 1]
+        pids = venv.worker_pids
+    assert len(pids) == 2
+    assert eventually(lambda: all(map(is_gone, pids)))
+    with refused(ValueError, "num_cups"):
+        on_ray(Dice, 2, actor_options={"num_cups": 1})
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize(
+    ("fault", "word", "lost"),
+    [("raise", "in strike", [2]), ("exit", "died", [2, 3]), ("hang", "worker_timeout", [2, 3])],
+)
+def test_faults_are_worker_errors(fault, word, lost):
+    with (
+        on_ray([Dice, Dice, functools.partial(Dice, fault, 2), Dice], 4, worker_timeout=3) as venv,
+        refused(WorkerError, word) as caught,
+    ):
+        venv.rollout(3)
+    assert caught.value.env_ids == lost
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_killed_actor_is_restarted():
+    calm = VectorEnv(Dice, 4, seed=0, on_failure="restart").rollout(8, break_when_any_done=False)
+    with on_ray(Dice, 4, seed=0, on_failure="restart") as venv:
+        start = venv.reset()
+        os.kill(venv.worker_pids[1], signal.SIGKILL)
+        data = venv.rollout(8, break_when_any_done=False, tensordict=start)
+    assert_same(data[:2], calm[:2])
+    assert data["next", "failed"].nonzero()[:, :2].tolist() == [[2, 0], [3, 0]]
