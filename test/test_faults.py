@@ -144,7 +144,8 @@ def test_workers_go_with_their_parent(stop, fault, tmp_path):
     code = f"""
 import os, time, envs
 from marlenv import VectorEnv
-with VectorEnv(envs.Dice, 2, num_workers=2, fault={fault!r}, at={fault and 1}, once={str(tmp_path / "struck")!r}) as venv:
+once = {str(tmp_path / "struck")!r}
+with VectorEnv(envs.Dice, 2, num_workers=2, fault={fault!r}, at={fault and 1}, once=once) as venv:
     if os.fork() == 0:  # As a data loader would. It must not keep the workers alive.
         os.setsid(); os.close(2); time.sleep(8); os._exit(0)
     print(*venv.worker_pids, flush=True)

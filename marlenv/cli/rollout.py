@@ -19,7 +19,9 @@ _PATIENCE = 1.0  # Seconds before the progress bar appears.
 def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None) -> None:
     """Play `steps` random steps and print the keys, the returns and the speed."""
     video = Video(video_path) if video_path else None
-    with PettingZooEnv(task, **({"render_mode": "rgb_array"} if video else {}) | settings) as env:
+    if video:
+        settings.setdefault("render_mode", "rgb_array")
+    with PettingZooEnv(task, **settings) as env:
         print(env, end="\n\n", flush=True)
         stats, episodes = EpisodeStats(), 0
         returns = {group: torch.zeros(len(members)) for group, members in env.group_map.items()}

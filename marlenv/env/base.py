@@ -169,7 +169,7 @@ class EnvBase:
         rows = [actions] if isinstance(actions, Mapping) else list(actions)
         if len(rows) != len(selection.ids) or not all(isinstance(row, Mapping) for row in rows):
             raise ArgumentError(f"There must be one {{agent: action}} dict for each of the {len(selection.ids)} envs.")
-        acting = {(group, "mask"): engine.buffers.views[group, "mask"][selection.ids] for group in engine.group_sizes}
+        acting = {group: engine.buffers.views[group, "mask"][selection.ids] for group in engine.group_sizes}
         for key, action in engine.to_tensors(dicts.encode_actions(engine.layout, rows, acting)).items():
             tensordict.set(key, action if selection.batch_size else action[0])
         return tensordict

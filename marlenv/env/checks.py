@@ -2,7 +2,9 @@
 
 from marlenv._errors import EnvDataError
 from marlenv.env.base import EnvBase
+from marlenv.env.specs import CompositeSpec
 from marlenv.env.tensors import flatten
+from marlenv.sim.leaves import Key
 
 
 def check_env_specs(env: EnvBase, steps: int = 10) -> None:
@@ -14,7 +16,7 @@ def check_env_specs(env: EnvBase, steps: int = 10) -> None:
     """
     data = env.rollout(steps, break_when_any_done=False)
     inputs = [env.observation_spec, env.done_spec]
-    expected = [((), spec) for spec in (*inputs, env.action_spec)]
+    expected: list[tuple[Key, CompositeSpec]] = [((), spec) for spec in (*inputs, env.action_spec)]
     expected += [(("next",), spec) for spec in (*inputs, env.reward_spec)]
     specs = {
         (*prefix, *((key,) if isinstance(key, str) else key)): spec

@@ -9,15 +9,15 @@ from tensordict import TensorDictBase
 from marlenv._errors import ActionError, ArgumentError
 from marlenv.env.tensors import flatten, to_array
 from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Views, under
+from marlenv.sim.leaves import Array, Views, under
 from marlenv.sim.options import Agent
 from marlenv.sim.readers import make_reader
 from marlenv.sim.values import Misfit
 from marlenv.sim.writers import make_writer
 
 
-def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Views) -> Views:
-    """`[len(actions), n, ...]` arrays of one `{agent: action}` for each env. `acting` holds the masks."""
+def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Mapping[str, Array]) -> Views:
+    """`[len(actions), n, ...]` arrays of one `{agent: action}` for each env. `acting` holds each group's mask."""
     arrays = {
         key: np.zeros(
             (len(actions), *(layout.choices[key].shape[:-1] if key in layout.choices else leaf.shape)), leaf.dtype
@@ -31,7 +31,7 @@ def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], actin
             group_arrays = under(arrays, group, "action")
             for index, agent in enumerate(members):
                 if chosen.get(agent) is None:
-                    if acting[group, "mask"][row, index]:
+                    if acting[group][row, index]:
                         raise ActionError(f"Agent {agent!r} acts now, but has no action in {dict(chosen)}.")
                     continue
                 views = {key: array[row, index, ...] for key, array in group_arrays.items()}
@@ -62,7 +62,7 @@ def decode(layout: Layout, tensordict: TensorDictBase, name: str) -> Any:
             acting = tensordict.get((group, "mask"), None) if name == "action" else None
             for index, agent in enumerate(layout.groups[group]):
                 if acting is None or acting[(*place, index)]:
-                    own = {key: view[(*place, index, ...)] for key, view in views.items()}
+                    own = {key: view[place][index, ...] for key, view in views.items()}
                     values[agent] = make_reader(spaces[agent], own, one_hot=one_hot)() if spaces else _plain(own)
         return values
 

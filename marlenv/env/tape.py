@@ -11,6 +11,7 @@ import numpy as np
 from tensordict import TensorDict
 
 from marlenv.env.engine import Engine, Selection
+from marlenv.env.memory import map_ahead
 from marlenv.env.store import Store
 from marlenv.env.tensors import Tensors, nest
 from marlenv.sim.layout import Layout
@@ -34,8 +35,15 @@ class Tape:
         self._sources = [self._rows[:, start:end] for start, end in self._spans]
         self._columns: list[list[Array]] = [[] for _ in self._spans]  # The chunks of each span.
         self._extras = Store((engine.num_envs, 0))
+        self._latest: list[tuple[Array, Array]] = []  # Each span's latest chunk, time first, and its source.
         self._start = self._end = 0  # The steps that the latest chunk holds.
         self._add_chunk(length or max(1, _FIRST_CHUNK // self._rows.size))
+        self._following = {
+            key: np.empty((engine.num_envs, length, *leaf.shape), leaf.dtype)
+            for key, leaf in engine.layout.inputs.items()
+            if length and leaf.nbytes >= _LARGE
+        }
+        map_ahead([*(column[0] for column in self._columns), *self._following.values()])
         self._finals = bytearray()
         self._final_places: list[int] = []  # Env and step, in turn.
 
@@ -71,7 +79,8 @@ class Tape:
         envs, steps = np.array(self._final_places, np.intp).reshape(-1, 2).T
         for key in (*layout.inputs, *layout.rewards):
             frames = arrays.pop(key) if key in layout.rewards else arrays[key]
-            following = arrays[("next", *key)] = np.empty_like(frames)
+            following = self._following.pop(key) if key in self._following else np.empty_like(frames)
+            arrays[("next", *key)] = following
             following[:, :-1] = frames[:, 1:]
             following[:, -1] = latest[key]
             following[envs, steps] = finals[key]

@@ -1,5 +1,6 @@
 """Between TensorDicts and flat dicts of tensors, which are much faster to work on."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,36 +19,40 @@ def nest(
     batch_size: Sequence[int],
     group_sizes: Mapping[str, int],
     device: torch.device | None,
-    names: Sequence[str | None] | None = None,
+    names: Any = None,
 ) -> TensorDict:
     """A TensorDict of `tensors`, which must already fit it. Groups get their agent dimension."""
-    root: dict[str, Any] = {}
-    nodes: dict[Key, dict[str, Any]] = {(): root}
-    for key, tensor in tensors.items():
-        path = key[:-1]
-        node = nodes.get(path)
-        if node is None:
-            for depth in range(1, len(key)):
-                node = nodes.setdefault(key[:depth], {})
-        node[key[-1]] = tensor  # type: ignore[index]
-
-    shape = torch.Size(batch_size)
-    for path, node in reversed(nodes.items()):  # Children come before their parents.
-        size = group_sizes.get(path[1 if path[0] == "next" and len(path) > 1 else 0]) if path else None
+    built: dict[Key, Any] = dict(tensors)
+    for path, children, shape in _plan(tuple(tensors), tuple(batch_size), tuple(group_sizes.items())):
         # The public constructor checks every tensor again, which takes ten times as long.
-        result: TensorDict = TensorDict._new_unsafe(
-            node,
-            batch_size=shape if size is None else torch.Size((*shape, size)),
+        built[path] = TensorDict._new_unsafe(
+            {name: built[key] for name, key in children},
+            batch_size=shape,
             device=device,
-            names=names and ([*names] if size is None else [*names, None]),
+            names=names and [*names, None][: len(shape)],
             nested=False,
         )
-        if path:
-            nodes[path[:-1]][path[-1]] = result
-    return result
+    root: TensorDict = built[()]
+    return root
 
 
-def flatten(tensordict: TensorDictBase, path: Key = ()) -> Tensors:
+@functools.lru_cache(maxsize=256)
+def _plan(
+    keys: tuple[Key, ...], batch_size: tuple[int, ...], group_sizes: tuple[tuple[str, int], ...]
+) -> list[tuple[Key, list[tuple[str, Key]], torch.Size]]:
+    """The path, children and batch size of each TensorDict that holds `keys`, children first."""
+    nodes: dict[Key, dict[str, Key]] = {(): {}}
+    for key in keys:
+        for depth, name in enumerate(key):
+            nodes.setdefault(key[:depth], {})[name] = key[: depth + 1]
+    agents: dict[Key, tuple[int, ...]] = {(*root, group): (size,) for group, size in group_sizes for root in ((), ("next",))}
+    return [
+        (path, [*children.items()], torch.Size(batch_size + agents.get(path[:1], agents.get(path[:2], ()))))
+        for path, children in reversed(nodes.items())
+    ]
+
+
+def flatten(tensordict: Any, path: Key = ()) -> Tensors:
     """The tensors of a TensorDict by their full keys."""
     tensors = {}
     for name, value in tensordict.items():

@@ -43,7 +43,8 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
         options = {"parallel": True} | options
         # BenchMARL saves its task with plain pickle, which cannot take a lambda.
         self._recipe = cloudpickle.dumps(functools.partial(VectorEnv, task, **options))
-        with VectorEnv(task, 1, **options | {"num_workers": 0}) as sample:
+        here: dict[str, Any] = options | {"num_workers": 0}
+        with VectorEnv(task, 1, **here) as sample:
             layout = sample._engine.layout
             _require_supported(layout)
             self._kinds = {leaf.kind for leaf in layout.actions.values()}

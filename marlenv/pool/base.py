@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from marlenv.sim.layout import Layout
+from marlenv.sim.leaves import Array
 
 
 class Buffers:
@@ -17,9 +18,8 @@ class Buffers:
 
     def __init__(self, layout: Layout, num_envs: int, memory: Any = None) -> None:
         shape = (2, num_envs, layout.row_size)
-        self.rows, self.final_rows = (
-            np.zeros(shape, np.uint8) if memory is None else np.ndarray(shape, np.uint8, memory)
-        )
+        both: Array = np.zeros(shape, np.uint8) if memory is None else np.ndarray(shape, np.uint8, memory)
+        self.rows, self.final_rows = both[0], both[1]
         self.views, self.final_views = layout.views(self.rows), layout.views(self.final_rows)
         if ("env_id",) in self.views:
             self.views[("env_id",)][...] = np.arange(num_envs)

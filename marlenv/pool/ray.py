@@ -89,7 +89,7 @@ class RayBackend(Backend[RayLink]):
 
     def __init__(self, actor_options: Mapping[str, Any]) -> None:
         try:
-            self._actor_class: Any = ray.remote(Actor).options(**actor_options)  # type: ignore[attr-defined]
+            self._actor_class: Any = ray.remote(Actor).options(**actor_options)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"Ray refused actor_options: {error}") from error
         if not ray.is_initialized():

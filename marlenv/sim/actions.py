@@ -8,6 +8,7 @@ import numpy as np
 from marlenv._errors import ActionError
 from marlenv.sim.layout import Layout
 from marlenv.sim.leaves import Array, Key
+from marlenv.sim.values import dtype_range
 
 
 def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array, ids: Sequence[int]) -> Any:
@@ -31,7 +32,7 @@ def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array,
     if leaf.dtype.kind == "f":
         wrong, wanted = np.isnan(given), "free of NaN"
     else:
-        limits = _dtype_range(leaf.dtype) if leaf.kind == "box" else (0, leaf.high)
+        limits = dtype_range(leaf.dtype) if leaf.kind == "box" else (0, leaf.high)
         wrong, wanted = (given < limits[0]) | (given > limits[1]), "whole numbers in its range"
         if given.dtype.kind == "f":
             wrong |= given != np.floor(given)
@@ -51,10 +52,6 @@ def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array,
         )
     # The faults lie where they are ignored. Keep them, unless the dtype cannot.
     return given if leaf.dtype.kind == "f" else np.where(np.abs(given) < 2.0**62, given, 0)
-
-
-def _dtype_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _who(layout: Layout, key: Key, place: Any, ids: Sequence[int]) -> str:

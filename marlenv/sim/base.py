@@ -81,7 +81,7 @@ class Sim(ABC):
         """Hand every info to `watcher`, as an `infos` dict, instead of writing it."""
         self._write_info = watcher
         for agent, seat in self._seats.items():
-            seat.write_info = lambda info, agent=agent: watcher({agent: info})  # type: ignore[misc]
+            seat.write_info = lambda info, agent=agent: watcher({agent: info})
 
     @abstractmethod
     def _start(self, seed: int | None, options: Any) -> None:

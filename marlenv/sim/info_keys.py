@@ -10,7 +10,7 @@ from gymnasium import spaces
 from marlenv._errors import ArgumentTypeError
 from marlenv.sim.leaves import Key, Space
 from marlenv.sim.masks import MASK
-from marlenv.sim.values import Misfit, as_array, cast
+from marlenv.sim.values import Misfit, as_array, cast, dtype_range
 
 _FLOAT = np.dtype(np.float64)
 _SCALARS: dict[Any, np.dtype[Any]] = {bool: np.dtype(bool), int: np.dtype(np.int64), float: _FLOAT}
@@ -119,11 +119,10 @@ def assign_slots(
     return groups, _slots(seen_at_root, for_root | declared_slots(info_spaces.get(None, {})))
 
 
-def unbounded(shape: tuple[int, ...], dtype: np.dtype[Any]) -> spaces.Box:
+def unbounded(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Space:
     """The space of all arrays with this shape and dtype."""
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
-    return spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), shape, dtype.type)
+    low, high = dtype_range(dtype)
+    return spaces.Box(low, high, shape, dtype.type)
 
 
 def declaration(values: Mapping[Key, list[Any]]) -> str | None:
@@ -153,9 +152,7 @@ def _source(samples: list[Any]) -> str | None:
     shape, dtype = forms[0][0], np.result_type(*{dtype for _, dtype in forms})
     if shape == ():
         return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
-    low, high = (0, 1) if dtype.kind == "b" else ("float('-inf')", "float('inf')")
-    if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    low, high = ("float('-inf')", "float('inf')") if dtype.kind == "f" else dtype_range(dtype)
     return f"Box({low}, {high}, {shape}, {dtype.name!r})"
 
 

@@ -25,7 +25,7 @@ def make_reader(space: Space, views: Views, *, one_hot: bool = False) -> Reader:
         return lambda: _read_items(space.feature_space, views, stack=space.stack)
     if isinstance(space, spaces.Graph):
         return lambda: _read_graph(space, views)
-    view = views[()][corner(space.shape or ())]
+    view: Array = views[()][corner(space.shape or ())]
     if isinstance(space, spaces.Discrete):
         return _read_discrete(view, int(space.start), one_hot)
     if isinstance(space, spaces.MultiDiscrete):
@@ -47,7 +47,7 @@ def _read_items(item: Space, views: Views, *, stack: bool) -> Any:
     )
     if not stack:
         return items
-    stacked = create_empty_array(item, len(items))
+    stacked: Any = create_empty_array(item, len(items))
     return concatenate(item, items, stacked) if items else stacked
 
 

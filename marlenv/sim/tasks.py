@@ -17,8 +17,6 @@ from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
 from marlenv.sim import catalog
 
-Env = AECEnv[Any, Any, Any] | ParallelEnv[Any, Any, Any]
-
 
 @dataclass(frozen=True)
 class Task:
@@ -30,7 +28,7 @@ class Task:
     parallel: bool | None
     entry: catalog.Entry | None = None
 
-    def make(self) -> Env:
+    def make(self) -> Any:
         """Build the env, in the API that was asked for."""
         try:
             env = self.factory(**self.kwargs)
@@ -52,9 +50,9 @@ class Task:
             )
         return self._convert(env)
 
-    def _convert(self, env: Any) -> Env:
+    def _convert(self, env: Any) -> Any:
         if self.parallel is None or self.parallel == isinstance(env, ParallelEnv):
-            return env  # type: ignore[no-any-return]
+            return env
         if not self.parallel:
             return parallel_to_aec(env)
         if not getattr(env, "metadata", {}).get("is_parallelizable"):

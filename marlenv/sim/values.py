@@ -72,6 +72,13 @@ def as_number(value: Any) -> float:
     return float(array.item())
 
 
+def dtype_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """The least and the greatest value of a dtype."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
 def _without_tensors(value: Any) -> Any:
     if hasattr(value, "detach"):  # A torch tensor, told without importing torch.
         value = value.detach().cpu()

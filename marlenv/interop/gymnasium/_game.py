@@ -78,7 +78,7 @@ class Player:
 
     def put(self, action: Any) -> None:
         """Choose an action from the agent's own space."""
-        acting = {(group, "mask"): np.zeros((1, len(members)), bool) for group, members in self._layout.groups.items()}
+        acting = {group: np.zeros((1, len(members)), bool) for group, members in self._layout.groups.items()}
         arrays = encode_actions(self._layout, [{self.agent: action}], acting)
         self.put_arrays({key: array[0, self.index, ...] for key, array in under(arrays, self.group).items()})
 
@@ -120,7 +120,7 @@ class Player:
 
     def _own_sizes(self, key: tuple[str, ...]) -> Array:
         leaf = self._layout.describe(self._layout.roster.action_spaces[self.agent], "action space")[key[2:]]
-        return np.broadcast_to(leaf.high, leaf.shape) + 1
+        return np.broadcast_to(leaf.high + 1, leaf.shape)
 
     def _info(self) -> dict[str, Any]:
         info: dict[str, Any] = {}

@@ -24,7 +24,7 @@ class LegalRandomPolicy(TensorDictModuleBase):
         super().__init__()
         observed = set(env.full_observation_spec.keys(True, True))
         self._env_dims = len(env.batch_size)
-        self._actions = [
+        self._actions: list[tuple[Any, Any, Any]] = [
             (key, spec.clone(), mask_key(key) if mask_key(key) in observed else None)
             for key, spec in env.full_action_spec.items(True, True)
         ]
