@@ -47,14 +47,16 @@ def ours(task, num_envs=0, workers=0):
     return marlenv.VectorEnv(name, num_envs, num_workers=workers) if num_envs else marlenv.PettingZooEnv(name)
 
 
-def torchrls(task):
-    """TorchRL's wrapper with marlenv's groups: fewer groups are faster than its default for AEC."""
+def torchrls(task, tuned=True):
+    """TorchRL's wrapper. Tuned, it has marlenv's groups, which are faster than its one for each AEC agent."""
     env = bare.make(task)
     groups = {}
     for agent in env.possible_agents:
         groups.setdefault(agent.rpartition("_")[0], []).append(agent)
     needs_mask = bare.TASKS[task][0] == "aec" or task == "knights_archers_zombies"
-    return torchrl.envs.PettingZooWrapper(env, group_map=groups, use_mask=needs_mask, done_on_any=True)
+    return torchrl.envs.PettingZooWrapper(
+        env, group_map=groups if tuned else None, use_mask=needs_mask, done_on_any=True
+    )
 
 
 def torchrl_serial(task, num_envs):

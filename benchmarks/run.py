@@ -38,6 +38,8 @@ def single(args):
             entries[f"{name} random"] = play.rollout(make_env)
             entries[f"{name} MLP"] = play.rollout(make_env, play.MLP(task))
             entries[f"{name} loop"] = play.step_loop(make_env)
+        if bare.TASKS[task][0] == "aec":
+            entries["TorchRL untuned"] = play.rollout(functools.partial(play.torchrls, task, tuned=False))
         results[task] = race(entries, args.rounds, least=40)
     ways = {"random rollout": "random", "MLP rollout": "MLP", "`step` loop": "loop"}
     rows = [
@@ -49,7 +51,9 @@ def single(args):
         [task, *(ratio(times, f"TorchRL {way}", f"marlenv {way}") for way in ways.values())]
         for task, times in results.items()
     ]
-    print_table("One env: times faster than TorchRL's wrapper", ["task", *ways], rows)
+    for row, times in zip(rows, results.values(), strict=True):
+        row.append(ratio(times, "TorchRL untuned", "marlenv random"))
+    print_table("One env: times faster than TorchRL's wrapper", ["task", *ways, "random, its default groups"], rows)
     if args.chart:
         chart(results, args.chart)
 

@@ -50,6 +50,8 @@ class Engine:
         self._next_seeds: dict[int, int] = {}
         self.mask_keys = [mask_key(key) for key in layout.choices]
         self._outcome_keys = [*layout.inputs, *layout.rewards]
+        self._views = {key: view[self.everyone.index] for key, view in pool.buffers.views.items()}
+        self._draw_for_everyone = self._sampler.bind(self.everyone.ids, self.everyone.index, self._views, self._views)
 
     @property
     def is_open(self) -> bool:
@@ -71,6 +73,7 @@ class Engine:
     def close(self) -> None:
         """Close the pool, once."""
         pool, self._pool = self._pool, None
+        self._views, self._draw_for_everyone = {}, lambda: None  # They hold on to the pool's memory.
         if pool is not None:
             pool.close()
 
@@ -120,22 +123,28 @@ class Engine:
             array = None if tensor is None else to_array(tensor)
             views[key][index] = checked_action(self.layout, key, array, views[key[0], "mask"][index], selection.ids)
 
-    def random_actions(self, selection: Selection, given: Tensors | None = None) -> Views:
+    def random_actions(self, selection: Selection, given: Tensors) -> Views:
         """Legal actions, by the masks in `given` or else by the envs' current ones."""
-        views, index = self.buffers.views, selection.index
-        masks = {key: views[key][index] for key in self.mask_keys}
-        for key in masks.keys() & given.keys() if given else ():
-            mask = to_array(given[key]).astype(bool, copy=False)  # type: ignore[index]
-            if mask.shape != masks[key].shape:
-                raise ArgumentError(f"{key} must have shape {masks[key].shape}, but it has {mask.shape}.")
-            masks[key] = mask
-        return self._sampler.sample(selection.ids, index, masks)
+        masks = {}
+        for key in self.mask_keys:
+            mask = masks[key] = self.buffers.views[key][selection.index]
+            if key in given:
+                masks[key] = to_array(given[key]).astype(bool, copy=False)
+                if masks[key].shape != mask.shape:
+                    raise ArgumentError(f"{key} must have shape {mask.shape}, but it has {masks[key].shape}.")
+        actions = {
+            key: np.empty(selection.batch_size + leaf.shape, leaf.dtype) for key, leaf in self.layout.actions.items()
+        }
+        self._sampler.bind(selection.ids, selection.index, masks, actions)()
+        return actions
 
     def load_random_actions(self, selection: Selection) -> None:
         """Put legal random actions in the rows."""
-        views = self.buffers.views
-        for key, action in self.random_actions(selection).items():
-            views[key][selection.index] = action
+        if selection is self.everyone:
+            self._draw_for_everyone()
+            return
+        for key, action in self.random_actions(selection, {}).items():
+            self.buffers.views[key][selection.index] = action
 
     def inputs(self, selection: Selection) -> Tensors:
         """What the envs show now."""
@@ -168,6 +177,8 @@ class Engine:
         return nest(tensors, batch_size, self.group_sizes, self.device)
 
     def _copy(self, keys: Iterable[Key], selection: Selection, views: Views | None = None) -> Views:
+        if views is None and selection is self.everyone:
+            return {key: self._views[key].copy() for key in keys}
         views, index = views or self.buffers.views, selection.index
         if isinstance(index, np.ndarray):
             return {key: np.ascontiguousarray(views[key][index]) for key in keys}

@@ -23,13 +23,14 @@ def nest(
 ) -> TensorDict:
     """A TensorDict of `tensors`, which must already fit it. Groups get their agent dimension."""
     built: dict[Key, Any] = dict(tensors)
+    names = names and [*names, None]  # The agent dimension has none.
     for path, children, shape in _plan(tuple(tensors), tuple(batch_size), tuple(group_sizes.items())):
         # The public constructor checks every tensor again, which takes ten times as long.
         built[path] = TensorDict._new_unsafe(
             {name: built[key] for name, key in children},
             batch_size=shape,
             device=device,
-            names=names and [*names, None][: len(shape)],
+            names=names and names[: len(shape)],
             nested=False,
         )
     root: TensorDict = built[()]
@@ -45,7 +46,9 @@ def _plan(
     for key in keys:
         for depth, name in enumerate(key):
             nodes.setdefault(key[:depth], {})[name] = key[: depth + 1]
-    agents: dict[Key, tuple[int, ...]] = {(*root, group): (size,) for group, size in group_sizes for root in ((), ("next",))}
+    agents: dict[Key, tuple[int, ...]] = {
+        (*root, group): (size,) for group, size in group_sizes for root in ((), ("next",))
+    }
     return [
         (path, [*children.items()], torch.Size(batch_size + agents.get(path[:1], agents.get(path[:2], ()))))
         for path, children in reversed(nodes.items())

@@ -78,8 +78,9 @@ class AECSim(Sim):
         state, idle_turns = self._state, 0
         while self._live:
             agent = state.agent_selection
-            seat = self._seat(agent)
-            if not self._is_flagged(agent) and (seat.alive[0] or agent in state.agents):
+            seat = self._live.get(agent) or self._seat(agent)
+            flagged = state.terminations.get(agent) or state.truncations.get(agent)
+            if not flagged and (seat.alive[0] or agent in state.agents):
                 if not seat.alive[0]:
                     self._join(seat)
                 self._square(seat)

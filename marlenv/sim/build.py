@@ -28,6 +28,7 @@ class RandomPlayer:
         self.layout, self.views = layout, layout.views(row)
         self.sim = make_sim(env, layout, row, notes)
         self._sampler = Sampler(layout, 1)
+        self._draw_actions = self._sampler.bind([0], 0, self.views, self.views)
 
     def reset(self, seed: int | None) -> None:
         """Start an episode. A seed covers the actions too."""
@@ -37,8 +38,7 @@ class RandomPlayer:
 
     def step(self) -> bool:
         """Take one step, and say whether it ended the episode."""
-        for key, action in self._sampler.sample([0], 0, self.views).items():
-            self.views[key][...] = action
+        self._draw_actions()
         return self.sim.step()
 
 

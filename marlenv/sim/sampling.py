@@ -37,11 +37,21 @@ class Sampler:
         """Restart one env's stream."""
         self._streams[env_id] = seeds.stream(seed, seeds.ACTIONS)
 
-    def sample(self, ids: Sequence[int], index: Any, masks: Views) -> Views:
-        """Actions for the envs `ids`, which `index` selects. `masks` has their rows only."""
-        for i in ids:
-            self._streams[i].random(out=self._rows[i])
-        return {key: draw(noise[index], masks.get(mask)) for key, mask, noise, draw in self._parts}
+    def bind(self, ids: Sequence[int], index: Any, masks: Views, actions: Views) -> Callable[[], None]:
+        """A function that draws into `actions`, by what `masks` holds when it is called.
+
+        Both have the rows of the envs `ids`, which `index` selects from those of all envs.
+        """
+        streams, rows = self._streams, [(env_id, self._rows[env_id]) for env_id in ids]
+        parts = [(actions[key], draw, noise, masks.get(mask)) for key, mask, noise, draw in self._parts]
+
+        def fill() -> None:
+            for env_id, row in rows:
+                streams[env_id].random(out=row)
+            for action, draw, noise, legal in parts:
+                action[...] = draw(noise[index], legal)
+
+        return fill
 
 
 def make_draw(leaf: Leaf) -> Draw:
@@ -71,6 +81,6 @@ def make_draw(leaf: Leaf) -> Draw:
 
 
 def _pick(noise: Array, legal: Array) -> Array:
-    # Legal values score from 1 to 2 and the others below 1, so each legal one is as likely to win.
-    picked: Array = (noise + legal).argmax(-1)
+    # Each legal value is as likely as any other to have the most noise.
+    picked: Array = np.where(legal, noise, -1.0).argmax(-1)
     return picked

@@ -44,7 +44,11 @@ def _write_array(view: Array, exact: bool) -> Writer:
 
     def write(value: Any) -> None:
         kind = type(value)
-        if not (value.shape == shape and value.dtype in plain if kind is np.ndarray else kind is scalar):
+        if not (
+            value.shape == shape and (value.dtype is dtype or value.dtype in plain)
+            if kind is np.ndarray
+            else kind is scalar
+        ):
             value = cast(value, shape, dtype, exact=exact)
         view[...] = value
 

@@ -56,7 +56,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         if tensordict is None:
             tensordict = TensorDict(batch_size=self.batch_size, device=self.device)
         engine = self._engine
-        actions = engine.to_tensors(engine.random_actions(engine.everyone))
+        actions = engine.to_tensors(engine.random_actions(engine.everyone, {}))
         return tensordict.update(engine.nest(actions, self.batch_size))
 
     def render(self, *args: Any) -> Any:
