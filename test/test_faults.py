@@ -146,8 +146,9 @@ import os, time, envs
 from marlenv import VectorEnv
 once = {str(tmp_path / "struck")!r}
 with VectorEnv(envs.Dice, 2, num_workers=2, fault={fault!r}, at={fault and 1}, once=once) as venv:
-    if os.fork() == 0:  # As a data loader would. It must not keep the workers alive.
-        os.setsid(); os.close(2); time.sleep(8); os._exit(0)
+    if (fork := os.fork()) == 0:  # As a data loader would. It must not keep the workers alive.
+        os.close(2); time.sleep(8); os._exit(0)
+    os.setpgid(fork, fork)
     print(*venv.worker_pids, flush=True)
     while True: venv.rollout(100)
 """
