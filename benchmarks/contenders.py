@@ -42,9 +42,11 @@ class MLP:
         return td
 
 
-def ours(task, num_envs=0, workers=0):
+def ours(task, num_envs=0, workers=0, **options):
     name = bare.TASKS[task][1]
-    return marlenv.VectorEnv(name, num_envs, num_workers=workers) if num_envs else marlenv.PettingZooEnv(name)
+    if num_envs:
+        return marlenv.VectorEnv(name, num_envs, num_workers=workers, **options)
+    return marlenv.PettingZooEnv(name, **options)
 
 
 def torchrls(task, tuned=True):
@@ -133,8 +135,8 @@ def supersuits(task, num_envs, cpus):
 
 @contextlib.contextmanager
 def ours_by_id(task, num_envs, workers):
-    """Steps the even envs, then the odd ones."""
-    with ours(task, num_envs, workers) as env:
+    """Steps the even envs, then the odd ones. Only the acting agent is observed, as in Tianshou."""
+    with ours(task, num_envs, workers, observe="acting") as env:
         td = env.reset()
         halves = [td[0::2].clone(), td[1::2].clone()]
 
@@ -148,7 +150,7 @@ def ours_by_id(task, num_envs, workers):
 
 @contextlib.contextmanager
 def tianshou_by_id(task, num_envs, processes):
-    """The same with Tianshou, which has one process for each env or none, and shows only the acting agent."""
+    """The same with Tianshou, which has one process for each env or none."""
     from tianshou.env import DummyVectorEnv, PettingZooEnv, SubprocVectorEnv
 
     factories = [lambda: PettingZooEnv(bare.make(task))] * num_envs

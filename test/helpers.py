@@ -48,7 +48,7 @@ def refused(kind, *words):
 
 def python_env():
     path = os.pathsep.join(filter(None, [str(ROOT / "test"), os.environ.get("PYTHONPATH")]))
-    return os.environ | {"PYTHONPATH": path, "MPLBACKEND": "Agg"}
+    return os.environ | {"PYTHONPATH": path, "MPLBACKEND": "Agg", "RL_LOGGING_LEVEL": "WARNING"}
 
 
 def run_python(*args, check=True, **settings):
@@ -65,19 +65,19 @@ def eventually(condition, seconds=10):
     return condition()
 
 
-def run_snippets(page, folder, needs=None):
-    """Run a page's Python blocks as one script, and check each `text` block that follows one.
+def snippets(page, needs=None):
+    """A page's Python blocks, each with the `text` block that follows it, if one does.
 
-    A block after `<!-- needs: x -->` runs only when `needs` is x. Returns how many ran.
+    A block after `<!-- needs: x -->` counts only when `needs` is x.
     """
     pattern = r"(?:<!-- needs: (\w+) -->\n)?```python\n(.*?)```(?:\s*```text\n(.*?)```)?"
-    blocks = [
-        (code, shown) for tag, code, shown in re.findall(pattern, page.read_text(), re.S) if (tag or None) == needs
-    ]
-    if blocks:
-        script = folder / "snippets.py"
-        script.write_text("\nprint('<block>')\n".join(code for code, _ in blocks))
-        printed = run_python(script, cwd=folder).stdout.split("<block>\n")
-        for (_, shown), output in zip(blocks, printed, strict=True):
-            assert not shown or output == shown
-    return len(blocks)
+    return [(code, shown) for tag, code, shown in re.findall(pattern, page.read_text(), re.S) if (tag or None) == needs]
+
+
+def assert_snippets_print_what_is_shown(page, folder, needs=None):
+    blocks = snippets(page, needs)
+    script = folder / "snippets.py"
+    script.write_text("\nprint('<block>')\n".join(code for code, _ in blocks))
+    printed = run_python(script, cwd=folder).stdout.split("<block>\n")
+    for (_, shown), output in zip(blocks, printed, strict=True):
+        assert not shown or output == shown

@@ -11,7 +11,7 @@ if not os.environ.get("MARLENV_LOOPBACK"):
 
 import ray
 from envs import Dice
-from helpers import ROOT, F, T, assert_same, eventually, flat, refused, run_snippets
+from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused
 from ray.cluster_utils import Cluster
 from test_faults import is_gone
 
@@ -34,7 +34,7 @@ def on_ray(task, num_envs, **options):
 
 
 def test_the_docs_example_starts_a_ray_of_its_own(tmp_path):
-    assert run_snippets(ROOT / "docs/vector.md", tmp_path, needs="ray")
+    assert_snippets_print_what_is_shown(ROOT / "docs/vector.md", tmp_path, needs="ray")
 
 
 @pytest.mark.usefixtures("cluster")

@@ -1,5 +1,6 @@
 """Run by `make test-benchmarl`, in a venv of its own."""
 
+import inspect
 import math
 
 import pytest
@@ -12,7 +13,7 @@ from benchmarl.experiment.callback import Callback
 from benchmarl.models import MlpConfig
 from envs import Together
 from gymnasium import spaces
-from helpers import ROOT, refused, run_snippets
+from helpers import ROOT, assert_snippets_print_what_is_shown, refused
 
 from marlenv.interop.benchmarl import PettingZooTask
 
@@ -77,5 +78,11 @@ def test_what_benchmarl_cannot_train_is_refused():
         PettingZooTask(Together, max_steps=4, action_space=spaces.MultiDiscrete([2, 2]))
 
 
+def test_the_released_signature():
+    assert str(inspect.signature(PettingZooTask)).startswith(
+        "(task: Any, *, max_steps: int | None = None, name: str | None = None, **options: Any)"
+    )
+
+
 def test_the_docs_example(tmp_path):
-    assert run_snippets(ROOT / "docs/benchmarl.md", tmp_path, needs="benchmarl")
+    assert_snippets_print_what_is_shown(ROOT / "docs/benchmarl.md", tmp_path, needs="benchmarl")
