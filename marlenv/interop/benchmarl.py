@@ -12,6 +12,7 @@ from marlenv._errors import ArgumentError, MissingPackageError, require_count
 
 try:
     from benchmarl.environments import TaskClass
+    from torchrl.data import Composite
 except ImportError as error:
     raise MissingPackageError.of("marlenv.interop.benchmarl", error, "benchmarl") from error
 
@@ -94,7 +95,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
     def state_spec(self, env: Any) -> Any:
         """The global state, with `return_state=True`."""
         spec = env.full_observation_spec_unbatched
-        return spec.select("state") if "state" in spec.keys() else None
+        return Composite(state=spec["state"].clone(), device=spec.device) if "state" in spec.keys() else None
 
     def action_spec(self, env: Any) -> Any:
         """The actions."""
@@ -126,8 +127,12 @@ def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.devi
 
 def _of_groups(env: Any, name: str) -> Any:
     spec = env.full_observation_spec_unbatched
-    keys = [(group, name) for group in env.group_map if name in spec[group].keys()]
-    return spec.select(*keys) if keys else None
+    groups = {
+        group: Composite({name: spec[group, name].clone()}, shape=spec[group].shape, device=spec.device)
+        for group in env.group_map
+        if name in spec[group].keys()
+    }
+    return Composite(groups, device=spec.device) if groups else None
 
 
 def _cycles(sample: VectorEnv) -> Any:
