@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCHMARL := $(VENV)-benchmarl
-OLDEST := pettingzoo==1.24.3
+OLDEST := $(VENV)-oldest
 SETUP := pyproject.toml constraints.txt
 
 export SDL_VIDEODRIVER ?= dummy
@@ -23,10 +23,9 @@ test-benchmarl: $(BENCHMARL)/has-benchmarl
 	$(BENCHMARL)/bin/python -c "import benchmarl"
 	$(BENCHMARL)/bin/pytest -q -n 2 test/interop/test_benchmarl.py test/interop/test_torchrl_*.py
 
-test-oldest: $(VENV)/has-test
-	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/oldest $(OLDEST) 'pymunk<7'
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -n 2 \
-		$(patsubst %,test/test_%.py,stock_tasks tasks lives spaces infos drawn_envs vector cli assumptions)
+test-oldest: $(OLDEST)/has-oldest
+	$(OLDEST)/bin/pytest -q -n 2 $(patsubst %,test/test_%.py,\
+		assumptions cli collector drawn_envs groups infos lives rollout spaces stock_tasks tasks vector)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -61,4 +60,10 @@ $(BENCHMARL)/has-benchmarl: $(BENCHMARL)/has-torch $(SETUP)
 	$(BENCHMARL)/bin/pip install -q -c $(BENCHMARL)/constraints.txt -e '.[butterfly,mpe]' \
 		torchrl==0.11.1 tensordict==0.11.0 hydra-core tqdm pytest pytest-timeout pytest-xdist
 	$(BENCHMARL)/bin/pip install -q --no-deps -c constraints.txt benchmarl
+	@touch $@
+
+# The lower ends of the ranges in pyproject.toml. This PettingZoo has the MPE tasks itself.
+$(OLDEST)/has-oldest: $(OLDEST)/has-torch $(SETUP)
+	$(OLDEST)/bin/pip install -q -e '.[butterfly,classic,video]' pettingzoo==1.24.3 gymnasium==1.0.0 numpy==1.26.4 \
+		tensordict==0.11.0 box2d scipy hypothesis psutil pytest pytest-timeout pytest-xdist
 	@touch $@

@@ -59,7 +59,10 @@ def test_list_shows_every_family_without_importing_one():
         "import sys; from marlenv.cli.main import main; main(['list']); print({'torch', 'pygame'} & set(sys.modules))"
     )
     output = run_python("-c", code).stdout
-    assert all(word in output for word in ("tictactoe_v3", "pong_v3", "simple_spread_v4", "pip install mpe2", "set()"))
+    assert all(
+        word in output
+        for word in ("tictactoe_v3", "pong_v3", "simple_spread_v", "pip install 'pettingzoo[classic]'", "set()")
+    )
 
 
 def test_rollout_prints_keys_returns_and_speed():
@@ -75,10 +78,9 @@ def test_a_long_rollout_shows_its_progress(capsys):
 
 
 def test_video(tmp_path):
-    assert (
-        main(["rollout", "tictactoe_v3", "screen_height=120", "--steps", "4", "--video", str(tmp_path / "x.gif")]) == 0
-    )
-    assert imageio.imread(tmp_path / "x.gif").shape[:3] == (5, 120, 120)
+    assert main(["rollout", "simple_spread", "--steps", "4", "--video", str(tmp_path / "x.gif")]) == 0
+    # Five frames, of which a GIF merges the first two: nothing has moved yet.
+    assert imageio.imread(tmp_path / "x.gif").shape[:3] == (4, 350, 350)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_a_bad_command_gets_one_line(words, hint, capsys):
     assert error.count("\n") == 1
 
 
-@pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag_v4", "hanabi_v5", "envs:knockout", "envs:Dice"])
+@pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag", "hanabi_v5", "envs:knockout", "envs:Dice"])
 def test_check_passes_a_sound_env(task, capsys):
     assert main(["check", task]) == 0
     assert "no faults" in capsys.readouterr().out

@@ -5,7 +5,8 @@ import pytest
 import torch
 from envs import Dice, InTurn, Together
 from helpers import assert_same, refused
-from tensordict.nn import InteractionType, TensorDictModule, interaction_type
+from tensordict.nn import InteractionType, TensorDictModule
+from tensordict.nn.probabilistic import interaction_type
 from test_rollout import counting
 
 from marlenv import Collector, PettingZooEnv, VectorEnv

@@ -18,9 +18,8 @@ SHORT = {
     "pistonball": {"n_pistons": 4, "max_cycles": 5},
     "cooperative_pong": {"max_cycles": 8},
     "go": {"board_size": 5},
-}
-SHORT |= {
     "pursuit": {"max_cycles": 6},
+    "waterworld": {"max_cycles": 20},
     "multiwalker": {"max_cycles": 20},
     "knights_archers_zombies": {"max_cycles": 20},
 }
@@ -53,10 +52,9 @@ def test_rollout_replays_on_bare_pettingzoo(name, parallel):
     steps = 55 if parallel else 30 + 26 * sum(map(len, env.group_map.values()))
     if name.startswith(("piston", "coop", "pursuit")):
         steps = 12 if parallel else 50
-    # One game of chess is long enough, and Hanabi forgets its generator after one.
-    data = env.rollout(
-        500 if name.startswith("chess") else steps, break_when_any_done=name.startswith(("chess", "hanabi"))
-    )
+    # One game of chess or gin rummy is long enough, and Hanabi forgets its generator after one.
+    one_game = name.startswith(("chess", "gin_rummy", "hanabi"))
+    data = env.rollout(10**9 if one_game else steps, break_when_any_done=one_game)
     assert assert_replays(data, env.group_map, bare(name, parallel, **kwargs), 3) >= 1
 
 
@@ -72,13 +70,20 @@ def test_data_agrees_with_the_specs(name):
 
 @both_apis
 @pytest.mark.parametrize(
-    ("stem", "kwargs"), [("knights_archers_zombies", {"spawn_delay": 2}), ("multiwalker", {"terminate_on_fall": False})]
+    ("stem", "kwargs"),
+    [
+        ("knights_archers_zombies", {"spawn_delay" if CURRENT else "spawn_rate": 2}),
+        ("multiwalker", {"terminate_on_fall": False}),
+    ],
 )
 def test_agents_die_in_mid_game(stem, kwargs, parallel):
-    env = PettingZooEnv(stem, parallel, seed=3, **kwargs)
-    data = env.rollout(10**9)
-    assert assert_replays(data, env.group_map, bare(name_of(stem), parallel, **kwargs), 3) == 1
-    assert any(data[group, "terminated"].any() for group in env.group_map)
+    for seed in range(3, 30):
+        env = PettingZooEnv(stem, parallel, seed=seed, **kwargs)
+        data = env.rollout(10**9)
+        assert assert_replays(data, env.group_map, bare(name_of(stem), parallel, **kwargs), seed) == 1
+        if any(data[group, "terminated"].any() for group in env.group_map):
+            return
+    pytest.fail("No agent died before the end of a game.")
 
 
 @pytest.mark.parametrize("one_hot", [False, True])

@@ -19,8 +19,8 @@ def test_spellings_of_a_name(name):
 
 
 def test_parallel_is_the_default_where_a_task_has_it():
-    assert PettingZooEnv("simple_spread_v4").parallel
-    assert not PettingZooEnv("mpe/simple_spread-v4", parallel=False).parallel
+    assert PettingZooEnv("simple_spread").parallel
+    assert not PettingZooEnv("mpe/simple_spread", parallel=False).parallel
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_parallel_is_the_default_where_a_task_has_it():
     [
         ("tictactoe_v2", "'tictactoe_v3'"),
         ("tictacto_v3", "'tictactoe_v3'"),
-        ("simple_sprad_v4", "'simple_spread_v4'"),
+        ("simple_sprad_v4", "'simple_spread_v"),
         ("qqq", "marlenv list"),
     ],
 )
@@ -113,7 +113,7 @@ def test_refused_when_built(task, options, kind, word):
         PettingZooEnv(task, **options)
 
 
-@pytest.mark.parametrize("task", ["simple_spread_v4", lambda: Together(length=2)])
+@pytest.mark.parametrize("task", ["simple_spread", lambda: Together(length=2)])
 def test_an_env_pickles_as_a_fresh_one(task):
     env = PettingZooEnv(task, seed=5, categorical_actions=False)
     data = env.rollout(3)

@@ -16,7 +16,7 @@ from marlenv import PettingZooEnv, VectorEnv, check_env_specs
 any_workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 
-@pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag_v4", knockout])
+@pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag", knockout])
 def test_each_row_is_a_single_env_with_its_seed_whatever_the_workers(task):
     seeds = [4, *(int(np.random.SeedSequence([4, i]).generate_state(1)[0]) for i in range(1, 5))]
     singles = [PettingZooEnv(task, seed=seed).rollout(40, break_when_any_done=False) for seed in seeds]
@@ -152,10 +152,13 @@ def test_attributes_belong_to_the_layer_that_defines_them(num_workers):
 
 
 def test_render_shows_the_chosen_env():
-    with VectorEnv("tictactoe_v3", 2, num_workers=1, render_mode="rgb_array", screen_height=90) as venv:
-        venv.step(venv.rand_action(venv.reset())[[1]])
-        assert venv.render(0).shape == (90, 90, 3)
-        assert (venv.render(0) != venv.render(1)).any()
+    with VectorEnv("simple_spread", 2, num_workers=1, render_mode="rgb_array") as venv:
+        venv.reset(seed=[0, 0])
+        first = venv.render(0)
+        venv.reset(ids=1, seed=[1])
+        assert first.shape == (700, 700, 3)
+        assert (venv.render(0) == first).all()
+        assert (venv.render(1) != first).any()
 
 
 def test_lists_of_dicts_in_and_out():
@@ -206,6 +209,6 @@ print(VectorEnv(Mine, 2, num_workers=2).call("has_torch"))
 
 
 def test_a_worker_takes_at_most_120_mb():
-    with VectorEnv("simple_spread_v4", 4, num_workers=1) as venv:
+    with VectorEnv("simple_spread", 4, num_workers=1) as venv:
         venv.rollout(5)
         assert psutil.Process(venv.worker_pids[0]).memory_info().rss < 120e6

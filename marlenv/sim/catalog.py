@@ -104,7 +104,7 @@ def find(task: str) -> Entry:
         if wanted == _stem(wanted):
             return latest
         raise ArgumentError(f"No task {task!r}. Did you mean {name_of[latest]!r}?")
-    if _MPE_NAME.fullmatch(wanted) and not importlib.util.find_spec("mpe2"):
+    if _MPE_NAME.fullmatch(wanted) and all(entry.family != "mpe" for entry in known):
         raise MissingPackageError.of(f"Task {task!r}", ImportError("No module named 'mpe2'"), "mpe2")
     close = difflib.get_close_matches(wanted, name_of.values()) or [
         entry.name for entry in known if entry.name == wanted.rpartition("/")[2]
