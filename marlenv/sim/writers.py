@@ -43,14 +43,11 @@ def _write_array(view: Array, exact: bool) -> Writer:
     scalar = {np.dtype(np.float64): float, np.dtype(bool): bool}.get(dtype) if shape == () else None
 
     def write(value: Any) -> None:
-        kind = type(value)
-        if not (
-            value.shape == shape and (value.dtype is dtype or value.dtype in plain)
-            if kind is np.ndarray
-            else kind is scalar
-        ):
-            value = cast(value, shape, dtype, exact=exact)
-        view[...] = value
+        if type(value) is np.ndarray:
+            is_plain = value.shape == shape and (value.dtype is dtype or value.dtype in plain)
+        else:
+            is_plain = type(value) is scalar
+        view[...] = value if is_plain else cast(value, shape, dtype, exact=exact)
 
     return write
 

@@ -10,8 +10,8 @@ from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.env.dicts import encode_actions
 from marlenv.env.single import PettingZooEnv
 from marlenv.sim.actions import checked_action
-from marlenv.sim.layout import mask_key
-from marlenv.sim.leaves import Array, Views, under
+from marlenv.sim.leaves import Array, Views, corner, under
+from marlenv.sim.masks import MASK
 from marlenv.sim.options import Agent
 from marlenv.sim.readers import make_reader
 
@@ -64,6 +64,11 @@ class Player:
             key: make_reader(slot.space, under(self.views, "info", *key))
             for key, slot in layout.info_slots[group].items()
         }
+        self._own_choices = [  # Where its own values lie in each mask, which may be padded for teammates.
+            ((MASK, *path), corner(leaf.choices().shape), leaf.choices())
+            for path, leaf in layout.describe(layout.roster.action_spaces[self.agent], "action space").items()
+            if leaf.kind == "discrete"
+        ]
         self._skipped: list[float] = []
 
     @property
@@ -87,17 +92,12 @@ class Player:
         for key in under(self._layout.actions, self.group):
             given = arrays.get(key)
             shared = None if given is None else np.broadcast_to(given, (len(self._only_me), *given.shape))
-            self.views[key][...] = checked_action(self._layout, (self.group, *key), shared, self._only_me, [0])[
-                self.index
-            ]
+            checked = checked_action(self._layout, (self.group, *key), shared, self._only_me, [0])
+            self.views[key][...] = checked[self.index]
 
     def legal(self) -> Array:
         """The masks of the action's discrete parts, end to end."""
-        masks = [
-            self.views[mask_key(key)[1:]][choices[self.index]][: int(np.sum(self._own_sizes(key)))]
-            for key, choices in self._layout.choices.items()
-            if key[0] == self.group
-        ]
+        masks = [self.views[key][index][choices] for key, index, choices in self._own_choices]
         return np.concatenate(masks) if masks else np.zeros(0, bool)
 
     def skip(self) -> None:
@@ -117,10 +117,6 @@ class Player:
         reward, self.reward = self.reward, 0.0
         terminated, truncated = (bool(self.views[(flag,)]) for flag in ("terminated", "truncated"))
         return self._observe(), reward, terminated, truncated, self._info()
-
-    def _own_sizes(self, key: tuple[str, ...]) -> Array:
-        leaf = self._layout.describe(self._layout.roster.action_spaces[self.agent], "action space")[key[2:]]
-        return np.broadcast_to(leaf.high + 1, leaf.shape)
 
     def _info(self) -> dict[str, Any]:
         info: dict[str, Any] = {}
