@@ -88,6 +88,8 @@ def test_video(tmp_path):
     [
         (["rollout", "tictactoe_v2"], "tictactoe_v3"),
         (["check", "tictactoe_v3", "oops"], "NAME=VALUE"),
+        (["check", "tictactoe_v3", "--seed", "-1"], "seed"),
+        (["check", "envs:Dice", "device=cpu", "length=1", "task_kwargs={'length': 2}"], "Give each once"),
         (["rollout", "tictactoe_v3", "--video", "x.avi"], ".gif"),
     ],
 )

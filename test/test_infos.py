@@ -116,3 +116,8 @@ def test_workers_give_one_warning_between_them():
         with pytest.warns(UserWarning, match="'late'") as caught:
             venv.rollout(3)
         assert len(caught) == 1
+
+
+def test_an_object_without_a_shape_is_left_out():
+    with pytest.warns(UserWarning, match="'space' was left out"):
+        PettingZooEnv(Together(tell=lambda agent, t: {"space": Text(3)})).rollout(2)

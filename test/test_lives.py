@@ -201,3 +201,57 @@ def test_an_env_of_the_old_api_is_told_so(method, result, word):
     setattr(game, method, lambda *args, **kwargs: result)
     with refused(ValueError, word):
         play(game)
+
+
+@pytest.mark.parametrize("observe", ["all", "acting"])
+def test_a_wrapper_that_starts_the_next_game_keeps_the_episode_going(observe):
+    data = play(wrappers.MultiEpisodeEnv(knockout(), 3), observe=observe)
+    assert (len(data), returns(data, "p")) == (15, [3, -3, -15])
+    assert data["p", "alive"][3:7].tolist() == [[T, T, F], [T, T, F], [T, T, T], [T, T, T]]
+    assert data["p", "observation"][5].abs().sum() == 0  # The first view of the next game.
+    assert not data["p", "done"][5].any()
+
+
+def test_agents_that_arrive_when_the_last_one_retires_play_on():
+    class Waves(InTurn):
+        def leave(self, agent):
+            super().leave(agent)
+            if agent == "a_0":
+                self.agents.append("a_1")
+                self.enter("a_1")
+
+    data = play(Waves([Move({"a_0": 1}, {"a_0": "terminate"}), Move({"a_1": 2})], absent=["a_1"]))
+    assert (flat(data, "next", "a", "terminated"), returns(data, "a")) == ([[T, F], [T, F]], [1, 2])
+
+
+def test_agents_that_are_flagged_and_removed_at_once_keep_their_last_view():
+    class Abrupt(InTurn):
+        def step(self, action):
+            super().step(action)
+            self.agents = [agent for agent in self.agents if not self.truncations[agent]]
+
+    last = play(Abrupt())[-1]["next", "a"]
+    assert (last["observation"].tolist(), flat(last, "truncated")) == ([[4, 4], [4, 4]], [T, T])
+
+
+def spoilt(place, value):
+    """An env whose step returns `value` in that place."""
+
+    class Spoilt(Together):
+        def step(self, actions):
+            result = list(super().step(actions))
+            result[place] = value
+            return result
+
+    return Spoilt()
+
+
+def test_rewards_under_unknown_ids_are_warned_of():
+    with pytest.warns(UserWarning, match="reward for 0 is left out"):
+        play(spoilt(1, {0: 1.0, 1: 1.0}))
+
+
+@pytest.mark.parametrize(("place", "name"), [(0, "observations"), (1, "rewards"), (4, "infos")])
+def test_lists_in_place_of_dicts_are_refused(place, name):
+    with refused(ValueError, name, "dict by agent"):
+        play(spoilt(place, [1.0, 1.0]))

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from envs import Dice, InTurn, Move, Together, knockout
+from gymnasium.spaces import Box
 from helpers import F, T, flat, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from slow_turns import assert_gae, assert_transitions
 from strategies import games
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from marlenv import AgentTransitions, EpisodeStats, PettingZooEnv, VectorEnv, gae
+from marlenv import AgentTransitions, Collector, EpisodeStats, PettingZooEnv, VectorEnv, gae
 
 
 def with_values(data, group, value=lambda seen: seen.flatten(2).float().sum(-1, keepdim=True)):
@@ -137,3 +138,21 @@ def test_bad_batches():
             AgentTransitions("a")(bad)
         with refused(ValueError, "batch"):
             gae(bad, "a", gamma=1, lmbda=1)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_unsigned_observations_are_carried_between_batches(dtype):
+    space = Box(0, 60_000, (1,), dtype)
+    venv = VectorEnv(InTurn, 2, observation_space=space, see=lambda agent, t: [50_000 + t])
+    transitions = AgentTransitions("a")
+    turns = torch.cat([transitions(batch) for batch in Collector(venv, frames_per_batch=2, total_frames=6)])
+    assert flat(turns, "observation") == [50_000, 50_000, 50_001, 50_001]
+    venv.send(venv.rand_action(venv.reset()))
+    assert venv.recv(2)[0]["a", "observation"].flatten().tolist() == [50_000] * 4
+
+
+def test_a_key_that_transitions_need_for_themselves_is_refused():
+    batch = PettingZooEnv("simple_spread", return_state=True).rollout(3)
+    batch["agent", "state"] = batch["agent", "observation"]
+    with refused(ValueError, "'state'", "Rename"):
+        AgentTransitions("agent")(batch)

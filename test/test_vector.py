@@ -18,7 +18,7 @@ any_workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 @pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag", knockout])
 def test_each_row_is_a_single_env_with_its_seed_whatever_the_workers(task):
-    seeds = [4, *(int(np.random.SeedSequence([4, i]).generate_state(1)[0]) for i in range(1, 5))]
+    seeds = [4, *(int(np.random.SeedSequence([4, i]).generate_state(1)[0]) % 2**31 for i in range(1, 5))]
     singles = [PettingZooEnv(task, seed=seed).rollout(40, break_when_any_done=False) for seed in seeds]
     for num_workers in (0, 1, 3):
         with VectorEnv(task, 5, num_workers=num_workers, seed=4) as venv:
@@ -212,3 +212,7 @@ def test_a_worker_takes_at_most_120_mb():
     with VectorEnv("simple_spread", 4, num_workers=1) as venv:
         venv.rollout(5)
         assert psutil.Process(venv.worker_pids[0]).memory_info().rss < 120e6
+
+
+def test_derived_seeds_fit_an_env_that_takes_32_bits():
+    assert VectorEnv("hanabi", 4, seed=0).rollout(1).batch_size == (4, 1)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from marlenv._errors import EnvDataError, MarlEnvError
+from marlenv._errors import EnvDataError, MarlEnvError, require_count
 from marlenv.cli.frames import frame_faults
 from marlenv.sim import info_keys, tasks
 from marlenv.sim.build import RandomPlayer, probe
@@ -22,10 +22,12 @@ Trace = list[dict[Key, int]]
 
 def check(task: str, settings: dict[str, Any], episodes: int, steps: int) -> int:
     """Print what is wrong with a task. Returns the exit status."""
-    parallel, seed = settings.pop("parallel"), settings.pop("seed")
+    parallel, seed = settings.pop("parallel"), require_count("seed", settings.pop("seed"), minimum=0)
+    settings.pop("device", None)  # No tensor is made here.
     settings.setdefault("max_episode_steps", steps)
     options = Options.take_from(settings)
-    inspection = Inspection(tasks.resolve(task, parallel, settings), options, seed, episodes)
+    kwargs = tasks.task_arguments(settings.pop("task_kwargs", None), settings)
+    inspection = Inspection(tasks.resolve(task, parallel, kwargs), options, seed, episodes)
     try:
         inspection.run()
     except EnvDataError as error:

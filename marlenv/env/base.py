@@ -1,17 +1,16 @@
 """`EnvBase`: what one env and a batch of envs have in common."""
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
-import cloudpickle
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
 from marlenv.env import dicts, recurrent
 from marlenv.env.engine import Engine, Selection
+from marlenv.env.pickling import pickled_as
 from marlenv.env.policy import PolicyLike
 from marlenv.env.runner import Runner
 from marlenv.env.specs import CompositeSpec, Spec
@@ -198,7 +197,7 @@ class EnvBase:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _remake, (cloudpickle.dumps(self._remake), self._seed)
+        return pickled_as(partial(self._remake, seed=self._seed))
 
     def __repr__(self) -> str:
         layout = self._engine.layout
@@ -256,18 +255,6 @@ class EnvBase:
     def _spec(self, leaves: Leaves) -> CompositeSpec:
         specs = {key: Spec(leaf, self.batch_size, self.device) for key, leaf in leaves.items()}
         return CompositeSpec(specs, self.batch_size, self._engine.group_sizes, self.device)
-
-
-def _remake(recipe: bytes, seed: SeedLike) -> EnvBase:
-    env: EnvBase = pickle.loads(recipe)(seed=seed)
-    return env
-
-
-def task_arguments(task_kwargs: Mapping[str, Any] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that go to the task."""
-    if twice := sorted(kwargs.keys() & (task_kwargs or {}).keys()):
-        raise ArgumentError(f"{twice} are given both as keywords and in task_kwargs. Give each once.")
-    return {**kwargs, **(task_kwargs or {})}
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:

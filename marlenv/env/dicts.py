@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from marlenv._errors import ActionError, ArgumentError
 from marlenv.env.tensors import flatten, to_array
 from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array, Views, under
+from marlenv.sim.leaves import Array, Views, corner, under
 from marlenv.sim.options import Agent
 from marlenv.sim.readers import make_reader
 from marlenv.sim.values import Misfit
@@ -39,10 +39,20 @@ def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], actin
                     make_writer(layout.roster.action_spaces[agent], views)(chosen[agent])
                 except Misfit as misfit:
                     raise ActionError(f"Agent {agent!r} was given {misfit.explain('action')}.") from None
+                if acting[group][row, index] and not _in_range(layout, agent, views):
+                    space = layout.roster.action_spaces[agent]
+                    raise ActionError(f"Agent {agent!r} was given {chosen[agent]!r}, which is not in {space}.")
     if not layout.options.categorical_actions:
         for key, choices in layout.choices.items():
             arrays[key] = (arrays[key][..., None] == np.arange(choices.shape[-1])).astype(np.int64)
     return arrays
+
+
+def _in_range(layout: Layout, agent: Agent, views: Views) -> bool:
+    """Whether each discrete part of an encoded action is one of the agent's own values."""
+    leaves = layout.describe(layout.roster.action_spaces[agent], "action space")
+    own = ((views[key][corner(leaf.shape)], leaf) for key, leaf in leaves.items() if leaf.kind == "discrete")
+    return all(((value >= 0) & (value <= leaf.high)).all() for value, leaf in own)
 
 
 def decode(layout: Layout, tensordict: TensorDictBase, name: str) -> Any:

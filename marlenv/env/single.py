@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from marlenv.env.base import EnvBase, task_arguments, usable_device
+from marlenv.env.base import EnvBase, usable_device
 from marlenv.env.engine import Engine
 from marlenv.pool.base import Buffers
 from marlenv.pool.local import LocalPool
@@ -82,7 +82,7 @@ class PettingZooEnv(EnvBase):
             max_length=max_length,
             reseed=reseed,
         )
-        device, kwargs = usable_device(device), task_arguments(task_kwargs, kwargs)
+        device, kwargs = usable_device(device), tasks.task_arguments(task_kwargs, kwargs)
         recipe = tasks.resolve(task, parallel, kwargs)
         pool = LocalPool(Notes())
         try:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.env.tensors import Tensors
+from marlenv.env.tensors import Tensors, assign
 from marlenv.sim.leaves import Key
 
 
@@ -20,12 +20,12 @@ class Store:
     def put(self, index: Any, values: Tensors, batch_dims: int) -> None:
         """Copy `values`, whose first `batch_dims` dimensions are those that `index` selects."""
         for key, value in values.items():
-            self._tensor(key, value, value.shape[batch_dims:])[index] = value
+            assign(self._tensor(key, value, value.shape[batch_dims:]), index, value)
 
     def replace(self, index: Any, values: Tensors, batch_dims: int) -> None:
         """`put`, and zero the keys that `values` lacks."""
         for key in self.tensors.keys() - values.keys():
-            self.tensors[key][index] = 0
+            assign(self.tensors[key], index, 0)
         self.put(index, values, batch_dims)
 
     def get(self, index: Any) -> Tensors:

@@ -13,6 +13,8 @@ from marlenv.sim.leaves import Array, Key
 
 Tensors = dict[Key, torch.Tensor]
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def nest(
     tensors: Mapping[Key, torch.Tensor],
@@ -81,6 +83,13 @@ def to_array(tensor: torch.Tensor) -> Array:
         return tensor.numpy()
     except (TypeError, RuntimeError):
         return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def assign(target: torch.Tensor, index: Any, value: torch.Tensor | int) -> None:
+    """`target[index] = value`, which torch lacks for the wider unsigned dtypes."""
+    if signed := _SIGNED.get(target.dtype):
+        target, value = target.view(signed), value.view(signed) if isinstance(value, torch.Tensor) else value
+    target[index] = value
 
 
 def per_row(flags: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, WorkerError, require_count
-from marlenv.env.base import EnvBase, Ids, task_arguments, usable_device
+from marlenv.env.base import EnvBase, Ids, usable_device
 from marlenv.env.engine import Engine, Selection
 from marlenv.env.store import Store
 from marlenv.env.tensors import flatten, require_tensordict
@@ -82,7 +82,7 @@ class VectorEnv(EnvBase):
         if worker_timeout is not None and not worker_timeout > 0:
             raise ArgumentError(f"worker_timeout must be a positive number of seconds or None, not {worker_timeout}.")
         options = Options.take_from(kwargs)
-        recipes = _recipes(task, num_envs, parallel, task_arguments(task_kwargs, kwargs))
+        recipes = _recipes(task, num_envs, parallel, tasks.task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, range(num_envs), num_envs)
         pool = Supervisor(
             recipes,

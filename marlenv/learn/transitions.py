@@ -4,8 +4,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from marlenv._errors import ArgumentError
 from marlenv.env.store import Store
-from marlenv.env.tensors import Tensors, flatten, nest
+from marlenv.env.tensors import Tensors, assign, flatten, nest
 from marlenv.learn.carry import env_ids
 from marlenv.learn.turns import GroupView, Turns
 
@@ -49,7 +50,7 @@ class AgentTransitions:
         if len(carried):
             stored = openings.get((ids[env[carried]], agent[carried]))
             for key, value in entries.items():
-                value[carried] = stored.get(key, 0)
+                assign(value, carried, stored.get(key, 0))
         last_row = turns.last_row[env, row, agent] - 1
         entries |= {("next", *key): value[env, last_row, agent] for key, value in after.items()}
         entries["next", "reward"] = turns.reward[env, row, agent, None]
@@ -82,9 +83,11 @@ class AgentTransitions:
         """The agents' keys and the state, each `[envs, time, agents, ...]`."""
         tensors = {key: view.rows(value) for key, value in flatten(step[self._group]).items()}
         state = step.get("state", None)
+        if taken := {key[0] for key in tensors} & ({"agent"} if state is None else {"agent", "state"}):
+            raise ArgumentError(f"Transitions have {sorted(taken)} of their own. Rename that in group {self._group!r}.")
         if state is not None:
             leaves = {("state",): state} if isinstance(state, Tensor) else flatten(state, ("state",))
             for key, value in leaves.items():
                 shared = view.rows(value)[:, :, None]
-                tensors.setdefault(key, shared.expand(*view.shape, *shared.shape[3:]))
+                tensors[key] = shared.expand(*view.shape, *shared.shape[3:])
         return tensors

@@ -1,5 +1,6 @@
 """The sim of a turn-based env: one row is one move, and the retirements that follow it."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -87,6 +88,8 @@ class AECSim(Sim):
                 return seat
             if all(map(self._is_flagged, self._live)):
                 self._wind_up()
+                if self._live:
+                    continue
                 return None
             if seat.alive[0]:
                 self._square(seat)
@@ -124,6 +127,21 @@ class AECSim(Sim):
             if in_order and any(paid and paid != last_rewards.get(agent) for agent, paid in state.rewards.items()):
                 for seat in waiting.values():
                     self._square(seat, expected=True)
+        self._play_on()
+
+    def _play_on(self) -> None:
+        """Seat the agents that the retirements brought in, as when a wrapper starts its next game."""
+        state = self._state
+        for agent in state.agents:
+            if agent in state.terminations and not self._is_flagged(agent):
+                seat = self._seat(agent)
+                if seat in self._finished:
+                    self._finished.remove(seat)
+                seat.hide()
+                seat.allow_all()
+                self._join(seat)
+                seat.paid = 0.0
+                self._square(seat, expected=True)
 
     def _take_leave(self, seat: Seat) -> None:
         """Show a finished agent as `last()` does on its retiring turn. Wrappers may update it only then."""
@@ -142,12 +160,21 @@ class AECSim(Sim):
         observation = self._observe(seat.agent) if observe else None
         self._show_last(seat, observation, (self._state.infos or {}).get(seat.agent))
 
+    def _see_off(self, seat: Seat) -> None:
+        """Finish an agent that the env removed without a retiring turn. If flagged, it may still have a view."""
+        observation = None
+        if self._observe_all and self._is_flagged(seat.agent):
+            with contextlib.suppress(Exception):
+                observation = self.env.observe(seat.agent)
+        self._finish(seat, self._is_truncated(seat.agent))
+        self._show_last(seat, observation, (self._state.infos or {}).get(seat.agent))
+
     def _roll_call(self) -> None:
         """Find out who joined, and who left without retiring."""
         agents = list(self._state.agents)
         listed = set(agents)
         for agent in [agent for agent in self._live if agent not in listed]:
-            self._finish_one(self._live[agent], self._is_truncated(agent), observe=False)
+            self._see_off(self._live[agent])
         for agent in agents:
             if agent not in self._live:
                 seat = self._seat(agent)

@@ -12,7 +12,8 @@ from marlenv.sim.leaves import Array, under
 from marlenv.sim.notes import Notes
 from marlenv.sim.options import Agent
 from marlenv.sim.seat import Seat
-from marlenv.sim.values import Misfit, as_number
+from marlenv.sim.survey import require_dict
+from marlenv.sim.values import Misfit, as_number, brief
 from marlenv.sim.writers import Writer, make_writer
 
 
@@ -141,9 +142,9 @@ class Sim(ABC):
 
     def _pay(self, rewards: Mapping[Any, Any]) -> None:
         seats = self._seats
-        for agent, reward in rewards.items():
-            seat = seats.get(agent)
-            if seat is None:
+        for agent, reward in require_dict(rewards, "rewards").items():
+            if (seat := seats.get(agent)) is None:
+                self._note_stranger(agent, reward)
                 continue
             if type(reward) is not float and type(reward) is not int:
                 reward = self._as_reward(agent, reward)
@@ -159,6 +160,14 @@ class Sim(ABC):
                 seat.reward[0] += reward
                 seat.paid += reward
 
+    def _note_stranger(self, name: Any, reward: Any) -> None:
+        if not isinstance(reward, int | float) or reward:
+            self._notes.add(
+                "stranger's reward",
+                f"The reward for {name!r} is left out, since the agents are {brief(list(self._seats))}. "
+                "Key `rewards` by those ids alone.",
+            )
+
     @staticmethod
     def _as_reward(agent: Agent, reward: Any) -> float:
         try:
@@ -173,5 +182,5 @@ class Sim(ABC):
                 self._write_state(self.env.state())
             except Misfit as misfit:
                 raise EnvDataError(f"The env gave {misfit.explain('state')}.") from None
-        if self._write_info is not None and not infos.keys() <= self._seats.keys():
+        if not require_dict(infos, "infos").keys() <= self._seats.keys() and self._write_info is not None:
             self._write_info({name: info for name, info in infos.items() if name not in self._seats})

@@ -37,7 +37,7 @@ def is_empty(value: Any) -> bool:
     """Whether an info value means "no data"."""
     if isinstance(value, str | bytes | list | tuple | set | frozenset | Mapping):
         return not value
-    return value is None or 0 in getattr(value, "shape", ())
+    return value is None or 0 in (getattr(value, "shape", None) or ())
 
 
 def walk(info: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from marlenv._errors import EnvDataError
 from marlenv.sim.base import Sim
-from marlenv.sim.survey import unpack_reset
+from marlenv.sim.survey import require_dict, unpack_reset
 from marlenv.sim.values import brief
 
 ByAgent = Mapping[Any, Any]
@@ -59,6 +59,7 @@ class ParallelSim(Sim):
     def _show(self, observations: ByAgent, infos: ByAgent | None) -> None:
         infos = infos or {}
         self._show_env(infos)
+        observations = require_dict(observations, "observations")
         for agent, seat in self._live.items():
             observation, info = observations.get(agent), infos.get(agent)
             if observation is None:

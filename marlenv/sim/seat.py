@@ -78,9 +78,13 @@ class Seat:
                 return True
         except Misfit as misfit:
             raise EnvDataError(f"Agent {self.agent!r} was given {misfit.explain(MASK)}.") from None
+        self.allow_all()
+        return False
+
+    def allow_all(self) -> None:
+        """Show all the agent's own actions as legal."""
         for view, own in self._own_actions:
             view[...] = own
-        return False
 
     def join(self) -> None:
         """Mark the agent as in the game."""

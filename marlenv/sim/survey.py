@@ -66,7 +66,7 @@ def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
     """Reset `env` and look at it."""
     parallel = isinstance(env, ParallelEnv)
     result = env.reset(seed=seed, options=None)
-    infos = unpack_reset(result)[1] if parallel else env.infos
+    infos = require_dict((unpack_reset(result)[1] if parallel else env.infos) or {}, "infos")
     agents = _agents(env, options)
     survey = Survey(
         Roster(
@@ -78,10 +78,10 @@ def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
         )
     )
     for agent, space in survey.roster.observation_spaces.items():
-        holders = (space.spaces if isinstance(space, spaces.Dict) else None, (infos or {}).get(agent))
+        holders = (space.spaces if isinstance(space, spaces.Dict) else None, infos.get(agent))
         if any(isinstance(holder, Mapping) and MASK in holder for holder in holders):
             survey.masked.add(agent)
-    if options.info_spaces is not False and infos:
+    if options.info_spaces is not False:
         survey.learn(infos)
     return survey
 
@@ -93,6 +93,13 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
             f"The env's reset returned {brief(result)}. It must return (observations, infos), two dicts by agent."
         )
     return result[0], result[1]
+
+
+def require_dict(value: Any, name: str) -> Mapping[Any, Any]:
+    """`value`, which the env gave as its `name`, if it is a dict."""
+    if type(value) is not dict and not isinstance(value, Mapping):
+        raise EnvDataError(f"The env's {name} are {brief(value)}. They must be a dict by agent.")
+    return value
 
 
 def _agents(env: Any, options: Options) -> list[Agent]:

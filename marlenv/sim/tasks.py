@@ -68,6 +68,13 @@ def is_env(thing: object) -> bool:
     return isinstance(thing, AECEnv | ParallelEnv)
 
 
+def task_arguments(task_kwargs: Mapping[str, Any] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that go to the task."""
+    if twice := sorted(kwargs.keys() & (task_kwargs or {}).keys()):
+        raise ArgumentError(f"{twice} are given both as keywords and in task_kwargs. Give each once.")
+    return {**kwargs, **(task_kwargs or {})}
+
+
 def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> Task:
     """The recipe for a name, an import path, a module, a factory or an env."""
     if parallel not in (None, True, False):

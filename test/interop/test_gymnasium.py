@@ -1,3 +1,4 @@
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -158,3 +159,25 @@ def test_a_thread_that_ends_without_closing_is_an_error_for_the_others():
     threading.Thread(target=seats["a_1"].reset).start()
     with refused(RuntimeError, "no thread drives the seat of 'a_1'"):
         play(seats["a_0"])
+
+
+def test_an_agent_that_comes_back_gets_a_new_episode_in_the_same_game():
+    game = Together(events={1: {"a_1": "terminate"}, 2: {"a_1": "join"}})
+    results = in_threads(agent_envs(game), lambda agent, env: [play(env) for _ in range(1 + (agent == "a_1"))])
+    assert results == {"a_0": [([1] * 4, "truncated")], "a_1": [([1], "terminated"), ([1, 1], "truncated")]}
+
+
+@pytest.mark.parametrize(
+    ("action", "words"), [(None, "no action"), (0, "given 0, which is not in Discrete(3, start=5")]
+)
+def test_a_missing_or_foreign_action_is_refused(action, words):
+    env = AgentEnv(Together, "a_0", action_space=spaces.Discrete(3, start=5))
+    env.reset()
+    with refused(ValueError, words):
+        env.step(action)
+    assert env.step(7)[1] == 1
+
+
+def test_a_copy_is_a_fresh_env():
+    env = AgentEnv("tictactoe_v3", "player_2")
+    assert play(pickle.loads(pickle.dumps(env)), seed=1) == play(env, seed=1)

@@ -1,6 +1,8 @@
 """`to_torchrl` inside TorchRL's own machinery. The BenchMARL suite runs this on TorchRL 0.11 too."""
 
+import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -170,3 +172,24 @@ def test_torchrls_ppo_loss_learns_from_the_valid_turns(name):
         history[-1].backward()
         optimizer.step()
     assert history[-1] < history[0]
+
+
+@pytest.mark.parametrize("num_envs", [0, 2])
+def test_a_copy_is_a_fresh_env(num_envs):
+    env = make("tictactoe", num_envs)
+    expected = env.rollout(4)
+    for clone in (pickle.loads(pickle.dumps(env)), copy.deepcopy(env)):
+        assert_same(clone.rollout(4), expected)
+
+
+@pytest.mark.parametrize("categorical", [True, False])
+@pytest.mark.parametrize("num_envs", [0, 2])
+@pytest.mark.parametrize(
+    "sizes", [(spaces.Discrete(2), spaces.Discrete(5)), (spaces.MultiDiscrete([2, 4]), spaces.MultiDiscrete([3, 2]))]
+)
+def test_draws_from_the_spec_stay_off_the_padding(sizes, num_envs, categorical):
+    options = {"action_space": dict(zip(("a_0", "a_1"), sizes, strict=True)), "categorical_actions": categorical}
+    env = to_torchrl(VectorEnv(Together, num_envs, **options) if num_envs else PettingZooEnv(Together, **options))
+    check_env_specs(env)
+    (batch,) = torchrl.collectors.Collector(env, None, frames_per_batch=40, total_frames=40)
+    assert batch["next", "a", "reward"].sum() == 80

@@ -1,5 +1,8 @@
 """The drop-ins against TorchRL's own wrapper."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torchrl.collectors
@@ -82,3 +85,16 @@ def test_deaths_do_not_end_an_aec_episode():
     data = PettingZooWrapper(knockout(), use_mask=True).rollout(10, break_when_any_done=False)
     assert data["next", "done"].flatten().tolist() == [False] * 4 + [True] + [False] * 4 + [True]
     assert data["next", "p_2", "reward"].sum() == -10
+
+
+def test_a_dead_agents_one_hot_observation_is_zeros():
+    game = Together(observation_space=spaces.Discrete(5), see=lambda agent, t: t, events={1: {"a_0": "terminate"}})
+    data = PettingZooWrapper(game, done_on_any=False).rollout(2, break_when_any_done=False)
+    assert data["next", "a", "observation"][:, 0].tolist() == [[0, 1, 0, 0, 0], [0] * 5]
+
+
+def test_they_can_be_copied_and_used_after_closing():
+    for env in (PettingZooEnv("rps_v2", True, seed=0, max_cycles=3), PettingZooWrapper(rps.parallel_env(max_cycles=3))):
+        env.close()
+        for one in (env, pickle.loads(pickle.dumps(env)), copy.deepcopy(env)):
+            assert (type(one), len(one.rollout(9))) == (type(env), 3)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from gymnasium.utils import EzPickle
+
 from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
 from marlenv.interop.gymnasium._opponents import Opponents
 
 
-class AgentEnv(PlayerEnv):
+class AgentEnv(PlayerEnv, EzPickle):
     """A `gymnasium.Env` for one agent of a game. A step plays on to its next turn.
 
     Its spaces are the agent's own, less any `"action_mask"`, which `action_masks()` gives instead.
@@ -22,6 +24,7 @@ class AgentEnv(PlayerEnv):
 
     def __init__(self, task: Any, agent: Any, opponents: Any = None, **options: Any) -> None:
         super().__init__(Game(task, options), agent)
+        EzPickle.__init__(self, task, agent, opponents, **options)
         self._opponents = Opponents(self._game, agent, opponents)
         self._opponents.reset(options.get("seed"))
 

@@ -84,6 +84,7 @@ class Player:
     def put(self, action: Any) -> None:
         """Choose an action from the agent's own space."""
         acting = {group: np.zeros((1, len(members)), bool) for group, members in self._layout.groups.items()}
+        acting[self.group][0] = self._only_me
         arrays = encode_actions(self._layout, [{self.agent: action}], acting)
         self.put_arrays({key: array[0, self.index, ...] for key, array in under(arrays, self.group).items()})
 
@@ -103,6 +104,7 @@ class Player:
     def skip(self) -> None:
         """Note a game that ended before the agent's first turn."""
         self._skipped.append(self.reward)
+        self.reward = 0.0
         if len(self._skipped) >= _MAX_SKIPS:
             self._skipped = []
             raise EnvStateError(f"Agent {self.agent!r} got no turn in {_MAX_SKIPS} games. Choose one that acts.")

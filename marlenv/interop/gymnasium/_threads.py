@@ -20,8 +20,9 @@ def agent_envs(task: Any, **options: Any) -> dict[Any, gymnasium.Env[Any, Any]]:
 
     Drive each from its own thread. `reset` and `step` return when the agent's turn comes or it
     finishes. The game restarts once every seat has called `reset`; a seat that calls it in
-    mid-game truncates the game for the others. If the game raises, or needs a seat that is closed
-    or whose thread has ended, the others get an error.
+    mid-game truncates the game for the others. An agent that comes back gets a new episode in the
+    same game. If the game raises, or needs a seat that is closed or whose thread has ended, the
+    others get an error.
 
     Args:
         task: As for `PettingZooEnv`.
@@ -73,12 +74,19 @@ class _Table:
         self.lock.notify_all()
 
     def _needs(self, seat: "_Seat") -> bool:
-        return seat.in_game and not seat.has_acted if self._running else seat.reset_arguments is None
+        if self._running and not seat.is_back():
+            return seat.in_game and not seat.has_acted
+        return seat.reset_arguments is None
 
     def _advance(self) -> None:
         seats = self.seats.values()
         try:
             while self._error is None and not any(map(self._needs, seats)):
+                if self._running and (returning := [seat for seat in seats if seat.is_back()]):
+                    for seat in returning:
+                        seat.start()
+                        seat.hear()
+                    continue
                 if self._running:
                     self.game.step()
                 else:
@@ -86,7 +94,7 @@ class _Table:
                     self.game.reset(_first(seeds), _first(options))
                 for seat in seats:
                     seat.hear()
-                self._running = not self.game.engine.unready and any(seat.at_table for seat in seats)
+                self._running = not self.game.engine.unready
         except Exception as error:
             self._fail(error)
             raise
@@ -156,6 +164,10 @@ class _Seat(PlayerEnv):
     def is_stranded(self) -> bool:
         """Whether the thread that last drove the seat has ended, or is the one that waits for it."""
         return self.thread is not None and (not self.thread.is_alive() or self.thread is threading.current_thread())
+
+    def is_back(self) -> bool:
+        """Whether its agent has finished, come back and is to act. That takes a new episode."""
+        return self._player.acts and not self.at_table
 
     def start(self) -> tuple[Any, Any]:
         """Sit down for a new game. Returns the seed and options asked for."""

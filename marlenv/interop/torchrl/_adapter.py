@@ -1,5 +1,6 @@
 """A marlenv env behind TorchRL's `EnvBase`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._errors import ArgumentTypeError
 from marlenv.env.base import EnvBase
 from marlenv.env.engine import Selection
-from marlenv.env.tensors import Tensors
+from marlenv.env.pickling import pickled_as
+from marlenv.env.tensors import Tensors, per_row
 from marlenv.interop.torchrl._specs import composite
 from marlenv.interop.torchrl._views import Views
 from marlenv.sim.layout import FLAGS
@@ -37,10 +39,14 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     def __init__(self, env: EnvBase, views: Views, *, group_flags_are_done: bool) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size, allow_done_after_reset=group_flags_are_done)
         self._source, self._engine = env, env._engine
+        self._remake = functools.partial(Adapter, env, views, group_flags_are_done=group_flags_are_done)
         self.group_map = env.group_map
         engine, layout = self._engine, self._engine.layout
         leaves = {key: leaf for key, (leaf, _) in views.items()}
         self._conversions = {key: convert for key, (_, convert) in views.items() if convert}
+        self._one_hot_views = [
+            key for key in self._conversions if key[1:2] == ("observation",) and layout.leaves[key].kind == "discrete"
+        ]
         nodes = [(), *((group,) for group in layout.groups if group_flags_are_done)]
         flags = {(*node, flag): leaves[(*node, flag)] for node in nodes for flag in FLAGS}
         self.full_observation_spec = composite(engine, {key: leaf for key, leaf in leaves.items() if key not in flags})
@@ -71,6 +77,9 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     def __del__(self) -> None:
         """Leave the env open, where TorchRL would close it: its maker may still be using it."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_as(self._remake)
+
     def _set_seed(self, seed: int | None) -> None:
         self._source.set_seed(seed)
 
@@ -79,13 +88,14 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         ids = self._chosen(tensordict, "_reset").ids
         engine.seed(seed, ids)
         engine.reset(ids, options)
-        return engine.nest(self._present(engine.read(self._input_keys, engine.everyone)), self.batch_size)
+        return engine.nest(self._present(engine.read(self._input_keys, engine.everyone), {}), self.batch_size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         engine, chosen = self._engine, self._chosen(tensordict, "_step")
         engine.require_ready(chosen.ids)
         partial = chosen is not engine.everyone
         given = tensordict[chosen.ids] if partial and self.batch_size else tensordict
+        were_alive = self._alive()
         if chosen.ids:
             engine.load_actions({key: given.get(key, None) for key in engine.layout.actions}, chosen)
             engine.step(chosen.ids, autoreset=False)
@@ -93,13 +103,20 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         if partial:  # The other envs stay as they are, and earn nothing.
             for key in engine.layout.rewards:
                 outcome[key][~tensordict["_step"].reshape(self.batch_size)] = 0
-        return engine.nest(self._present(outcome), self.batch_size)
+        return engine.nest(self._present(outcome, were_alive), self.batch_size)
 
-    def _present(self, tensors: Tensors) -> Tensors:
+    def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
         """A frame as TorchRL is to see it."""
         for key, convert in self._conversions.items():
             tensors[key] = convert(tensors[key])
+        alive = self._alive()
+        for key in self._one_hot_views:  # An agent that is not in the game shows zeros, not a one-hot 0.
+            tensors[key] *= per_row(alive[key[0], "alive"] | were_alive.get((key[0], "alive"), False), tensors[key])
         return tensors
+
+    def _alive(self) -> Tensors:
+        """Who is alive, in the groups that have one-hot observations."""
+        return self._engine.read([(key[0], "alive") for key in self._one_hot_views], self._engine.everyone)
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Selection:
         """The envs that one of TorchRL's masks picks."""

@@ -1,5 +1,6 @@
 """Classes with the arguments, keys and specs of TorchRL's `PettingZooWrapper` and `PettingZooEnv`."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ class PettingZooWrapper(Adapter):
             raise ArgumentTypeError(f"env must be a PettingZoo env, not {type(env).__name__}.")
         if len(kwargs.pop("batch_size", None) or ()):
             raise ArgumentError("This is one env and takes no batch_size. For many, use to_torchrl(VectorEnv(...)).")
+        arguments = (env, return_state, group_map, use_mask, categorical_actions, seed, done_on_any)
+        remake = functools.partial(PettingZooWrapper, *arguments, **kwargs)
         parallel = isinstance(env, ParallelEnv)
         source = single.PettingZooEnv(
             env,
@@ -72,7 +75,7 @@ class PettingZooWrapper(Adapter):
         }
         views = _their_views(layout, has_action_mask)
         super().__init__(source, views, group_flags_are_done=True)
-        self._env = env
+        self._env, self._remake = env, remake
         self.has_action_mask, self.parallel = has_action_mask, parallel
         self.return_state, self.use_mask, self.categorical_actions = return_state, use_mask, categorical_actions
         self.seed, self.done_on_any = seed, parallel if done_on_any is None else done_on_any
@@ -81,6 +84,10 @@ class PettingZooWrapper(Adapter):
             for group in layout.groups
             if (group, MASK) in views and layout.choices[group, "action"].ndim == 2
         ]
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the PettingZoo env. As in TorchRL, it can be used again if that env allows it."""
+        self._env.close()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -94,8 +101,8 @@ class PettingZooWrapper(Adapter):
         self.seed = seed
         self.reset(seed=seed)
 
-    def _present(self, tensors: Tensors) -> Tensors:
-        tensors = super()._present(tensors)
+    def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
+        tensors = super()._present(tensors, were_alive)
         if self.done_on_any and not self._engine.unready:
             views = self._engine.buffers.views
             for flag in FLAGS:
@@ -133,10 +140,12 @@ class PettingZooEnv(PettingZooWrapper):
         done_on_any: bool | None = None,
         **kwargs: Any,
     ) -> None:
+        arguments = (return_state, group_map, use_mask, categorical_actions, seed, done_on_any)
+        remake = functools.partial(PettingZooEnv, task, parallel, *arguments, **kwargs)
         ours = {name: kwargs.pop(name) for name in ("device", "batch_size", *vars(Options())) if name in kwargs}
         env = tasks.resolve(task, parallel, kwargs).make()
-        super().__init__(env, return_state, group_map, use_mask, categorical_actions, seed, done_on_any, **ours)
-        self.task_name = task
+        super().__init__(env, *arguments, **ours)
+        self.task_name, self._remake = task, remake
 
 
 def _their_views(layout: Layout, has_action_mask: dict[str, bool]) -> Views:

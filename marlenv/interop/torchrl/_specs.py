@@ -24,7 +24,11 @@ def composite(engine: Engine, leaves: Mapping[Key, Leaf]) -> Composite:
         }
         return Composite(children, shape=torch.Size(shape), device=engine.device)
 
-    return build(leaves, engine.everyone.batch_size, engine.group_sizes)
+    specs = build(leaves, engine.everyone.batch_size, engine.group_sizes)
+    for key, choices in engine.layout.choices.items():
+        if key in leaves and not choices.all() and type(specs[key]) in (Categorical, OneHot):  # Keep draws off padding.
+            specs[key].update_mask(torch.tensor(choices, device=engine.device))
+    return specs
 
 
 def _leaf_spec(leaf: Leaf, spec: Spec) -> Any:

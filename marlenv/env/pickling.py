@@ -1,0 +1,16 @@
+"""Envs pickle as the call that makes a fresh one."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+
+def pickled_as(make: Callable[[], Any]) -> tuple[Any, ...]:
+    """What `__reduce__` returns for an object that `make` builds again. It may hold lambdas."""
+    return _make, (cloudpickle.dumps(make),)
+
+
+def _make(recipe: bytes) -> Any:
+    return pickle.loads(recipe)()
