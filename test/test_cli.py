@@ -4,7 +4,7 @@ import imageio.v3 as imageio
 import numpy as np
 import pytest
 from envs import Dice, InTurn, Move, Together
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Discrete, Text
 from helpers import run_python
 
 from marlenv.cli.main import main
@@ -28,6 +28,18 @@ def nan_reward():
 
 def wrong_shape():
     return Together(see=lambda agent, t: np.zeros(2 - (t == 2)))
+
+
+def stray_key():
+    return Together(observation_space=Dict(a=Discrete(2)), see=lambda agent, t: {"a": 0, "b": 1})
+
+
+def stray_letter():
+    return Together(observation_space=Text(3, charset="ab"), see=lambda agent, t: "abc")
+
+
+def global_generator():
+    return Together(tell=lambda agent, t: {"noise": np.random.random()})
 
 
 def crashing():
@@ -91,6 +103,7 @@ def test_video(tmp_path):
         (["check", "tictactoe_v3", "--seed", "-1"], "seed"),
         (["check", "envs:Dice", "device=cpu", "length=1", "task_kwargs={'length': 2}"], "Give each once"),
         (["rollout", "tictactoe_v3", "--video", "x.avi"], ".gif"),
+        (["rollout", "test_cli:outside", "--video", "x.gif"], "takes render_mode="),
     ],
 )
 def test_a_bad_command_gets_one_line(words, hint, capsys):
@@ -113,6 +126,8 @@ def test_check_passes_a_sound_env(task, capsys):
         ("nan_observation", "At step 3 with seed 0: the observation of 'a_0' holds NaN"),
         ("nan_reward", "reward of 'a_0' is NaN"),
         ("wrong_shape", "observed shape (1,)"),
+        ("stray_key", "has the keys ['b']"),
+        ("stray_letter", "has the characters ['c']"),
         ("crashing", "the dice fell off"),
         ("Hoarding", "_cumulative_rewards"),
     ],
@@ -122,6 +137,12 @@ def test_check_finds_a_fault(name, words, capsys):
     output = capsys.readouterr().out
     assert words in output
     assert "1 fault in" in output
+
+
+def test_check_notes_the_use_of_a_global_generator(capsys):
+    for task, noted in (("test_cli:global_generator", True), ("envs:Dice", False)):
+        assert main(["check", task]) == 0
+        assert ("global random generator" in capsys.readouterr().out) == noted
 
 
 def test_the_info_spaces_that_check_prints_mend_the_fault(capsys):

@@ -199,3 +199,13 @@ try: VectorEnv(envs.Together, 8, num_workers=1, observation_space=gymnasium.spac
 except MemoryError as error: print(error)
 """
     assert "no room for 13 MB of shared memory" in run_python("-c", code).stdout
+
+
+def test_a_restart_replays_what_was_set_and_not_what_became_of_it():
+    with VectorEnv(Dice, 2, num_workers=1, on_failure="restart") as venv:
+        events = {}
+        for env_id in range(2):
+            events[9] = {"a_0": env_id}
+            venv.set_attr("events", events, ids=env_id)
+        os.kill(venv.worker_pids[0], signal.SIGKILL)
+        assert venv.get_attr("events") == [{9: {"a_0": 0}}, {9: {"a_0": 1}}]

@@ -7,7 +7,7 @@ from envs import Together, in_api
 from gymnasium.spaces import Box, Text
 from helpers import F, T, both_apis
 
-from marlenv import PettingZooEnv, VectorEnv
+from marlenv import PettingZooEnv, VectorEnv, check_env_specs
 
 
 def play(game, **options):
@@ -121,3 +121,11 @@ def test_workers_give_one_warning_between_them():
 def test_an_object_without_a_shape_is_left_out():
     with pytest.warns(UserWarning, match="'space' was left out"):
         PettingZooEnv(Together(tell=lambda agent, t: {"space": Text(3)})).rollout(2)
+
+
+def test_nan_and_numbers_that_need_other_dtypes():
+    game = Together(tell=lambda agent, t: {"mean": np.nan, "wide": np.ones(2, np.longdouble), "hash": t and 2**63 + t})
+    with pytest.warns(UserWarning, match="'hash'.*uint64"):
+        check_env_specs(PettingZooEnv(game))
+    info = PettingZooEnv(game, info_spaces={"hash": np.uint64}).rollout(1)[0]["next", "a", "info"][0]
+    assert (info["hash"].item(), info["wide"].tolist(), bool(info["mean"].isnan())) == (2**63 + 1, [1, 1], True)

@@ -84,7 +84,9 @@ def test_an_env_is_used_itself_and_closed_with_its_wrapper():
 
 
 def test_a_parallel_env_is_converted_to_turns():
-    assert len(PettingZooEnv(Together, parallel=False).rollout(99)) == 8
+    game = Together()
+    del game.metadata
+    assert len(PettingZooEnv(game, parallel=False).rollout(99)) == 8
 
 
 def test_task_kwargs_carry_names_that_clash():

@@ -216,3 +216,10 @@ def test_a_worker_takes_at_most_120_mb():
 
 def test_derived_seeds_fit_an_env_that_takes_32_bits():
     assert VectorEnv("hanabi", 4, seed=0).rollout(1).batch_size == (4, 1)
+
+
+@any_workers
+def test_a_factory_that_returns_the_same_env_is_refused(num_workers):
+    game = Together()
+    with refused(ValueError, "one object"):
+        VectorEnv(lambda: game, 4, num_workers=num_workers)

@@ -1,13 +1,18 @@
 """`marlenv check`: play an env at random, and tell its author what is wrong."""
 
+import functools
+import pickle
+import random
 import textwrap
 import traceback
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from marlenv._errors import EnvDataError, MarlEnvError, require_count
-from marlenv.cli.frames import frame_faults
+from marlenv.cli.frames import frame_faults, stray_faults
 from marlenv.sim import info_keys, tasks
 from marlenv.sim.build import RandomPlayer, probe
 from marlenv.sim.layout import Layout
@@ -60,8 +65,14 @@ class Inspection:
 
     def run(self) -> None:
         """Fill `faults` and `advice`."""
+        untouched = _global_generators()
         first = self._traces(inspect=True)
         second = self._traces(inspect=False)
+        if _global_generators() != untouched:
+            self.advice.append(
+                "The env uses a global random generator, so its copies in one process disturb each other, and seeded "
+                "data depends on num_workers. Give it its own: np.random.default_rng(seed)."
+            )
         self._advise_on_infos()
         for seed, one, other in zip(self._seeds, first, second, strict=True):
             difference = _first_difference(one, other)
@@ -82,7 +93,9 @@ class Inspection:
         survey = survey_env(env, self._options, self._seeds[0])
         probe(env, survey, self._options, self._seeds[0])
         player = RandomPlayer(env, Layout(survey, self._options), Notes(self._note))
-        if not inspect:
+        if inspect:
+            player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
+        else:
             player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
         traces = [[_checksums(player) for _ in self._frames(player, seed, inspect)] for seed in self._seeds]
         if inspect:
@@ -102,6 +115,11 @@ class Inspection:
                 return
             step, ended = step + 1, player.step()
             self.steps += 1
+
+    def _inspect_observation(self, layout: Layout, agent: Any, observation: Any) -> None:
+        what = f"The observation of {agent!r}"
+        for topic, message in stray_faults(layout.observation_spaces[agent], observation, what):
+            self.faults.setdefault(topic, message)
 
     def _check_reset(self, player: RandomPlayer, first: Trace) -> None:
         player.reset(self._seeds[0])
@@ -134,6 +152,10 @@ class Inspection:
             )
         kept = {key[1:] if key[0] is None else key for key in keepable}
         self.advice += [message for key, message in self._left_out.items() if key not in kept]
+
+
+def _global_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _checksums(player: RandomPlayer) -> dict[Key, int]:

@@ -1,11 +1,14 @@
 """What can be wrong with the values of a single frame."""
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Space, Views, corner, under
+from marlenv.sim.leaves import Space, Views, corner, parts, under
+from marlenv.sim.masks import MASK
 
 Faults = Iterator[tuple[Hashable, str]]
 
@@ -26,6 +29,16 @@ def frame_faults(layout: Layout, views: Views) -> Faults:
                 yield from _outside(layout, space, own, (group, "observation"), f"the observation of {agent!r}")
     if layout.roster.state_space is not None:
         yield from _outside(layout, layout.roster.state_space, under(views, "state"), ("state",), "the state")
+
+
+def stray_faults(space: Space, value: Any, what: str) -> Faults:
+    """What a value has beyond its space that the stored frame does not show."""
+    if isinstance(space, spaces.Dict) and (strays := [key for key in value if key not in (*space.spaces, MASK)]):
+        yield ("keys", *strays), f"{what} has the keys {strays}, which are left out. Add them to its space."
+    if isinstance(space, spaces.Text) and (letters := sorted(set(value) - space.character_set)):
+        yield "charset", f"{what} is outside its space: it has the characters {letters}. Add them to its charset."
+    for _, key, part in parts(space) or ():
+        yield from stray_faults(part, value[key], what)
 
 
 def _outside(layout: Layout, space: Space, views: Views, topic: tuple[str, ...], what: str) -> Faults:

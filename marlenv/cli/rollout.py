@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.cli.video import Video
 from marlenv.env.mdp import step_mdp
 from marlenv.env.single import PettingZooEnv
@@ -19,9 +20,7 @@ _PATIENCE = 1.0  # Seconds before the progress bar appears.
 def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None) -> None:
     """Play `steps` random steps and print the keys, the returns and the speed."""
     video = Video(video_path) if video_path else None
-    if video:
-        settings.setdefault("render_mode", "rgb_array")
-    with PettingZooEnv(task, **settings) as env:
+    with _make_env(task, settings, to_film=video is not None) as env:
         print(env, end="\n\n", flush=True)
         stats, episodes = EpisodeStats(), 0
         returns = {group: torch.zeros(len(members)) for group, members in env.group_map.items()}
@@ -55,6 +54,17 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
         if video:
             video.add(env.render())
             video.save(getattr(env.unwrapped, "metadata", {}).get("render_fps", 10))
+
+
+def _make_env(task: str, settings: dict[str, Any], *, to_film: bool) -> PettingZooEnv:
+    if to_film:
+        settings.setdefault("render_mode", "rgb_array")
+    try:
+        return PettingZooEnv(task, **settings)
+    except ArgumentTypeError as error:
+        if to_film and "'render_mode'" in str(error):
+            raise ArgumentError(f"--video needs a task that takes render_mode=, and {task!r} does not.") from error
+        raise
 
 
 def _show_progress(taken: int, steps: int) -> None:

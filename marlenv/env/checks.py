@@ -28,6 +28,8 @@ def check_env_specs(env: EnvBase, steps: int = 10) -> None:
         if odd := leaves.keys() ^ specs.keys():
             raise EnvDataError(f"The keys {sorted(odd)} are in only one of the env's data and its specs.")
         for key, value in leaves.items():
+            if "info" in key[:3] and "observation" not in key:
+                value = value.nan_to_num()  # An info may be NaN.
             if value.shape != specs[key].shape or not specs[key].is_in(value):
                 raise EnvDataError(
                     f"At step {step}, {key} is {value.dtype} {list(value.shape)} with values from "

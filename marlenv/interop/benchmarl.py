@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError, MissingPackageError, require_count
@@ -18,9 +19,10 @@ except ImportError as error:
 
 from marlenv.env.vector import VectorEnv
 from marlenv.interop.torchrl._adapter import Adapter
+from marlenv.interop.torchrl._specs import composite
 from marlenv.interop.torchrl._views import Views, as_features, as_float
 from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import under
+from marlenv.sim.leaves import Leaf, under
 from marlenv.sim.masks import MASK
 
 __all__ = ["PettingZooTask"]
@@ -122,7 +124,13 @@ def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.devi
             views[key] = as_float(as_features(leaf, grouped))
         elif name != "info_mask" and (name != "info" or depth == 2):  # Its logger cannot take nested infos.
             views[key] = leaf, None
-    return Adapter(env, views, group_flags_are_done=False)
+    adapter = Adapter(env, views, group_flags_are_done=False)
+    actions = {
+        key: Leaf.of("box", leaf.shape, np.float32, leaf.low, leaf.high) if leaf.dtype.kind == "f" else leaf
+        for key, leaf in layout.actions.items()
+    }
+    adapter.full_action_spec = composite(env._engine, actions)
+    return adapter
 
 
 def _of_groups(env: Any, name: str) -> Any:
@@ -145,10 +153,13 @@ def _cycles(sample: VectorEnv) -> Any:
 def _require_supported(layout: Layout) -> None:
     if not layout.roster.parallel:
         raise ArgumentError("BenchMARL needs every agent to act on every step. Leave parallel=True.")
+    if not layout.options.use_action_mask:
+        raise ArgumentError("BenchMARL's policies need the action masks. Leave use_action_mask=True.")
     for key, leaf in layout.actions.items():
-        if len(key) > 2 or (leaf.kind, len(leaf.shape)) not in (("discrete", 1), ("box", 2)):
+        bounded = np.isfinite(leaf.low).all() and np.isfinite(leaf.high).all()
+        if len(key) > 2 or not bounded or (leaf.kind, len(leaf.shape)) not in (("discrete", 1), ("box", 2)):
             raise ArgumentError(
-                f"BenchMARL takes one Discrete or flat Box action for each agent, with categorical_actions=True, "
+                f"BenchMARL takes one Discrete or flat, bounded Box for each agent, with categorical_actions=True, "
                 f"but group {key[0]!r} acts in {layout.roster.action_spaces[layout.groups[key[0]][0]]}."
             )
     if len({leaf.kind for leaf in layout.actions.values()}) > 1:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from marlenv._errors import EnvAttributeError
+from marlenv._errors import ArgumentError, EnvAttributeError
 from marlenv.pool.base import Buffers
 from marlenv.sim.base import Sim
 from marlenv.sim.build import make_sim, probe
@@ -24,11 +24,18 @@ class LocalPool:
     def __init__(self, notes: Notes) -> None:
         self.envs: dict[int, Any] = {}
         self._sims: dict[int, Sim] = {}
+        self._ids: dict[int, int] = {}  # By the identity of the unwrapped env.
         self._notes = notes
 
     def build(self, env_id: int, task: Task, options: Options, seed: int | None, probing: bool) -> Survey:
         """Make an env and reset it once to learn what it is like."""
-        env = self.envs[env_id] = task.make()
+        env = task.make()
+        twin = self._ids.get(id(env.unwrapped))
+        if twin in self.envs and self.envs[twin].unwrapped is env.unwrapped:
+            raise ArgumentError(
+                f"Envs {twin} and {env_id} are one object. The task must make a new one each call."
+            )
+        self.envs[env_id], self._ids[id(env.unwrapped)] = env, env_id
         survey = survey_env(env, options, seed)
         if probing:
             probe(env, survey, options, seed)
@@ -62,18 +69,18 @@ class LocalPool:
 
     def get_attr(self, env_id: int, name: str) -> Any:
         """Read an attribute of the layer that defines it."""
-        return _own_copy(getattr(owner(self.envs[env_id], name), name))
+        return own_copy(getattr(owner(self.envs[env_id], name), name))
 
     def set_attr(self, env_id: int, name: str, value: Any) -> None:
         """Write an attribute of the layer that defines it."""
-        setattr(owner(self.envs[env_id], name), name, _own_copy(value))
+        setattr(owner(self.envs[env_id], name), name, own_copy(value))
 
     def call_method(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a method of the layer that defines it."""
         method = getattr(owner(self.envs[env_id], name), name)
         if not callable(method):
             raise EnvAttributeError(f"The env's {name!r} is not a method. Read it with get_attr.")
-        return _own_copy(method(*_own_copy(args), **_own_copy(kwargs)))
+        return own_copy(method(*own_copy(args), **own_copy(kwargs)))
 
     def discard(self, env_id: int) -> None:
         """Close one env, if it exists."""
@@ -87,7 +94,7 @@ class LocalPool:
             self.discard(env_id)
 
 
-def _own_copy(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     """A copy where one can be made, so that envs share nothing here that they would not in workers."""
     try:
         return copy.deepcopy(value)

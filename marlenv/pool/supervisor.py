@@ -11,6 +11,7 @@ from marlenv._errors import WorkerError
 from marlenv.pool.backend import Backend
 from marlenv.pool.dispatch import Dispatcher, Results
 from marlenv.pool.host import Failure
+from marlenv.pool.local import own_copy
 from marlenv.pool.lost import mark_failed
 from marlenv.sim.layout import Layout
 from marlenv.sim.options import Options
@@ -113,7 +114,7 @@ class Supervisor:
             self._mend(_failures(self.dispatcher.run("ping", dict.fromkeys(ids, ()), patient=True)))
         results = self._run_or_raise("call", dict.fromkeys(ids, (method, *args)))
         if self._restart and method == "set_attr":
-            self._settings.setdefault(args[0], {}).update(dict.fromkeys(ids, args[1]))
+            self._settings.setdefault(args[0], {}).update(dict.fromkeys(ids, own_copy(args[1])))
         return [results[i] for i in ids]
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """The life of an episode, as far as it is the same in both of PettingZoo's APIs."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marlenv._errors import EnvDataError
@@ -83,6 +84,16 @@ class Sim(ABC):
         self._write_info = watcher
         for agent, seat in self._seats.items():
             seat.write_info = lambda info, agent=agent: watcher({agent: info})
+
+    def watch_observations(self, watcher: Callable[[Agent, Any], None]) -> None:
+        """Hand every observation to `watcher` as the env gave it, once it is written."""
+
+        def write_and_watch(write: Writer, agent: Agent, observation: Any) -> None:
+            write(observation)
+            watcher(agent, observation)
+
+        for agent, seat in self._seats.items():
+            seat.write_observation = functools.partial(write_and_watch, seat.write_observation, agent)
 
     @abstractmethod
     def _start(self, seed: int | None, options: Any) -> None:

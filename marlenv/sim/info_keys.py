@@ -55,6 +55,8 @@ def form_of(value: Any) -> Form | None:
         array = as_array(value)
     except Misfit:
         return None
+    if array.dtype.itemsize > _FLOAT.itemsize:  # Torch has no such dtype.
+        return array.shape, _FLOAT
     if array.dtype == bool or (array.ndim and hasattr(value, "dtype")):
         return array.shape, array.dtype
     try:
@@ -150,7 +152,7 @@ def _source(samples: list[Any]) -> str | None:
     if len(forms) < len(samples) or len({shape for shape, _ in forms}) > 1:
         return None
     shape, dtype = forms[0][0], np.result_type(*{dtype for _, dtype in forms})
-    if shape == ():
+    if shape == () and dtype != np.uint64:
         return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
     low, high = ("float('-inf')", "float('inf')") if dtype.kind == "f" else dtype_range(dtype)
     return f"Box({low}, {high}, {shape}, {dtype.name!r})"

@@ -42,7 +42,7 @@ class Seat:
         self._own_actions = [
             (views[mask_key(key)[1:]], choices[index]) for key, choices in layout.choices.items() if key[0] == group
         ]
-        self._write_observation = make_writer(layout.observation_spaces[self.agent], self._observation)
+        self.write_observation = make_writer(layout.observation_spaces[self.agent], self._observation)
         self._write_mask = make_mask_writer(action_space, under(views, MASK)) if masked else None
         self._read_action = make_reader(action_space, self._action, one_hot=not layout.options.categorical_actions)
         self.write_info: Writer | None = None
@@ -60,7 +60,7 @@ class Seat:
         """Write what the agent observes, if anything, and its info."""
         if observation is not None:
             try:
-                self._write_observation(observation)
+                self.write_observation(observation)
             except Misfit as misfit:
                 raise EnvDataError(f"Agent {self.agent!r} observed {misfit.explain('observation')}.") from None
         if self.write_info is not None and (info if type(info) is dict else info is not None):

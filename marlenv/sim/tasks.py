@@ -54,6 +54,7 @@ class Task:
         if self.parallel is None or self.parallel == isinstance(env, ParallelEnv):
             return env
         if not self.parallel:
+            env.metadata = getattr(env, "metadata", {})  # The converter needs it.
             return parallel_to_aec(env)
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
             raise ArgumentError(

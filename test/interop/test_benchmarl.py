@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("benchmarl")
 
-from benchmarl.algorithms import IqlConfig, MappoConfig, QmixConfig
+from benchmarl.algorithms import IqlConfig, MaddpgConfig, MappoConfig, QmixConfig
 from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.experiment.callback import Callback
 from benchmarl.models import MlpConfig
@@ -74,8 +74,14 @@ def test_a_factory_with_masks_deaths_infos_and_discrete_observations(algorithm, 
 def test_what_benchmarl_cannot_train_is_refused():
     with refused(ValueError, "max_steps"):
         PettingZooTask(Together)
-    with refused(ValueError, "one Discrete or flat Box"):
-        PettingZooTask(Together, max_steps=4, action_space=spaces.MultiDiscrete([2, 2]))
+    for space in (spaces.MultiDiscrete([2, 2]), spaces.Box(0, math.inf, (2,))):
+        with refused(ValueError, "one Discrete or flat, bounded Box"):
+            PettingZooTask(Together, max_steps=4, action_space=space)
+
+
+def test_float64_actions(tmp_path):
+    task = PettingZooTask(Together, max_steps=4, action_space=spaces.Box(-1, 1, (2,), "float64"))
+    assert train(task, MaddpgConfig, tmp_path)[0].mean_return == 4
 
 
 def test_the_released_signature():

@@ -181,3 +181,8 @@ def test_a_missing_or_foreign_action_is_refused(action, words):
 def test_a_copy_is_a_fresh_env():
     env = AgentEnv("tictactoe_v3", "player_2")
     assert play(pickle.loads(pickle.dumps(env)), seed=1) == play(env, seed=1)
+
+
+def test_a_seat_that_does_not_return_with_its_agent_is_an_error_for_the_others():
+    seats = agent_envs(Together(events={1: {"a_1": "terminate"}, 2: {"a_1": "join"}}))
+    assert "'a_1' came back" in str(in_threads(seats, lambda agent, env: play(env))["a_0"])

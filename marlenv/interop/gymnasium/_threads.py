@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,7 @@ from marlenv.sim.options import Agent
 
 _HEARTBEAT = 0.2  # Seconds between looks at whether the other seats' threads are alive.
 _HANDOVER = 2.0  # Seconds that a seat whose thread has ended gets to find a new one.
+_DOUBT = 10.0  # Seconds to wait for a call that may come, but more likely has been forgotten.
 
 
 def agent_envs(task: Any, **options: Any) -> dict[Any, gymnasium.Env[Any, Any]]:
@@ -49,20 +51,15 @@ class _Table:
         """Play as far as the seats allow, then sleep until `seat` has its answer."""
         seat.thread = threading.current_thread()
         self._advance()
-        stranded_since = None
+        since: dict[str, float] = {}  # When each trouble was first seen.
         while not seat.answers:
             if self._error is not None:
                 raise EnvStateError(f"The shared game is over: {self._error}") from self._error
-            needed = [other for other in self.seats.values() if self._needs(other)]
-            if closed := [other.agent for other in (seat, *needed) if other.closed]:
-                self._fail(EnvStateError(f"the seat of {closed[0]!r} was closed."))
-            elif not (stranded := [other.agent for other in needed if other.is_stranded()]):
-                stranded_since = None
-            elif stranded_since is None:
-                stranded_since = time.monotonic()
-            elif time.monotonic() - stranded_since > _HANDOVER:
-                self._fail(EnvStateError(f"no thread drives the seat of {stranded[0]!r} any more."))
-            if self._error is None:
+            troubles, now = dict(self._troubles(seat)), time.monotonic()
+            since = {trouble: since.get(trouble, now) for trouble in troubles}
+            if overdue := [trouble for trouble, patience in troubles.items() if now - since[trouble] >= patience]:
+                self._fail(EnvStateError(overdue[0]))
+            else:
                 self.lock.wait(_HEARTBEAT)
         return seat.answers.popleft()
 
@@ -72,6 +69,18 @@ class _Table:
         for seat in self.seats.values():
             seat.truncate()
         self.lock.notify_all()
+
+    def _troubles(self, waiting: "_Seat") -> Iterator[tuple[str, float]]:
+        """What may keep a seat waiting for ever, and the seconds to put up with each."""
+        for seat in self.seats.values():
+            if seat.closed and (seat is waiting or self._needs(seat)):
+                yield f"the seat of {seat.agent!r} was closed.", 0
+            elif self._needs(seat) and seat.thread is not None and not seat.thread.is_alive():
+                yield f"no thread drives the seat of {seat.agent!r} any more.", _HANDOVER
+            elif self._needs(seat) and seat.thread is threading.current_thread():
+                yield f"the thread that drove {seat.agent!r} waits for it. Give each seat its own thread.", _DOUBT
+            elif self._running and seat.is_back():
+                yield f"{seat.agent!r} came back, but its seat did not call reset to play on.", _DOUBT
 
     def _needs(self, seat: "_Seat") -> bool:
         if self._running and not seat.is_back():
@@ -160,10 +169,6 @@ class _Seat(PlayerEnv):
             if all(seat.closed for seat in self._table.seats.values()):
                 self._game.env.close()
             self._table.lock.notify_all()
-
-    def is_stranded(self) -> bool:
-        """Whether the thread that last drove the seat has ended, or is the one that waits for it."""
-        return self.thread is not None and (not self.thread.is_alive() or self.thread is threading.current_thread())
 
     def is_back(self) -> bool:
         """Whether its agent has finished, come back and is to act. That takes a new episode."""
