@@ -86,7 +86,7 @@ with env:
     for index, batch in enumerate(progress := tqdm(collector, unit="batch"), start=1):
         learn(batch)
         optimizer.param_groups[0]["lr"] = 1e-3 * (1 - index / len(collector))
-        frames.append(index * batch.numel())
+        frames.append(index * batch.numel() / 1000)
         returns.append(stats(batch)["agent", "return"].mean().item())
         progress.set_postfix(mean_return=f"{returns[-1]:.1f}")
 trained, random = evaluate({"agent": exploit}), evaluate(None)
@@ -95,7 +95,7 @@ args.out.mkdir(parents=True, exist_ok=True)
 plt.figure(figsize=(5, 3.2), layout="constrained")
 plt.plot(frames, returns, label="MAPPO, while exploring")
 plt.axhline(random, color="grey", linestyle=":", label="random")
-plt.gca().set(xlabel="steps", ylabel="mean return per agent", title=f"simple_spread, seed {args.seed}")
+plt.gca().set(xlabel="thousand steps", ylabel="mean return per agent", title=f"simple_spread, seed {args.seed}")
 plt.legend()
 plt.savefig(args.out / f"mappo_spread_{args.seed}.png")
 

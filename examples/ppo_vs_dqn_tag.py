@@ -116,7 +116,7 @@ with env, VectorEnv("simple_tag_v4", 20, num_workers=2, max_cycles=CYCLES) as te
         learn_to_chase(batch)
         learn_to_run(batch)
         if index % 8 == 0 or index == len(collector):
-            frames.append(index * batch.numel())
+            frames.append(index * batch.numel() / 1000)
             curves.append(against_random(args.episodes // 4))
     trained, random = against_random(args.episodes), evaluate(None, args.episodes)
 
@@ -128,7 +128,7 @@ for panel, (group, name) in zip(panels, NAMES.items(), strict=True):
     panel.axhline(random[group], color="grey", linestyle=":", label="random")
     panel.legend()
 figure.suptitle(f"simple_tag, seed {args.seed}")
-figure.supxlabel("steps")
+figure.supxlabel("thousand steps")
 figure.supylabel("return against random opponents")
 figure.savefig(args.out / f"ppo_vs_dqn_tag_{args.seed}.png")
 

@@ -32,9 +32,7 @@ class LocalPool:
         env = task.make()
         twin = self._ids.get(id(env.unwrapped))
         if twin in self.envs and self.envs[twin].unwrapped is env.unwrapped:
-            raise ArgumentError(
-                f"Envs {twin} and {env_id} are one object. The task must make a new one each call."
-            )
+            raise ArgumentError(f"Envs {twin} and {env_id} are one object. The task must make a new one each call.")
         self.envs[env_id], self._ids[id(env.unwrapped)] = env, env_id
         survey = survey_env(env, options, seed)
         if probing:
