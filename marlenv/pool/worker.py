@@ -17,6 +17,7 @@ def main(pipe: int, file: int) -> None:
     """Serve requests until the parent sends an empty one or goes away."""
     del sys.argv[1:]  # Some envs parse the command line.
     _die_with_parent()
+    _yield_to_parent()
     connection: Any
     if sys.platform == "win32":
         import msvcrt
@@ -35,6 +36,14 @@ def main(pipe: int, file: int) -> None:
         while message := connection.recv_bytes():
             connection.send_bytes(host.serve(message))
     host.close()
+
+
+def _yield_to_parent() -> None:
+    """Keep a woken worker from taking the parent's core before it has woken the other workers."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _die_with_parent() -> None:
