@@ -80,4 +80,4 @@ def assert_snippets_print_what_is_shown(page, folder, needs=None):
     script.write_text("\nprint('<block>')\n".join(code for code, _ in blocks))
     printed = run_python(script, cwd=folder).stdout.split("<block>\n")
     for (_, shown), output in zip(blocks, printed, strict=True):
-        assert not shown or output == shown
+        assert not shown or output == shown, output
