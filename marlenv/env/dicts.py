@@ -50,8 +50,7 @@ def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], actin
 
 def _in_range(layout: Layout, agent: Agent, views: Views) -> bool:
     """Whether each discrete part of an encoded action is one of the agent's own values."""
-    leaves = layout.describe(layout.roster.action_spaces[agent], "action space")
-    own = ((views[key][corner(leaf.shape)], leaf) for key, leaf in leaves.items() if leaf.kind == "discrete")
+    own = ((views[key][corner(leaf.shape)], leaf) for key, leaf in layout.discrete_actions(agent).items())
     return all(((value >= 0) & (value <= leaf.high)).all() for value, leaf in own)
 
 

@@ -19,7 +19,6 @@ except ImportError as error:
 
 from marlenv.env.vector import VectorEnv
 from marlenv.interop.torchrl._adapter import Adapter
-from marlenv.interop.torchrl._specs import composite
 from marlenv.interop.torchrl._views import Views, as_features, as_float
 from marlenv.sim.layout import Layout
 from marlenv.sim.leaves import Leaf, under
@@ -124,13 +123,11 @@ def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.devi
             views[key] = as_float(as_features(leaf, grouped))
         elif name != "info_mask" and (name != "info" or depth == 2):  # Its logger cannot take nested infos.
             views[key] = leaf, None
-    adapter = Adapter(env, views, group_flags_are_done=False)
     actions = {
         key: Leaf.of("box", leaf.shape, np.float32, leaf.low, leaf.high) if leaf.dtype.kind == "f" else leaf
         for key, leaf in layout.actions.items()
     }
-    adapter.full_action_spec = composite(env._engine, actions)
-    return adapter
+    return Adapter(env, views, actions, group_flags_are_done=False)
 
 
 def _of_groups(env: Any, name: str) -> Any:

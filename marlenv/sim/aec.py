@@ -80,8 +80,7 @@ class AECSim(Sim):
         while self._live:
             agent = state.agent_selection
             seat = self._live.get(agent) or self._seat(agent)
-            flagged = state.terminations.get(agent) or state.truncations.get(agent)
-            if not flagged and (seat.alive[0] or agent in state.agents):
+            if not self._is_flagged(agent) and (seat.alive[0] or agent in state.agents):
                 if not seat.alive[0]:
                     self._join(seat)
                 self._square(seat)

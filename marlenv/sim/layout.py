@@ -95,9 +95,9 @@ class Layout:
             known = self._described[id(space)] = space, describe(space, self.options.max_length, what)
         return known[1]
 
-    def has_discrete_action(self, agent: Agent) -> bool:
-        """Whether the agent's actions can be masked."""
-        return any(leaf.kind == "discrete" for leaf in self._own_actions[agent].values())
+    def discrete_actions(self, agent: Agent) -> Leaves:
+        """The parts of the agent's own action that can be masked, unpadded."""
+        return {path: leaf for path, leaf in self._own_actions[agent].items() if leaf.kind == "discrete"}
 
     def _lay_out_group(self, group: str, members: list[Agent], passing: Leaves, lasting: Leaves) -> None:
         padded = self._pad(members)
@@ -142,7 +142,7 @@ class Layout:
 
     def _observed_space(self, agent: Agent) -> Space:
         space = self.roster.observation_spaces[agent]
-        if isinstance(space, spaces.Dict) and MASK in space.spaces and self.has_discrete_action(agent):
+        if isinstance(space, spaces.Dict) and MASK in space.spaces and self.discrete_actions(agent):
             return spaces.Dict([(name, part) for name, part in space.spaces.items() if name != MASK])
         return space
 
@@ -154,7 +154,7 @@ class Layout:
         for group, members in self.groups.items():
             for agent in members:
                 info_keys.merge(seen[group], survey.seen.get(agent, {}).items())
-        masked = {group for group, members in self.groups.items() if self.has_discrete_action(members[0])}
+        masked = {group for group, members in self.groups.items() if self.discrete_actions(members[0])}
         declared = self.options.info_spaces if isinstance(self.options.info_spaces, Mapping) else {}
         return info_keys.assign_slots(seen, survey.seen_at_root, declared, masked)
 

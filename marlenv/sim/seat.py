@@ -36,7 +36,7 @@ class Seat:
 
         views = {key: view[index, ...] for key, view in group_views.items()}
         action_space = layout.roster.action_spaces[self.agent]
-        masked = layout.has_discrete_action(self.agent)
+        masked = bool(layout.discrete_actions(self.agent))
         self._observation = under(views, "observation")
         self._action = under(views, "action")
         self._own_actions = [

@@ -66,8 +66,7 @@ class Player:
         }
         self._own_choices = [  # Where its own values lie in each mask, which may be padded for teammates.
             ((MASK, *path), corner(leaf.choices().shape), leaf.choices())
-            for path, leaf in layout.describe(layout.roster.action_spaces[self.agent], "action space").items()
-            if leaf.kind == "discrete"
+            for path, leaf in layout.discrete_actions(self.agent).items()
         ]
         self._skipped: list[float] = []
 

@@ -15,6 +15,7 @@ from marlenv.env.tensors import Tensors, per_row
 from marlenv.interop.torchrl._specs import composite
 from marlenv.interop.torchrl._views import Views
 from marlenv.sim.layout import FLAGS
+from marlenv.sim.leaves import Leaves
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
@@ -34,12 +35,14 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
 
 
 class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
-    """Shows TorchRL some of an env's leaves, each as its view says."""
+    """Shows TorchRL some of an env's leaves, each as its view says, and `actions` in place of its own."""
 
-    def __init__(self, env: EnvBase, views: Views, *, group_flags_are_done: bool) -> None:
+    def __init__(
+        self, env: EnvBase, views: Views, actions: Leaves | None = None, *, group_flags_are_done: bool
+    ) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size, allow_done_after_reset=group_flags_are_done)
         self._source, self._engine = env, env._engine
-        self._remake = functools.partial(Adapter, env, views, group_flags_are_done=group_flags_are_done)
+        self._remake = functools.partial(Adapter, env, views, actions, group_flags_are_done=group_flags_are_done)
         self.group_map = env.group_map
         engine, layout = self._engine, self._engine.layout
         leaves = {key: leaf for key, (leaf, _) in views.items()}
@@ -50,7 +53,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         nodes = [(), *((group,) for group in layout.groups if group_flags_are_done)]
         flags = {(*node, flag): leaves[(*node, flag)] for node in nodes for flag in FLAGS}
         self.full_observation_spec = composite(engine, {key: leaf for key, leaf in leaves.items() if key not in flags})
-        self.full_action_spec = composite(engine, layout.actions)
+        self.full_action_spec = composite(engine, actions or layout.actions)
         self.full_reward_spec = composite(engine, layout.rewards)
         self.full_done_spec = composite(engine, flags)
         self._input_keys = list(leaves)
