@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from marlenv.env.mdp import step_mdp
     from marlenv.env.single import PettingZooEnv
     from marlenv.env.vector import VectorEnv
+    from marlenv.layout.options import MarlGroupMapType
     from marlenv.learn.advantages import gae
     from marlenv.learn.collector import Collector
     from marlenv.learn.episodes import EpisodeStats
     from marlenv.learn.transitions import AgentTransitions
-    from marlenv.sim.options import MarlGroupMapType
 
 __version__ = "0.1.0"
 
@@ -43,7 +43,7 @@ _MODULES = {
     "EnvBase": "env.base",
     "EpisodeStats": "learn.episodes",
     "MarlEnvError": "_errors",
-    "MarlGroupMapType": "sim.options",
+    "MarlGroupMapType": "layout.options",
     "PettingZooEnv": "env.single",
     "VectorEnv": "env.vector",
     "WorkerError": "_errors",

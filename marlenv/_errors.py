@@ -70,3 +70,10 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
     if count < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {count}.")
     return count
+
+
+def require_flag(name: str, value: object) -> bool:
+    """Return `value` as a bool, refusing text: "no" and "False" would both count as true."""
+    if isinstance(value, str | bytes):
+        raise ArgumentTypeError(f"{name} must be True or False, not the string {value!r}.")
+    return bool(value)

@@ -10,7 +10,7 @@ from helpers import both_apis
 from replay import assert_replays
 
 from marlenv import MarlGroupMapType, PettingZooEnv, check_env_specs
-from marlenv.sim import catalog
+from marlenv.tasks import catalog
 
 ENTRIES = {entry.name: entry for entry in catalog.entries() if entry.family != "atari"}
 CURRENT = hasattr(pettingzoo, "aec_registry")

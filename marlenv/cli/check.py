@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvDataError, MarlEnvError, require_count
+from marlenv._warnings import Warner
 from marlenv.cli.frames import frame_faults, stray_faults
-from marlenv.sim import info_keys, tasks
+from marlenv.layout import info_keys
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Key
+from marlenv.layout.options import Options
 from marlenv.sim.build import RandomPlayer, probe
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Key
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import Options
 from marlenv.sim.survey import survey_env
+from marlenv.tasks import recipes
 
 Trace = list[dict[Key, int]]
 """For each frame, a checksum of each leaf."""
@@ -31,8 +32,8 @@ def check(task: str, settings: dict[str, Any], episodes: int, steps: int) -> int
     settings.pop("device", None)  # No tensor is made here.
     settings.setdefault("max_episode_steps", steps)
     options = Options.take_from(settings)
-    kwargs = tasks.task_arguments(settings.pop("task_kwargs", None), settings)
-    inspection = Inspection(tasks.resolve(task, parallel, kwargs), options, seed, episodes)
+    kwargs = recipes.task_arguments(settings.pop("task_kwargs", None), settings)
+    inspection = Inspection(recipes.resolve(task, parallel, kwargs), options, seed, episodes)
     try:
         inspection.run()
     except EnvDataError as error:
@@ -54,7 +55,7 @@ def check(task: str, settings: dict[str, Any], episodes: int, steps: int) -> int
 class Inspection:
     """Plays the same seeded episodes twice: to look at each frame, then to see that they repeat."""
 
-    def __init__(self, task: tasks.Task, options: Options, seed: int, episodes: int) -> None:
+    def __init__(self, task: recipes.Task, options: Options, seed: int, episodes: int) -> None:
         self.faults: dict[Hashable, str] = {}
         self.advice: list[str] = []
         self.steps = 0
@@ -92,7 +93,7 @@ class Inspection:
         env = self._task.make()
         survey = survey_env(env, self._options, self._seeds[0])
         probe(env, survey, self._options, self._seeds[0])
-        player = RandomPlayer(env, Layout(survey, self._options), Notes(self._note))
+        player = RandomPlayer(env, Layout(survey, self._options), Warner(self._note))
         if inspect:
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:

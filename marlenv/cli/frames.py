@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Space, Views, corner, parts, under
-from marlenv.sim.masks import MASK
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import MASK, Arrays, Space, corner, parts, under
 
 Faults = Iterator[tuple[Hashable, str]]
 
 
-def frame_faults(layout: Layout, views: Views) -> Faults:
+def frame_faults(layout: Layout, views: Arrays) -> Faults:
     """The faults of a frame, each with a topic that is the same wherever it recurs."""
     everyone_is_observed = layout.roster.parallel or layout.options.observe == "all"
     for group, members in layout.groups.items():
@@ -41,7 +40,7 @@ def stray_faults(space: Space, value: Any, what: str) -> Faults:
         yield from stray_faults(part, value[key], what)
 
 
-def _outside(layout: Layout, space: Space, views: Views, topic: tuple[str, ...], what: str) -> Faults:
+def _outside(layout: Layout, space: Space, views: Arrays, topic: tuple[str, ...], what: str) -> Faults:
     for key, leaf in layout.describe(space, what).items():
         values = views[key][corner(leaf.shape)]
         if "values" in key and (length := views.get((*key[: key.index("values")], "length"))) is not None:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from marlenv.sim import catalog
+from marlenv.tasks import catalog
 
 
 def list_tasks() -> None:

@@ -15,9 +15,9 @@ from marlenv.env.policy import PolicyLike
 from marlenv.env.runner import Runner
 from marlenv.env.specs import CompositeSpec, Spec
 from marlenv.env.tensors import Tensors, flatten, require_tensordict
-from marlenv.sim.layout import FLAGS
-from marlenv.sim.leaves import Leaves
-from marlenv.sim.seeds import SeedLike
+from marlenv.layout.layout import FLAGS
+from marlenv.layout.leaves import Leaves
+from marlenv.layout.seeds import SeedLike
 
 Ids = int | Sequence[int] | torch.Tensor | None
 

@@ -4,7 +4,7 @@ from marlenv._errors import EnvDataError
 from marlenv.env.base import EnvBase
 from marlenv.env.specs import CompositeSpec
 from marlenv.env.tensors import flatten
-from marlenv.sim.leaves import Key
+from marlenv.layout.leaves import Key
 
 
 def check_env_specs(env: EnvBase, steps: int = 10) -> None:

@@ -8,15 +8,15 @@ from tensordict import TensorDictBase
 
 from marlenv._errors import ActionError, ArgumentError
 from marlenv.env.tensors import flatten, to_array
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array, Views, corner, under
-from marlenv.sim.options import Agent
-from marlenv.sim.readers import make_reader
-from marlenv.sim.values import Misfit
-from marlenv.sim.writers import make_writer
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array, Arrays, corner, under
+from marlenv.layout.options import Agent
+from marlenv.layout.readers import make_reader
+from marlenv.layout.values import Misfit
+from marlenv.layout.writers import make_writer
 
 
-def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Mapping[str, Array]) -> Views:
+def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Mapping[str, Array]) -> Arrays:
     """`[len(actions), n, ...]` arrays of one `{agent: action}` for each env. `acting` holds each group's mask."""
     arrays = {
         key: np.zeros(
@@ -48,7 +48,7 @@ def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], actin
     return arrays
 
 
-def _in_range(layout: Layout, agent: Agent, views: Views) -> bool:
+def _in_range(layout: Layout, agent: Agent, views: Arrays) -> bool:
     """Whether each discrete part of an encoded action is one of the agent's own values."""
     own = ((views[key][corner(leaf.shape)], leaf) for key, leaf in layout.discrete_actions(agent).items())
     return all(((value >= 0) & (value <= leaf.high)).all() for value, leaf in own)
@@ -78,7 +78,7 @@ def decode(layout: Layout, tensordict: TensorDictBase, name: str) -> Any:
     return by_agent(())
 
 
-def _plain(views: Views) -> Any:
+def _plain(views: Arrays) -> Any:
     """Arrays as nested dicts. One with a single element becomes a Python number."""
     if () in views:
         return views[()].item() if views[()].size == 1 else views[()].copy()

@@ -9,12 +9,12 @@ from tensordict import TensorDict
 
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.env.tensors import Tensors, nest, to_array
+from marlenv.layout.actions import checked_action
+from marlenv.layout.layout import Layout, mask_key
+from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.layout.sampling import Sampler
+from marlenv.layout.seeds import SeedLike, seeds_for
 from marlenv.pool.base import Buffers, Pool
-from marlenv.sim.actions import checked_action
-from marlenv.sim.layout import Layout, mask_key
-from marlenv.sim.leaves import Array, Key, Views
-from marlenv.sim.sampling import Sampler
-from marlenv.sim.seeds import SeedLike, seeds_for
 
 
 class Selection:
@@ -123,7 +123,7 @@ class Engine:
             array = None if tensor is None else to_array(tensor)
             views[key][index] = checked_action(self.layout, key, array, views[key[0], "mask"][index], selection.ids)
 
-    def random_actions(self, selection: Selection, given: Tensors) -> Views:
+    def random_actions(self, selection: Selection, given: Tensors) -> Arrays:
         """Legal actions, by the masks in `given` or else by the envs' current ones."""
         masks = {}
         for key in self.mask_keys:
@@ -176,7 +176,7 @@ class Engine:
         """Tensors on the env's device as a TensorDict."""
         return nest(tensors, batch_size, self.group_sizes, self.device)
 
-    def _copy(self, keys: Iterable[Key], selection: Selection, views: Views | None = None) -> Views:
+    def _copy(self, keys: Iterable[Key], selection: Selection, views: Arrays | None = None) -> Arrays:
         if views is None and selection is self.everyone:
             return {key: self._views[key].copy() for key in keys}
         views, index = views or self.buffers.views, selection.index

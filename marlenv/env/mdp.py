@@ -4,7 +4,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError
 from marlenv.env.tensors import flatten, nest, require_tensordict
-from marlenv.sim.groups import ROOT_KEYS
+from marlenv.layout.groups import ROOT_KEYS
 
 
 def step_mdp(tensordict: TensorDictBase) -> TensorDict:

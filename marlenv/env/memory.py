@@ -11,8 +11,8 @@ import weakref
 from pathlib import Path
 
 from marlenv._errors import TooLargeError
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SURELY_FITS = 64e6

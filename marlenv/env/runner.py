@@ -9,7 +9,7 @@ from marlenv.env import recurrent
 from marlenv.env.engine import Engine, Selection
 from marlenv.env.memory import require_room
 from marlenv.env.policy import PolicyLike, Team
-from marlenv.env.store import Store
+from marlenv.env.table import TensorTable
 from marlenv.env.tape import Tape
 from marlenv.env.tensors import Tensors
 from marlenv.pool.supervisor import Supervisor
@@ -59,7 +59,7 @@ class Runner:
         engine.require_ready(engine.everyone.ids)
         engine.moves += 1
         tape, taken = Tape(engine, steps), np.zeros(engine.num_envs, np.intp)
-        states = Store((engine.num_envs,))
+        states = TensorTable((engine.num_envs,))
         states.put(slice(None), self.state, 1)
         ready = engine.everyone.ids
         try:

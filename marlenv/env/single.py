@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import torch
 
+from marlenv._warnings import Warner
 from marlenv.env.base import EnvBase, usable_device
 from marlenv.env.engine import Engine
+from marlenv.layout.layout import Layout
+from marlenv.layout.options import GroupMapLike, InfoSpacesLike, Options
+from marlenv.layout.seeds import seeds_for
 from marlenv.pool.base import Buffers
 from marlenv.pool.local import LocalPool
-from marlenv.sim import tasks
-from marlenv.sim.layout import Layout
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import GroupMapLike, InfoSpacesLike, Options
-from marlenv.sim.seeds import seeds_for
+from marlenv.sim.api import is_env
+from marlenv.tasks import recipes
 
 
 class PettingZooEnv(EnvBase):
@@ -82,14 +83,14 @@ class PettingZooEnv(EnvBase):
             max_length=max_length,
             reseed=reseed,
         )
-        device, kwargs = usable_device(device), tasks.task_arguments(task_kwargs, kwargs)
-        recipe = tasks.resolve(task, parallel, kwargs)
-        pool = LocalPool(Notes())
+        device, kwargs = usable_device(device), recipes.task_arguments(task_kwargs, kwargs)
+        recipe = recipes.resolve(task, parallel, kwargs)
+        pool = LocalPool(Warner())
         try:
             layout = Layout(pool.build(0, recipe, options, seeds_for(seed, [0], 1)[0], probing=True), options)
             pool.attach(0, layout, Buffers(layout, 1))
         except BaseException:
-            if not tasks.is_env(task):  # The user's own env is theirs to try again with.
+            if not is_env(task):  # The user's own env is theirs to try again with.
                 pool.close()
             raise
         self._env = pool.envs[0]

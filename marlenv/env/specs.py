@@ -9,8 +9,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import SpecKeyError
 from marlenv.env.tensors import nest, to_array
-from marlenv.sim.leaves import Key, Leaf
-from marlenv.sim.sampling import make_draw
+from marlenv.layout.leaves import Key, Leaf
+from marlenv.layout.sampling import make_draw
 
 
 class Spec:

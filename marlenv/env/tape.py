@@ -12,10 +12,10 @@ from tensordict import TensorDict
 
 from marlenv.env.engine import Engine, Selection
 from marlenv.env.memory import map_ahead
-from marlenv.env.store import Store
+from marlenv.env.table import TensorTable
 from marlenv.env.tensors import Tensors, nest
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array, Key, Views
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array, Arrays, Key
 
 _LARGE = 4096  # A leaf of this many bytes gets a column to itself, which is returned without a copy.
 _FIRST_CHUNK = 1 << 16  # Bytes to start with, when the length is not known.
@@ -34,7 +34,7 @@ class Tape:
         self._spans = _spans(engine.layout)
         self._sources = [self._rows[:, start:end] for start, end in self._spans]
         self._columns: list[list[Array]] = [[] for _ in self._spans]  # The chunks of each span.
-        self._extras = Store((engine.num_envs, 0))
+        self._extras = TensorTable((engine.num_envs, 0))
         self._latest: list[tuple[Array, Array]] = []  # Each span's latest chunk, time first, and its source.
         self._start = self._end = 0  # The steps that the latest chunk holds.
         self._add_chunk(length or max(1, _FIRST_CHUNK // self._rows.size))
@@ -102,7 +102,7 @@ class Tape:
             self._latest.append((column[-1].swapaxes(0, 1), source))
         self._extras.resize(1, self._end)
 
-    def _unpack(self, length: int) -> Views:
+    def _unpack(self, length: int) -> Arrays:
         """A `[num_envs, length, ...]` array for each key. Each column is freed once it is read."""
         layout = self._layout
         wanted: list[Key] = [*layout.inputs, *layout.actions, *layout.rewards]

@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
 from marlenv._errors import ArgumentTypeError
-from marlenv.sim.leaves import Array, Key
+from marlenv.layout.leaves import Array, Key
 
 Tensors = dict[Key, torch.Tensor]
 

@@ -11,14 +11,15 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, WorkerError, require_count
 from marlenv.env.base import EnvBase, Ids, usable_device
 from marlenv.env.engine import Engine, Selection
-from marlenv.env.store import Store
+from marlenv.env.table import TensorTable
 from marlenv.env.tensors import flatten, require_tensordict
+from marlenv.layout.options import Options
+from marlenv.layout.seeds import SeedLike, seeds_for
 from marlenv.pool.backend import Backend, InlineBackend
 from marlenv.pool.process import ProcessBackend
 from marlenv.pool.supervisor import Supervisor
-from marlenv.sim import tasks
-from marlenv.sim.options import Options
-from marlenv.sim.seeds import SeedLike, seeds_for
+from marlenv.sim.api import is_env
+from marlenv.tasks import recipes
 
 
 class VectorEnv(EnvBase):
@@ -82,10 +83,10 @@ class VectorEnv(EnvBase):
         if worker_timeout is not None and not worker_timeout > 0:
             raise ArgumentError(f"worker_timeout must be a positive number of seconds or None, not {worker_timeout}.")
         options = Options.take_from(kwargs)
-        recipes = _recipes(task, num_envs, parallel, tasks.task_arguments(task_kwargs, kwargs))
+        tasks = _recipes(task, num_envs, parallel, recipes.task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, range(num_envs), num_envs)
         pool = Supervisor(
-            recipes,
+            tasks,
             options,
             first_seeds,
             _backend(backend, num_workers, actor_options),
@@ -93,8 +94,8 @@ class VectorEnv(EnvBase):
             timeout=worker_timeout,
             restart=on_failure == "restart",
         )
-        self._sent, self._sent_state = Store((num_envs,)), Store((num_envs,))
-        super().__init__(Engine(pool, pool.layout, (num_envs,), device), recipes[0].name, seed, remake)
+        self._sent, self._sent_state = TensorTable((num_envs,)), TensorTable((num_envs,))
+        super().__init__(Engine(pool, pool.layout, (num_envs,), device), tasks[0].name, seed, remake)
 
     @property
     def num_envs(self) -> int:
@@ -111,7 +112,7 @@ class VectorEnv(EnvBase):
         selection, state = self._load(tensordict, None)
         given = {key: value for key, value in flatten(tensordict).items() if key[0] != "next"}
         if not self._pool.in_flight:
-            self._sent, self._sent_state = Store(self.batch_size), Store(self.batch_size)
+            self._sent, self._sent_state = TensorTable(self.batch_size), TensorTable(self.batch_size)
         dims = len(selection.batch_size)
         index = selection.ids if dims else selection.ids[0]
         self._sent.replace(index, {key: value.to(self.device) for key, value in given.items()}, dims)
@@ -210,13 +211,13 @@ def _as_ids(ids: Any) -> list[int]:
     return chosen
 
 
-def _recipes(task: Any, num_envs: int, parallel: bool | None, kwargs: dict[str, Any]) -> list[tasks.Task]:
+def _recipes(task: Any, num_envs: int, parallel: bool | None, kwargs: dict[str, Any]) -> list[recipes.Task]:
     sources = list(task) if isinstance(task, list | tuple) else [task]
-    if any(map(tasks.is_env, sources)):
+    if any(map(is_env, sources)):
         raise ArgumentTypeError("A VectorEnv builds its own envs. Pass a name, or a function that makes an env.")
     if isinstance(task, list | tuple) and len(task) != num_envs:
         raise ArgumentError(f"task lists {len(task)} factories, but num_envs is {num_envs}. Give one for each env.")
-    return [tasks.resolve(source, parallel, kwargs) for source in sources] * (num_envs // len(sources))
+    return [recipes.resolve(source, parallel, kwargs) for source in sources] * (num_envs // len(sources))
 
 
 def _backend(name: str, num_workers: int, actor_options: Mapping[str, Any] | None) -> Backend[Any]:

@@ -19,10 +19,9 @@ except ImportError as error:
 
 from marlenv.env.vector import VectorEnv
 from marlenv.interop.torchrl._adapter import Adapter
-from marlenv.interop.torchrl._views import Views, as_features, as_float
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Leaf, under
-from marlenv.sim.masks import MASK
+from marlenv.interop.torchrl._forms import Forms, as_features, as_float
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import MASK, Leaf, under
 
 __all__ = ["PettingZooTask"]
 
@@ -115,7 +114,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
 def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> Adapter:
     env = pickle.loads(recipe)(num_envs, seed=seed, device=device)
     layout = env._engine.layout
-    views: Views = {}
+    views: Forms = {}
     for key, leaf in layout.inputs.items():
         grouped = key[0] in layout.groups
         name, depth = key[grouped], len(key) - grouped

@@ -4,10 +4,10 @@ import torch
 from tensordict import TensorDictBase
 
 from marlenv._errors import ArgumentError
-from marlenv.env.store import Store
+from marlenv.env.table import TensorTable
 
 
-def env_ids(batch: TensorDictBase, store: Store, device: torch.device) -> torch.Tensor:
+def env_ids(batch: TensorDictBase, store: TensorTable, device: torch.device) -> torch.Tensor:
     """The env of each row of a batch, for which `store` is given room. Without `"env_id"`, its place."""
     ids = batch.get("env_id", None)
     if ids is None:

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv.env.mdp import group_sizes
-from marlenv.env.store import Store
+from marlenv.env.table import TensorTable
 from marlenv.env.tensors import Tensors, nest
 from marlenv.learn.carry import env_ids
 from marlenv.learn.turns import GroupView, require_batch, sum_ahead
@@ -29,7 +29,7 @@ class EpisodeStats:
 
     def reset(self) -> None:
         """Drop the episodes under way."""
-        self._so_far = Store((0,))
+        self._so_far = TensorTable((0,))
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDict:

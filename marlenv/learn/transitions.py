@@ -5,7 +5,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlenv._errors import ArgumentError
-from marlenv.env.store import Store
+from marlenv.env.table import TensorTable
 from marlenv.env.tensors import Tensors, assign, flatten, nest
 from marlenv.learn.carry import env_ids
 from marlenv.learn.turns import GroupView, Turns
@@ -28,8 +28,8 @@ class AgentTransitions:
 
     def reset(self) -> None:
         """Drop the open turns."""
-        self._waiting = Store((0,))  # By env, `[agents]` of "open" and "reward".
-        self._openings: Store | None = None  # By env and agent, the row that opened the turn.
+        self._waiting = TensorTable((0,))  # By env, `[agents]` of "open" and "reward".
+        self._openings: TensorTable | None = None  # By env and agent, the row that opened the turn.
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDict:
@@ -37,7 +37,7 @@ class AgentTransitions:
         view = GroupView(batch, self._group)
         done, terminated = view.endings()
         ids = env_ids(batch, self._waiting, done.device)
-        openings = self._openings = self._openings or Store((0, view.shape[2]))
+        openings = self._openings = self._openings or TensorTable((0, view.shape[2]))
         openings.resize(0, self._waiting.shape[0])
         turns = self._find_turns(view, ids, done)
         now, after = self._keys(view, batch), self._keys(view, batch["next"])

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+from marlenv.layout.layout import Layout
 from marlenv.pool.base import Buffers
 from marlenv.pool.host import Host, Reply, Request
-from marlenv.sim.layout import Layout
 
 
 class LinkLost(Exception):

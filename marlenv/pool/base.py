@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
 
 
 class Buffers:

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from marlenv._warnings import Warner
 from marlenv.pool.backend import Backend, Link, LinkLost
 from marlenv.pool.host import Failure
-from marlenv.sim.notes import Notes
 
 Results = dict[int, Any]
 """By env id, what a request returned or its `Failure`."""
@@ -44,7 +44,7 @@ class Dispatcher:
     def __init__(self, backend: Backend[Any], num_envs: int, num_workers: int, timeout: float | None) -> None:
         self._backend = backend
         self._timeout = math.inf if timeout is None else timeout
-        self._notes = Notes()
+        self._warner = Warner()
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _close, backend, self._workers, os.getpid())
         size, larger = divmod(num_envs, num_workers)
@@ -131,7 +131,7 @@ class Dispatcher:
         worker.since = time.monotonic()
         job.results.update(dict.fromkeys(job.ids, reply.otherwise) | reply.results)
         for note in reply.notes:
-            self._notes.add(*note)
+            self._warner.warn(*note)
 
     @staticmethod
     def _lose(worker: _Worker, how: str) -> None:

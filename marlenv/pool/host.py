@@ -10,11 +10,11 @@ from typing import Any
 import cloudpickle
 
 from marlenv._errors import ArgumentTypeError, EnvDataError, EnvStateError, MarlEnvError
+from marlenv._warnings import Warner
+from marlenv.layout.layout import Layout
+from marlenv.layout.survey import Survey
 from marlenv.pool.base import Buffers
 from marlenv.pool.local import LocalPool
-from marlenv.sim.layout import Layout
-from marlenv.sim.notes import Notes
-from marlenv.sim.survey import Survey
 
 Request = tuple[str, dict[int, tuple[Any, ...]]]
 """A method of `Host`, and the arguments to call it with for each env."""
@@ -61,7 +61,7 @@ class Host:
         self.buffers: Buffers | None = None
         self._make_buffers = make_buffers
         self._notes: list[tuple[Hashable, str]] = []
-        self._pool = LocalPool(Notes(lambda *note: self._notes.append(note)))
+        self._pool = LocalPool(Warner(lambda *note: self._notes.append(note)))
         self._started: set[int] = set()
 
     def handle(self, request: Request) -> Reply:

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from marlenv._errors import ArgumentError, EnvAttributeError
+from marlenv._warnings import Warner
+from marlenv.layout.layout import Layout
+from marlenv.layout.options import Options
+from marlenv.layout.survey import Survey
 from marlenv.pool.base import Buffers
 from marlenv.sim.base import Sim
 from marlenv.sim.build import make_sim, probe
-from marlenv.sim.layout import Layout
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import Options
-from marlenv.sim.survey import Survey, survey_env
-from marlenv.sim.tasks import Task
+from marlenv.sim.survey import survey_env
 from marlenv.sim.wrappers import owner
+from marlenv.tasks.recipes import Task
 
 
 class LocalPool:
@@ -21,11 +22,11 @@ class LocalPool:
 
     buffers: Buffers
 
-    def __init__(self, notes: Notes) -> None:
+    def __init__(self, warner: Warner) -> None:
         self.envs: dict[int, Any] = {}
         self._sims: dict[int, Sim] = {}
         self._ids: dict[int, int] = {}  # By the identity of the unwrapped env.
-        self._notes = notes
+        self._warner = warner
 
     def build(self, env_id: int, task: Task, options: Options, seed: int | None, probing: bool) -> Survey:
         """Make an env and reset it once to learn what it is like."""
@@ -42,7 +43,7 @@ class LocalPool:
     def attach(self, env_id: int, layout: Layout, buffers: Buffers) -> None:
         """Give an env its row."""
         self.buffers = buffers
-        self._sims[env_id] = make_sim(self.envs[env_id], layout, buffers.rows[env_id], self._notes)
+        self._sims[env_id] = make_sim(self.envs[env_id], layout, buffers.rows[env_id], self._warner)
 
     def reset(self, ids: Sequence[int], seeds: Sequence[int | None], options: Any) -> None:
         """See `Pool.reset`."""

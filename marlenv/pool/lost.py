@@ -1,8 +1,7 @@
 """The frame that an env reports for a step on which it was lost."""
 
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array
-from marlenv.sim.masks import MASK
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import MASK, Array
 
 
 def mark_failed(layout: Layout, rows: Array) -> None:

@@ -20,10 +20,10 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from marlenv._errors import TooLargeError
+from marlenv.layout.layout import Layout
 from marlenv.pool.backend import Backend, Link, LinkLost
 from marlenv.pool.base import Buffers
 from marlenv.pool.host import Reply, Request, pack
-from marlenv.sim.layout import Layout
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from marlenv.pool.worker import main; main(*map(int, sys.argv[1:3]))"
 

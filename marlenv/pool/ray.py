@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marlenv._errors import ArgumentError, MissingPackageError
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
 from marlenv.pool.backend import Backend, Link, LinkLost
 from marlenv.pool.base import Buffers
 from marlenv.pool.host import Host, Reply, Request, pack
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array
 
 try:
     import ray

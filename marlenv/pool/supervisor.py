@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from marlenv._errors import WorkerError
+from marlenv.layout.layout import Layout
+from marlenv.layout.options import Options
+from marlenv.layout.seeds import RESTARTS, draw_seed, stream
 from marlenv.pool.backend import Backend
 from marlenv.pool.dispatch import Dispatcher, Results
 from marlenv.pool.host import Failure
 from marlenv.pool.local import own_copy
 from marlenv.pool.lost import mark_failed
-from marlenv.sim.layout import Layout
-from marlenv.sim.options import Options
-from marlenv.sim.seeds import RESTARTS, draw_seed, stream
-from marlenv.sim.tasks import Task
+from marlenv.tasks.recipes import Task
 
 MAX_RESTARTS = 3
 """How often an env may be restarted without completing a step in between."""

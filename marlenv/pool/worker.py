@@ -8,9 +8,9 @@ import sys
 import threading
 from typing import Any
 
+from marlenv.layout.layout import Layout
 from marlenv.pool.base import Buffers
 from marlenv.pool.host import Host
-from marlenv.sim.layout import Layout
 
 
 def main(pipe: int, file: int) -> None:

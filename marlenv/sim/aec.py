@@ -5,12 +5,12 @@ import math
 from typing import Any
 
 from marlenv._errors import EnvDataError
+from marlenv._warnings import Warner
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.options import Agent
+from marlenv.sim.agent import AgentRow
 from marlenv.sim.base import Sim
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import Agent
-from marlenv.sim.seat import Seat
 from marlenv.sim.wrappers import turn_state
 
 _DISAGREEMENT = "rewards disagree"
@@ -24,12 +24,12 @@ class AECSim(Sim):
     instead, so the two are squared whenever an agent is selected.
     """
 
-    def __init__(self, env: Any, layout: Layout, row: Array, notes: Notes) -> None:
-        super().__init__(env, layout, row, notes)
+    def __init__(self, env: Any, layout: Layout, row: Array, warner: Warner) -> None:
+        super().__init__(env, layout, row, warner)
         self._state = turn_state(env)
         self._observe_all = layout.options.observe == "all"
         self._has_own_last = not type(env).last.__module__.startswith("pettingzoo.utils.")
-        self._mover: Seat  # Whose turn it is.
+        self._mover: AgentRow  # Whose turn it is.
         self._were_listed: set[Agent] = set()  # At the last roll call.
         self._head_start: dict[Agent, Any] = {}  # What the reset paid. It goes into the first step.
 
@@ -63,37 +63,37 @@ class AECSim(Sim):
         infos = self._state.infos or {}
         self._show_env(infos)
         if self._is_cut():
-            for seat in list(self._live.values()):
-                self._finish_one(seat, truncated=True, observe=self._observe_all or seat is mover)
+            for own in list(self._live.values()):
+                self._finish_one(own, truncated=True, observe=self._observe_all or own is mover)
             return
-        for agent, seat in self._live.items():
-            if seat is not mover:
-                seat.show(self._observe(agent) if self._observe_all else None, infos.get(agent))
+        for agent, own in self._live.items():
+            if own is not mover:
+                own.show(self._observe(agent) if self._observe_all else None, infos.get(agent))
         # The mover comes last: wrappers keep its observation, which may lie in a shared buffer.
         observation, info = self._observe(mover.agent), infos.get(mover.agent)
         mover.show(observation, info)
         mover.acts[0] = mover.show_legal(observation, info)
 
-    def _retire(self) -> Seat | None:
+    def _retire(self) -> AgentRow | None:
         """Give `step(None)` to each flagged agent that is selected. Returns who moves next."""
         state, idle_turns = self._state, 0
         while self._live:
             agent = state.agent_selection
-            seat = self._live.get(agent) or self._seat(agent)
-            if not self._is_flagged(agent) and (seat.alive[0] or agent in state.agents):
-                if not seat.alive[0]:
-                    self._join(seat)
-                self._square(seat)
-                return seat
+            own = self._live.get(agent) or self._agent_row(agent)
+            if not self._is_flagged(agent) and (own.alive[0] or agent in state.agents):
+                if not own.alive[0]:
+                    self._join(own)
+                self._square(own)
+                return own
             if all(map(self._is_flagged, self._live)):
                 self._wind_up()
                 if self._live:
                     continue
                 return None
-            if seat.alive[0]:
-                self._square(seat)
-                self._finish_one(seat, self._is_truncated(agent), observe=True)
-            elif (idle_turns := idle_turns + 1) > len(self._seats) or agent not in state.agents:
+            if own.alive[0]:
+                self._square(own)
+                self._finish_one(own, self._is_truncated(agent), observe=True)
+            elif (idle_turns := idle_turns + 1) > len(self._agent_rows) or agent not in state.agents:
                 raise EnvDataError(
                     f"The env keeps selecting {agent!r}, which has finished, while {list(self._live)} wait. "
                     "Its step must answer a finished agent with `self._was_dead_step(action)`."
@@ -111,10 +111,10 @@ class AECSim(Sim):
         state = self._state
         self._show_env(state.infos or {})
         waiting, last_rewards = dict(self._live), dict(state.rewards)
-        for agent, seat in waiting.items():
-            self._square(seat)
+        for agent, own in waiting.items():
+            self._square(own)
             self._finish_one(
-                seat, self._is_truncated(agent), observe=self._observe_all or agent == state.agent_selection
+                own, self._is_truncated(agent), observe=self._observe_all or agent == state.agent_selection
             )
         first, in_order = True, True
         while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
@@ -124,49 +124,49 @@ class AECSim(Sim):
             # An env that keeps a retired agent may have taken the None for a move. Trust it no further.
             first, in_order = False, in_order and retiring.agent not in state.agents
             if in_order and any(paid and paid != last_rewards.get(agent) for agent, paid in state.rewards.items()):
-                for seat in waiting.values():
-                    self._square(seat, expected=True)
+                for own in waiting.values():
+                    self._square(own, expected=True)
         self._play_on()
 
     def _play_on(self) -> None:
-        """Seat the agents that the retirements brought in, as when a wrapper starts its next game."""
+        """Take in the agents that the retirements brought in, as when a wrapper starts its next game."""
         state = self._state
         for agent in state.agents:
             if agent in state.terminations and not self._is_flagged(agent):
-                seat = self._seat(agent)
-                if seat in self._finished:
-                    self._finished.remove(seat)
-                seat.hide()
-                seat.allow_all()
-                self._join(seat)
-                seat.paid = 0.0
-                self._square(seat, expected=True)
+                own = self._agent_row(agent)
+                if own in self._finished:
+                    self._finished.remove(own)
+                own.hide()
+                own.allow_all()
+                self._join(own)
+                own.paid = 0.0
+                self._square(own, expected=True)
 
-    def _take_leave(self, seat: Seat) -> None:
+    def _take_leave(self, own: AgentRow) -> None:
         """Show a finished agent as `last()` does on its retiring turn. Wrappers may update it only then."""
-        self._show_last(seat, self._observe(seat.agent), (self._state.infos or {}).get(seat.agent))
+        self._show_last(own, self._observe(own.agent), (self._state.infos or {}).get(own.agent))
         if self._has_own_last:
-            self._square(seat)
-        elif self._unpaid(seat):
-            self._notes.add(
+            self._square(own)
+        elif self._unpaid(own):
+            self._warner.warn(
                 _DISAGREEMENT,
-                f"For {seat.agent!r}, last() counts the final move's reward again after each retirement. "
+                f"For {own.agent!r}, last() counts the final move's reward again after each retirement. "
                 "The data counts it once. A dead step must clear `rewards`, as `_was_dead_step` does.",
             )
 
-    def _finish_one(self, seat: Seat, truncated: bool, *, observe: bool) -> None:
-        self._finish(seat, truncated)
-        observation = self._observe(seat.agent) if observe else None
-        self._show_last(seat, observation, (self._state.infos or {}).get(seat.agent))
+    def _finish_one(self, own: AgentRow, truncated: bool, *, observe: bool) -> None:
+        self._finish(own, truncated)
+        observation = self._observe(own.agent) if observe else None
+        self._show_last(own, observation, (self._state.infos or {}).get(own.agent))
 
-    def _see_off(self, seat: Seat) -> None:
+    def _see_off(self, own: AgentRow) -> None:
         """Finish an agent that the env removed without a retiring turn. If flagged, it may still have a view."""
         observation = None
-        if self._observe_all and self._is_flagged(seat.agent):
+        if self._observe_all and self._is_flagged(own.agent):
             with contextlib.suppress(Exception):
-                observation = self.env.observe(seat.agent)
-        self._finish(seat, self._is_truncated(seat.agent))
-        self._show_last(seat, observation, (self._state.infos or {}).get(seat.agent))
+                observation = self.env.observe(own.agent)
+        self._finish(own, self._is_truncated(own.agent))
+        self._show_last(own, observation, (self._state.infos or {}).get(own.agent))
 
     def _roll_call(self) -> None:
         """Find out who joined, and who left without retiring."""
@@ -176,11 +176,11 @@ class AECSim(Sim):
             self._see_off(self._live[agent])
         for agent in agents:
             if agent not in self._live:
-                seat = self._seat(agent)
+                own = self._agent_row(agent)
                 # A finished agent that the env never removed is back only once its flags are cleared.
-                if not seat.done[0] or (seat.gone and not (agent in self._were_listed and self._is_flagged(agent))):
-                    seat.paid = 0.0 if seat.gone else seat.paid
-                    self._join(seat)
+                if not own.done[0] or (own.gone and not (agent in self._were_listed and self._is_flagged(agent))):
+                    own.paid = 0.0 if own.gone else own.paid
+                    self._join(own)
         self._were_listed = listed
         self._remember(agents)
 
@@ -190,34 +190,34 @@ class AECSim(Sim):
     def _is_truncated(self, agent: Agent) -> bool:
         return bool(self._state.truncations.get(agent)) and not self._state.terminations.get(agent)
 
-    def _unpaid(self, seat: Seat) -> float:
+    def _unpaid(self, own: AgentRow) -> float:
         """What `last()` would give an agent beyond what it has been paid since its last turn."""
         if not self._steps:
             return 0.0
         if not self._has_own_last:
-            owed = getattr(self._state, "_cumulative_rewards", {}).get(seat.agent, seat.paid)
-        elif seat.agent == self._state.agent_selection:
+            owed = getattr(self._state, "_cumulative_rewards", {}).get(own.agent, own.paid)
+        elif own.agent == self._state.agent_selection:
             owed = self.env.last(observe=False)[1]
         else:
             return 0.0
         if type(owed) is not float and type(owed) is not int:
-            owed = self._as_reward(seat.agent, owed)
-        if owed == seat.paid or math.isnan(seat.paid) or math.isclose(owed, seat.paid, rel_tol=1e-5, abs_tol=1e-6):
+            owed = self._as_reward(own.agent, owed)
+        if owed == own.paid or math.isnan(own.paid) or math.isclose(owed, own.paid, rel_tol=1e-5, abs_tol=1e-6):
             return 0.0
-        return float(owed - seat.paid)
+        return float(owed - own.paid)
 
-    def _square(self, seat: Seat, *, expected: bool = False) -> None:
+    def _square(self, own: AgentRow, *, expected: bool = False) -> None:
         """Pay what is unpaid. Unless that was `expected`, it is a fault of the env."""
-        if unpaid := self._unpaid(seat):
+        if unpaid := self._unpaid(own):
             if not expected:
-                self._notes.add(
+                self._warner.warn(
                     _DISAGREEMENT,
-                    f"For {seat.agent!r}, last() gives the reward {seat.paid + unpaid:g}, but `rewards` add up to "
-                    f"{seat.paid:g} since its last turn. The data follows last(). In each step, set the mover's "
+                    f"For {own.agent!r}, last() gives the reward {own.paid + unpaid:g}, but `rewards` add up to "
+                    f"{own.paid:g} since its last turn. The data follows last(). In each step, set the mover's "
                     "`_cumulative_rewards` to 0, call `_clear_rewards()`, set `rewards`, then `_accumulate_rewards()`.",
                 )
-            seat.reward[0] += unpaid
-            seat.paid += unpaid
+            own.reward[0] += unpaid
+            own.paid += unpaid
 
     def _observe(self, agent: Agent) -> Any:
         try:
@@ -226,7 +226,7 @@ class AECSim(Sim):
             if agent == self._state.agent_selection:
                 raise
             raise EnvDataError(f"observe({agent!r}) raised {error!r} out of turn. {_ONLY_ON_TURN}") from error
-        if observation is None and self._seats[agent].alive[0]:
+        if observation is None and self._agent_rows[agent].alive[0]:
             on_turn = agent == self._state.agent_selection
             raise EnvDataError(
                 f"observe({agent!r}) returned None. {'It must return the observation.' if on_turn else _ONLY_ON_TURN}"

@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marlenv._errors import EnvDataError
-from marlenv.sim import seeds
+from marlenv._warnings import Warner
+from marlenv.layout import seeds
+from marlenv.layout.layout import FLAGS, Layout
+from marlenv.layout.leaves import Array, under
+from marlenv.layout.options import Agent
+from marlenv.layout.values import Misfit, as_number, brief
+from marlenv.layout.writers import Writer, make_writer
+from marlenv.sim.agent import AgentRow
 from marlenv.sim.infos import InfoWriter
-from marlenv.sim.layout import FLAGS, Layout
-from marlenv.sim.leaves import Array, under
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import Agent
-from marlenv.sim.seat import Seat
 from marlenv.sim.survey import require_dict
-from marlenv.sim.values import Misfit, as_number, brief
-from marlenv.sim.writers import Writer, make_writer
 
 
 class Sim(ABC):
     """Steps one env on the actions in its row, and writes the frame that follows over the row."""
 
-    def __init__(self, env: Any, layout: Layout, row: Array, notes: Notes) -> None:
+    def __init__(self, env: Any, layout: Layout, row: Array, warner: Warner) -> None:
         self.env = env
         self._options = options = layout.options
-        self._notes = notes
+        self._warner = warner
         self._frame = row[: layout.frame_size]
         self._blank = layout.blank
         self._passing = row[: len(layout.blank)].data
@@ -33,20 +33,20 @@ class Sim(ABC):
         self._is_init, self._done, self._terminated, self._truncated = (
             views[(name,)].data for name in ("is_init", *FLAGS)
         )
-        self._seats: dict[Agent, Seat] = {}
-        for group, members in layout.groups.items():
-            group_views = under(views, group)
-            self._seats |= {agent: Seat(layout, group, i, group_views, notes) for i, agent in enumerate(members)}
+        self._agent_rows: dict[Agent, AgentRow] = {}
+        for group, group_views in layout.by_group(views).items():
+            for index, agent in enumerate(layout.groups[group]):
+                self._agent_rows[agent] = AgentRow(layout, group, index, group_views, warner)
         state_space = layout.roster.state_space
         self._write_state = None if state_space is None else make_writer(state_space, under(views, "state"))
         self._write_info: Writer | None = None
         if options.info_spaces is not False:
-            self._write_info = InfoWriter(layout.root_info_slots, views, notes, at_root=True, skip_mask=False)
+            self._write_info = InfoWriter(layout.root_info_slots, views, warner, at_root=True, skip_mask=False)
 
         self._episode_seeds = seeds.stream(None, seeds.EPISODES) if options.reseed else None
         self._steps = 0
-        self._live: dict[Agent, Seat] = {}
-        self._finished: list[Seat] = []  # On this step.
+        self._live: dict[Agent, AgentRow] = {}
+        self._finished: list[AgentRow] = []  # On this step.
         self._listed: list[Agent] | None = None  # `env.agents` while it equals the live agents.
 
     def reset(self, seed: int | None = None, options: Any = None) -> None:
@@ -59,8 +59,8 @@ class Sim(ABC):
         self._frame.fill(0)
         self._steps, self._live, self._finished, self._listed = 0, {}, [], None
         self._clear()
-        for seat in self._seats.values():
-            seat.gone, seat.paid = False, 0.0
+        for own in self._agent_rows.values():
+            own.gone, own.paid = False, 0.0
         self._start(seed, options)
         if not self._live:
             raise EnvDataError("The env has no live agent after reset. Its reset must fill `agents`.")
@@ -72,18 +72,18 @@ class Sim(ABC):
         self._advance()
         if self._live:
             return False
-        truncated = any(seat.truncated[0] for seat in self._finished)
+        truncated = any(own.truncated[0] for own in self._finished)
         self._done[0], self._terminated[0], self._truncated[0] = True, not truncated, truncated
-        for seat in self._seats.values():
-            if not seat.done[0]:  # It never joined.
-                seat.finish(truncated=True)
+        for own in self._agent_rows.values():
+            if not own.done[0]:  # It never joined.
+                own.finish(truncated=True)
         return True
 
     def watch_infos(self, watcher: Writer) -> None:
         """Hand every info to `watcher`, as an `infos` dict, instead of writing it."""
         self._write_info = watcher
-        for agent, seat in self._seats.items():
-            seat.write_info = lambda info, agent=agent: watcher({agent: info})
+        for agent, own in self._agent_rows.items():
+            own.write_info = lambda info, agent=agent: watcher({agent: info})
 
     def watch_observations(self, watcher: Callable[[Agent, Any], None]) -> None:
         """Hand every observation to `watcher` as the env gave it, once it is written."""
@@ -92,8 +92,8 @@ class Sim(ABC):
             write(observation)
             watcher(agent, observation)
 
-        for agent, seat in self._seats.items():
-            seat.write_observation = functools.partial(write_and_watch, seat.write_observation, agent)
+        for agent, own in self._agent_rows.items():
+            own.write_observation = functools.partial(write_and_watch, own.write_observation, agent)
 
     @abstractmethod
     def _start(self, seed: int | None, options: Any) -> None:
@@ -107,9 +107,9 @@ class Sim(ABC):
         """Remove what lasts for one step only."""
         self._passing[:] = self._blank
         if self._finished:
-            for seat in self._finished:
-                seat.hide()
-                seat.gone = not seat.alive[0]
+            for own in self._finished:
+                own.hide()
+                own.gone = not own.alive[0]
             self._finished = []
 
     def _is_cut(self) -> bool:
@@ -118,33 +118,33 @@ class Sim(ABC):
             return True
         return self._steps == self._options.max_episode_steps
 
-    def _seat(self, agent: Agent) -> Seat:
+    def _agent_row(self, agent: Agent) -> AgentRow:
         try:
-            return self._seats[agent]
+            return self._agent_rows[agent]
         except KeyError:
             raise EnvDataError(
                 f"Agent {agent!r} appeared, but is not in possible_agents or group_map. "
                 "List every agent that can appear."
             ) from None
 
-    def _join(self, seat: Seat) -> None:
-        seat.join()
-        self._live[seat.agent] = seat
+    def _join(self, own: AgentRow) -> None:
+        own.join()
+        self._live[own.agent] = own
 
-    def _finish(self, seat: Seat, truncated: bool) -> None:
+    def _finish(self, own: AgentRow, truncated: bool) -> None:
         """Take a live agent out of the game. Its last observation is yet to be shown."""
-        seat.finish(truncated)
-        seat.hide()
-        del self._live[seat.agent]
-        self._finished.append(seat)
+        own.finish(truncated)
+        own.hide()
+        del self._live[own.agent]
+        self._finished.append(own)
         self._listed = None
 
     @staticmethod
-    def _show_last(seat: Seat, observation: Any, info: Any) -> None:
+    def _show_last(own: AgentRow, observation: Any, info: Any) -> None:
         """Show an agent that finished on this step."""
-        seat.show(observation, info)
-        if seat.truncated[0]:
-            seat.show_legal(observation, info)
+        own.show(observation, info)
+        if own.truncated[0]:
+            own.show_legal(observation, info)
 
     def _remember(self, agents: Iterable[Agent]) -> None:
         """Note `env.agents`, so that steps which leave it alone need no roll call."""
@@ -152,30 +152,30 @@ class Sim(ABC):
         self._listed = listed if len(listed) == len(self._live) else None
 
     def _pay(self, rewards: Mapping[Any, Any]) -> None:
-        seats = self._seats
+        agent_rows = self._agent_rows
         for agent, reward in require_dict(rewards, "rewards").items():
-            if (seat := seats.get(agent)) is None:
+            if (own := agent_rows.get(agent)) is None:
                 self._note_stranger(agent, reward)
                 continue
             if type(reward) is not float and type(reward) is not int:
                 reward = self._as_reward(agent, reward)
             if not reward:
                 continue
-            if seat.gone:
-                self._notes.add(
+            if own.gone:
+                self._warner.warn(
                     "late reward",
                     f"Agent {agent!r} was paid {reward} after it finished, which is left out. "
                     "To pay it, keep it in `agents` and unflagged until then.",
                 )
             else:
-                seat.reward[0] += reward
-                seat.paid += reward
+                own.reward[0] += reward
+                own.paid += reward
 
     def _note_stranger(self, name: Any, reward: Any) -> None:
         if not isinstance(reward, int | float) or reward:
-            self._notes.add(
+            self._warner.warn(
                 "stranger's reward",
-                f"The reward for {name!r} is left out, since the agents are {brief(list(self._seats))}. "
+                f"The reward for {name!r} is left out, since the agents are {brief(list(self._agent_rows))}. "
                 "Key `rewards` by those ids alone.",
             )
 
@@ -193,5 +193,5 @@ class Sim(ABC):
                 self._write_state(self.env.state())
             except Misfit as misfit:
                 raise EnvDataError(f"The env gave {misfit.explain('state')}.") from None
-        if not require_dict(infos, "infos").keys() <= self._seats.keys() and self._write_info is not None:
-            self._write_info({name: info for name, info in infos.items() if name not in self._seats})
+        if not require_dict(infos, "infos").keys() <= self._agent_rows.keys() and self._write_info is not None:
+            self._write_info({name: info for name, info in infos.items() if name not in self._agent_rows})

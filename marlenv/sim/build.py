@@ -4,29 +4,29 @@ from typing import Any
 
 import numpy as np
 
+from marlenv._warnings import Warner
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.options import Options
+from marlenv.layout.sampling import Sampler
+from marlenv.layout.survey import Survey
 from marlenv.sim.aec import AECSim
 from marlenv.sim.base import Sim
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import Options
 from marlenv.sim.parallel import ParallelSim
-from marlenv.sim.sampling import Sampler
-from marlenv.sim.survey import Survey
 
 
-def make_sim(env: Any, layout: Layout, row: Array, notes: Notes) -> Sim:
+def make_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
     """The sim for `env`'s API. The row stays as it is until the first reset."""
-    return (ParallelSim if layout.roster.parallel else AECSim)(env, layout, row, notes)
+    return (ParallelSim if layout.roster.parallel else AECSim)(env, layout, row, warner)
 
 
 class RandomPlayer:
     """A sim with a row of its own, which it plays at random."""
 
-    def __init__(self, env: Any, layout: Layout, notes: Notes) -> None:
+    def __init__(self, env: Any, layout: Layout, warner: Warner) -> None:
         row = np.zeros(layout.row_size, np.uint8)
         self.layout, self.views = layout, layout.views(row)
-        self.sim = make_sim(env, layout, row, notes)
+        self.sim = make_sim(env, layout, row, warner)
         self._sampler = Sampler(layout, 1)
         self._draw_actions = self._sampler.bind([0], 0, self.views, self.views)
 
@@ -46,7 +46,7 @@ def probe(env: Any, survey: Survey, options: Options, seed: int | None) -> None:
     """Play `options.probe_steps` random steps, and add the info keys they show to `survey`."""
     if not options.probe_steps or options.info_spaces is False:
         return
-    player = RandomPlayer(env, Layout(survey, options), Notes(lambda topic, message: None))
+    player = RandomPlayer(env, Layout(survey, options), Warner(lambda topic, message: None))
     player.sim.watch_infos(survey.learn)
     player.reset(seed)
     for steps_left in reversed(range(options.probe_steps)):

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from marlenv.sim.info_keys import Slots, declaration, is_empty
-from marlenv.sim.leaves import Key, Views, under
-from marlenv.sim.masks import MASK
-from marlenv.sim.notes import Notes
-from marlenv.sim.values import Misfit, brief
-from marlenv.sim.writers import make_writer
+from marlenv._warnings import Warner
+from marlenv.layout.info_keys import Slots, declaration, is_empty
+from marlenv.layout.leaves import MASK, Arrays, Key, under
+from marlenv.layout.values import Misfit, brief
+from marlenv.layout.writers import make_writer
 
 
 class InfoWriter:
@@ -17,8 +16,8 @@ class InfoWriter:
     What has no slot, or does not fit its slot, is left out with a note.
     """
 
-    def __init__(self, slots: Slots, views: Views, notes: Notes, *, at_root: bool, skip_mask: bool) -> None:
-        self._notes = notes
+    def __init__(self, slots: Slots, views: Arrays, warner: Warner, *, at_root: bool, skip_mask: bool) -> None:
+        self._warner = warner
         self._at_root = at_root
         self._skipped = (MASK,) if skip_mask else None
         self._slots = {}
@@ -54,14 +53,14 @@ class InfoWriter:
                 present[...] = True
 
     def _leave_out(self, key: Key, value: Any, reason: str) -> None:
-        if ("info", key) in self._notes:
+        if ("info", key) in self._warner:
             return
         if not key:
-            self._notes.add(("info", key), f"The info {brief(value)} was left out. Make each agent's info a dict.")
+            self._warner.warn(("info", key), f"The info {brief(value)} was left out. Make each agent's info a dict.")
             return
         if source := declaration({key: [value]}):
             advice = f"Keep it with info_spaces={f'{{None: {source}}}' if self._at_root else source}"
         else:
             advice = "To keep it, make it numbers or a string and declare it in info_spaces="
         name = key[0] if len(key) == 1 else key
-        self._notes.add(("info", key), f"Info {name!r} was left out: {reason}. {advice}, or pass info_spaces=False.")
+        self._warner.warn(("info", key), f"Info {name!r} was left out: {reason}. {advice}, or pass info_spaces=False.")

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.sim.leaves import Array, Space, Views, corner, parts, under
-from marlenv.sim.values import Misfit, as_array, brief, cast
-
-MASK = "action_mask"
+from marlenv.layout.leaves import Array, Arrays, Space, corner, parts, under
+from marlenv.layout.values import Misfit, as_array, brief, cast
 
 MaskWriter = Callable[[Any], bool]
 """Writes a mask over views that show every action as legal, and says whether any action is."""
@@ -18,7 +16,7 @@ _BOOL = np.dtype(bool)
 _PLAIN = {np.dtype(np.int8), _BOOL}
 
 
-def make_mask_writer(space: Space, views: Views) -> MaskWriter:
+def make_mask_writer(space: Space, views: Arrays) -> MaskWriter:
     """A mask writer for an action space. A discrete part with no legal value offers its first."""
     if (entries := parts(space)) is not None:
         writers = {key: (name, make_mask_writer(part, under(views, name))) for name, key, part in entries}

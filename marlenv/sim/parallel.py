@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from marlenv._errors import EnvDataError
+from marlenv.layout.values import brief
 from marlenv.sim.base import Sim
 from marlenv.sim.survey import require_dict, unpack_reset
-from marlenv.sim.values import brief
 
 ByAgent = Mapping[Any, Any]
 
@@ -20,7 +20,7 @@ class ParallelSim(Sim):
         self._show(observations, infos)
 
     def _advance(self) -> None:
-        actions = {agent: seat.action() for agent, seat in self._live.items()}
+        actions = {agent: own.action() for agent, own in self._live.items()}
         self._clear()
         result = self.env.step(actions)
         try:
@@ -35,8 +35,8 @@ class ParallelSim(Sim):
             self._roll_call(observations, terminations, truncations)
         self._pay(rewards)
         if self._is_cut():
-            for seat in list(self._live.values()):
-                self._finish(seat, truncated=True)
+            for own in list(self._live.values()):
+                self._finish(own, truncated=True)
         self._show(observations, infos)
 
     def _roll_call(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> None:
@@ -44,30 +44,30 @@ class ParallelSim(Sim):
         agents = list(self.env.agents)
         present = {}
         for agent in agents:
-            seat = self._seat(agent)
+            own = self._agent_row(agent)
             # A finished agent that is listed but no longer observed has not come back.
-            if not (terminations.get(agent) or truncations.get(agent) or (seat.gone and agent not in observations)):
-                present[agent] = seat
-        for agent, seat in list(self._live.items()):
+            if not (terminations.get(agent) or truncations.get(agent) or (own.gone and agent not in observations)):
+                present[agent] = own
+        for agent, own in list(self._live.items()):
             if agent not in present:
-                self._finish(seat, truncated=bool(truncations.get(agent)) and not terminations.get(agent))
+                self._finish(own, truncated=bool(truncations.get(agent)) and not terminations.get(agent))
         self._live = {}
-        for seat in present.values():
-            self._join(seat)
+        for own in present.values():
+            self._join(own)
         self._remember(agents)
 
     def _show(self, observations: ByAgent, infos: ByAgent | None) -> None:
         infos = infos or {}
         self._show_env(infos)
         observations = require_dict(observations, "observations")
-        for agent, seat in self._live.items():
+        for agent, own in self._live.items():
             observation, info = observations.get(agent), infos.get(agent)
             if observation is None:
                 raise EnvDataError(
                     f"Agent {agent!r} is in env.agents but got no observation. "
                     "Observe every live agent, or remove this one from `agents`."
                 )
-            seat.show(observation, info)
-            seat.acts[0] = seat.show_legal(observation, info)
-        for seat in self._finished:
-            self._show_last(seat, observations.get(seat.agent), infos.get(seat.agent))
+            own.show(observation, info)
+            own.acts[0] = own.show_legal(observation, info)
+        for own in self._finished:
+            self._show_last(own, observations.get(own.agent), infos.get(own.agent))

@@ -6,7 +6,7 @@ from typing import Any
 from pettingzoo.utils import wrappers
 
 from marlenv._errors import EnvAttributeError
-from marlenv.sim.tasks import is_env
+from marlenv.sim.api import is_env
 
 _TURN_STATE = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 

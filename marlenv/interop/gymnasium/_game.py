@@ -9,11 +9,10 @@ import numpy as np
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.env.dicts import encode_actions
 from marlenv.env.single import PettingZooEnv
-from marlenv.sim.actions import checked_action
-from marlenv.sim.leaves import Array, Views, corner, under
-from marlenv.sim.masks import MASK
-from marlenv.sim.options import Agent
-from marlenv.sim.readers import make_reader
+from marlenv.layout.actions import checked_action
+from marlenv.layout.leaves import MASK, Array, Arrays, corner, under
+from marlenv.layout.options import Agent
+from marlenv.layout.readers import make_reader
 
 Outcome = tuple[Any, float, bool, bool, dict[str, Any]]
 
@@ -87,7 +86,7 @@ class Player:
         arrays = encode_actions(self._layout, [{self.agent: action}], acting)
         self.put_arrays({key: array[0, self.index, ...] for key, array in under(arrays, self.group).items()})
 
-    def put_arrays(self, arrays: Views) -> None:
+    def put_arrays(self, arrays: Arrays) -> None:
         """Choose an action in its stored form."""
         for key in under(self._layout.actions, self.group):
             given = arrays.get(key)

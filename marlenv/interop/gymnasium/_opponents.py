@@ -10,8 +10,8 @@ from marlenv._errors import ArgumentError
 from marlenv.env.policy import BoundPolicy
 from marlenv.env.tensors import Tensors, to_array
 from marlenv.interop.gymnasium._game import Game, Player
-from marlenv.sim import seeds
-from marlenv.sim.options import Agent
+from marlenv.layout import seeds
+from marlenv.layout.options import Agent
 
 
 class Opponents:

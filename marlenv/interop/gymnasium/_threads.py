@@ -10,7 +10,7 @@ import gymnasium
 
 from marlenv._errors import EnvStateError
 from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
-from marlenv.sim.options import Agent
+from marlenv.layout.options import Agent
 
 _HEARTBEAT = 0.2  # Seconds between looks at whether the other seats' threads are alive.
 _HANDOVER = 2.0  # Seconds that a seat whose thread has ended gets to find a new one.
@@ -43,11 +43,11 @@ class _Table:
     def __init__(self, game: Game) -> None:
         self.game = game
         self.lock = threading.Condition()
-        self.seats = {agent: _Seat(self, agent) for agent in game.players}
+        self.seats = {agent: _ThreadEnv(self, agent) for agent in game.players}
         self._running = False
         self._error: Exception | None = None
 
-    def wait(self, seat: "_Seat") -> Any:
+    def wait(self, seat: "_ThreadEnv") -> Any:
         """Play as far as the seats allow, then sleep until `seat` has its answer."""
         seat.thread = threading.current_thread()
         self._advance()
@@ -70,7 +70,7 @@ class _Table:
             seat.truncate()
         self.lock.notify_all()
 
-    def _troubles(self, waiting: "_Seat") -> Iterator[tuple[str, float]]:
+    def _troubles(self, waiting: "_ThreadEnv") -> Iterator[tuple[str, float]]:
         """What may keep a seat waiting for ever, and the seconds to put up with each."""
         for seat in self.seats.values():
             if seat.closed and (seat is waiting or self._needs(seat)):
@@ -82,7 +82,7 @@ class _Table:
             elif self._running and seat.is_back():
                 yield f"{seat.agent!r} came back, but its seat did not call reset to play on.", _DOUBT
 
-    def _needs(self, seat: "_Seat") -> bool:
+    def _needs(self, seat: "_ThreadEnv") -> bool:
         if self._running and not seat.is_back():
             return seat.in_game and not seat.has_acted
         return seat.reset_arguments is None
@@ -114,7 +114,7 @@ class _Table:
         self.lock.notify_all()
 
 
-class _Seat(PlayerEnv):
+class _ThreadEnv(PlayerEnv):
     """One agent's env.
 
     Attributes:

@@ -12,10 +12,10 @@ from marlenv.env.base import EnvBase
 from marlenv.env.engine import Selection
 from marlenv.env.pickling import pickled_as
 from marlenv.env.tensors import Tensors, per_row
+from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
-from marlenv.interop.torchrl._views import Views
-from marlenv.sim.layout import FLAGS
-from marlenv.sim.leaves import Leaves
+from marlenv.layout.layout import FLAGS
+from marlenv.layout.leaves import Leaves
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
@@ -38,7 +38,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     """Shows TorchRL some of an env's leaves, each as its view says, and `actions` in place of its own."""
 
     def __init__(
-        self, env: EnvBase, views: Views, actions: Leaves | None = None, *, group_flags_are_done: bool
+        self, env: EnvBase, views: Forms, actions: Leaves | None = None, *, group_flags_are_done: bool
     ) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size, allow_done_after_reset=group_flags_are_done)
         self._source, self._engine = env, env._engine

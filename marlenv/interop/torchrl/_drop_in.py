@@ -10,11 +10,12 @@ from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.env import single
 from marlenv.env.tensors import Tensors
 from marlenv.interop.torchrl._adapter import Adapter
-from marlenv.interop.torchrl._views import Views, as_features, as_float
-from marlenv.sim import catalog, tasks
-from marlenv.sim.layout import FLAGS, Layout
-from marlenv.sim.masks import MASK
-from marlenv.sim.options import GroupMapLike, MarlGroupMapType, Options
+from marlenv.interop.torchrl._forms import Forms, as_features, as_float
+from marlenv.layout.layout import FLAGS, Layout
+from marlenv.layout.leaves import MASK
+from marlenv.layout.options import GroupMapLike, MarlGroupMapType, Options
+from marlenv.sim.api import is_env
+from marlenv.tasks import catalog, recipes
 
 
 class _TaskNames:
@@ -51,7 +52,7 @@ class PettingZooWrapper(Adapter):
         done_on_any: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        if not tasks.is_env(env):
+        if not is_env(env):
             raise ArgumentTypeError(f"env must be a PettingZoo env, not {type(env).__name__}.")
         if len(kwargs.pop("batch_size", None) or ()):
             raise ArgumentError("This is one env and takes no batch_size. For many, use to_torchrl(VectorEnv(...)).")
@@ -143,14 +144,14 @@ class PettingZooEnv(PettingZooWrapper):
         arguments = (return_state, group_map, use_mask, categorical_actions, seed, done_on_any)
         remake = functools.partial(PettingZooEnv, task, parallel, *arguments, **kwargs)
         ours = {name: kwargs.pop(name) for name in ("device", "batch_size", *vars(Options())) if name in kwargs}
-        env = tasks.resolve(task, parallel, kwargs).make()
+        env = recipes.resolve(task, parallel, kwargs).make()
         super().__init__(env, *arguments, **ours)
         self.task_name, self._remake = task, remake
 
 
-def _their_views(layout: Layout, has_action_mask: dict[str, bool]) -> Views:
+def _their_views(layout: Layout, has_action_mask: dict[str, bool]) -> Forms:
     """The leaves that TorchRL's wrapper has, in its forms."""
-    views: Views = {}
+    views: Forms = {}
     for key, leaf in layout.inputs.items():
         grouped = key[0] in layout.groups
         name = key[grouped]

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.data import OneHot
 
-from marlenv.sim.layout import mask_key
+from marlenv.layout.layout import mask_key
 
 
 class LegalRandomPolicy(TensorDictModuleBase):

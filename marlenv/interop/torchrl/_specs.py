@@ -9,7 +9,7 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 
 from marlenv.env.engine import Engine
 from marlenv.env.specs import Spec
-from marlenv.sim.leaves import Key, Leaf, under
+from marlenv.layout.leaves import Key, Leaf, under
 
 
 def composite(engine: Engine, leaves: Mapping[Key, Leaf]) -> Composite:

@@ -4,22 +4,22 @@ import warnings
 from collections.abc import Callable, Hashable
 
 
-def warn(_topic: Hashable, message: str) -> None:
-    """Show a note to the user."""
+def show(_topic: Hashable, message: str) -> None:
+    """Show a warning to the user."""
     warnings.warn(message, stacklevel=2)
 
 
-class Notes:
-    """Passes on the first note about each topic."""
+class Warner:
+    """Passes on the first warning about each topic."""
 
-    def __init__(self, deliver: Callable[[Hashable, str], None] = warn) -> None:
+    def __init__(self, deliver: Callable[[Hashable, str], None] = show) -> None:
         self._deliver = deliver
         self._topics: set[Hashable] = set()
 
     def __contains__(self, topic: Hashable) -> bool:
         return topic in self._topics
 
-    def add(self, topic: Hashable, message: str) -> None:
+    def warn(self, topic: Hashable, message: str) -> None:
         """Deliver `message`, unless its topic has had one."""
         if topic not in self._topics:
             self._topics.add(topic)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.sim import seeds
-from marlenv.sim.layout import Layout, mask_key
-from marlenv.sim.leaves import Array, Leaf, Views
+from marlenv.layout import seeds
+from marlenv.layout.layout import Layout, mask_key
+from marlenv.layout.leaves import Array, Arrays, Leaf
 
 Draw = Callable[[Array, Any], Array]
 """Turns uniform noise and, for a discrete leaf, a mask of legal values into a value of a leaf."""
@@ -37,7 +37,7 @@ class Sampler:
         """Restart one env's stream."""
         self._streams[env_id] = seeds.stream(seed, seeds.ACTIONS)
 
-    def bind(self, ids: Sequence[int], index: Any, masks: Views, actions: Views) -> Callable[[], None]:
+    def bind(self, ids: Sequence[int], index: Any, masks: Arrays, actions: Arrays) -> Callable[[], None]:
         """A function that draws into `actions`, by what `masks` holds when it is called.
 
         Both have the rows of the envs `ids`, which `index` selects from those of all envs.

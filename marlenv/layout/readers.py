@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from marlenv.sim.leaves import Array, Space, Views, corner, graph_parts, parts, under
+from marlenv.layout.leaves import Array, Arrays, Space, corner, graph_parts, parts, under
 
 Reader = Callable[[], Any]
 
 
-def make_reader(space: Space, views: Views, *, one_hot: bool = False) -> Reader:
+def make_reader(space: Space, views: Arrays, *, one_hot: bool = False) -> Reader:
     """A reader of `space` from `views`. What it returns shares no memory with them."""
     if (entries := parts(space)) is not None:
         readers = {key: make_reader(part, under(views, name), one_hot=one_hot) for name, key, part in entries}
@@ -39,7 +39,7 @@ def _read_discrete(view: Array, start: int, one_hot: bool) -> Reader:
     return (lambda: view.item() + start) if start else view.item
 
 
-def _read_items(item: Space, views: Views, *, stack: bool) -> Any:
+def _read_items(item: Space, views: Arrays, *, stack: bool) -> Any:
     values = under(views, "values")
     items = tuple(
         make_reader(item, {key: view[index, ...] for key, view in values.items()})()
@@ -51,7 +51,7 @@ def _read_items(item: Space, views: Views, *, stack: bool) -> Any:
     return concatenate(item, items, stacked) if items else stacked
 
 
-def _read_graph(space: spaces.Graph, views: Views) -> spaces.GraphInstance:
+def _read_graph(space: spaces.Graph, views: Arrays) -> spaces.GraphInstance:
     fields = {name: _read_items(item, under(views, name), stack=True) for name, item in graph_parts(space)}
     if not len(fields["edge_links"]):
         return spaces.GraphInstance(fields["nodes"], None, None)

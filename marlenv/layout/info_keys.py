@@ -8,9 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentTypeError
-from marlenv.sim.leaves import Key, Space
-from marlenv.sim.masks import MASK
-from marlenv.sim.values import Misfit, as_array, cast, dtype_range
+from marlenv.layout.leaves import MASK, Key, Space
+from marlenv.layout.values import Misfit, as_array, cast, dtype_range
 
 _FLOAT = np.dtype(np.float64)
 _SCALARS: dict[Any, np.dtype[Any]] = {bool: np.dtype(bool), int: np.dtype(np.int64), float: _FLOAT}

@@ -1,21 +1,21 @@
-"""A seat: one agent's share of a row."""
+"""One agent's share of an env's row."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from marlenv._errors import EnvDataError
+from marlenv._warnings import Warner
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import MASK, Arrays, under
+from marlenv.layout.options import Agent
+from marlenv.layout.readers import make_reader
+from marlenv.layout.values import Misfit
+from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.infos import InfoWriter
-from marlenv.sim.layout import Layout, mask_key
-from marlenv.sim.leaves import Views, under
-from marlenv.sim.masks import MASK, make_mask_writer
-from marlenv.sim.notes import Notes
-from marlenv.sim.options import Agent
-from marlenv.sim.readers import make_reader
-from marlenv.sim.values import Misfit
-from marlenv.sim.writers import Writer, make_writer
+from marlenv.sim.masks import make_mask_writer
 
 
-class Seat:
+class AgentRow:
     """Writes one agent's data and reads its action.
 
     Flags and rewards are one-element memoryviews, which are set in a third of the time of arrays.
@@ -25,7 +25,7 @@ class Seat:
         paid: What it has been paid since its last turn. Kept by AEC sims.
     """
 
-    def __init__(self, layout: Layout, group: str, index: int, group_views: Views, notes: Notes) -> None:
+    def __init__(self, layout: Layout, group: str, index: int, group_views: Arrays, warner: Warner) -> None:
         self.agent: Agent = layout.groups[group][index]
         self.gone = False
         self.paid = 0.0
@@ -36,18 +36,19 @@ class Seat:
 
         views = {key: view[index, ...] for key, view in group_views.items()}
         action_space = layout.roster.action_spaces[self.agent]
-        masked = bool(layout.discrete_actions(self.agent))
+        discrete = layout.discrete_actions(self.agent)
+        masked = bool(discrete)
         self._observation = under(views, "observation")
         self._action = under(views, "action")
         self._own_actions = [
-            (views[mask_key(key)[1:]], choices[index]) for key, choices in layout.choices.items() if key[0] == group
+            (views[(MASK, *path)], layout.choices[(group, "action", *path)][index]) for path in discrete
         ]
         self.write_observation = make_writer(layout.observation_spaces[self.agent], self._observation)
         self._write_mask = make_mask_writer(action_space, under(views, MASK)) if masked else None
         self._read_action = make_reader(action_space, self._action, one_hot=not layout.options.categorical_actions)
         self.write_info: Writer | None = None
         if layout.options.info_spaces is not False:
-            self.write_info = InfoWriter(layout.info_slots[group], views, notes, at_root=False, skip_mask=masked)
+            self.write_info = InfoWriter(layout.info_slots[group], views, warner, at_root=False, skip_mask=masked)
 
     def action(self) -> Any:
         """The action to send: the one in the row, or the first if the agent has no legal one."""

@@ -4,21 +4,39 @@ Specs, buffers and shared memory all derive from it.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
-from marlenv.sim import info_keys
-from marlenv.sim.groups import make_groups
-from marlenv.sim.info_keys import Forms, Slots
-from marlenv.sim.leaves import Array, Key, Leaf, Leaves, Space, Views, describe, nested, pad_together, parts
-from marlenv.sim.masks import MASK
-from marlenv.sim.options import Agent, Options
-from marlenv.sim.survey import Survey
+from marlenv.layout import info_keys
+from marlenv.layout.groups import make_groups
+from marlenv.layout.info_keys import Forms, Slots
+from marlenv.layout.leaves import (
+    MASK,
+    Array,
+    Arrays,
+    Key,
+    Leaf,
+    Leaves,
+    Role,
+    Space,
+    Value,
+    describe,
+    nested,
+    pad_together,
+    parts,
+)
+from marlenv.layout.options import Agent, Options
+from marlenv.layout.survey import Survey
 
 FLAGS = ("done", "terminated", "truncated")
 
+PASSING = (Role.IS_INIT, Role.FAILED, Role.ACTS, Role.LEGAL, Role.INFO, Role.INFO_MASK)
+"""The roles of the inputs that hold for one step only."""
+
+_LASTING = (Role.ENDING, Role.OBSERVATION, Role.ALIVE, Role.STATE)
 _ALIGNMENT = 8
 
 
@@ -46,32 +64,36 @@ class Layout:
         self._own_actions = {agent: self._describe_action(agent) for agent in roster.agents}
         self.observation_spaces = {agent: self._observed_space(agent) for agent in roster.agents}
         self.groups = make_groups(roster.agents, options.group_map, lambda members: bool(self._pad(members)))
-        self.actions: Leaves = {}
-        self.rewards: Leaves = {}
-        self.choices: Views = {}
-
-        passing: Leaves = {("is_init",): Leaf.flag(1)} | ({("failed",): Leaf.flag(1)} if failed else {})
-        lasting: Leaves = {(flag,): Leaf.flag(1) for flag in FLAGS}
-        for group, members in self.groups.items():
-            self._lay_out_group(group, members, passing, lasting)
         self.info_slots, self.root_info_slots = self._assign_info_slots(survey)
+        self.choices: Arrays = {}
+
+        self._unplaced: Leaves = {}
+        self._add(Role.IS_INIT, {("is_init",): Leaf.flag(1)})
+        if failed:
+            self._add(Role.FAILED, {("failed",): Leaf.flag(1)})
+        self._add(Role.ENDING, {(flag,): Leaf.flag(1) for flag in FLAGS})
+        for group, members in self.groups.items():
+            self._add_group(group, members)
         for group, slots in self.info_slots.items():
-            leaves = self._info_leaves(slots)
-            passing |= {(group, *key): leaf.repeated(len(self.groups[group])) for key, leaf in leaves.items()}
-        passing |= self._info_leaves(self.root_info_slots)
+            self._add_infos(slots, group)
+        self._add_infos(self.root_info_slots, None)
         if roster.state_space is not None:
-            lasting |= _with_zero(nested({"state": self.describe(roster.state_space, "state space")}))
-        constant: Leaves = {("env_id",): Leaf.of("box", (), np.int64, 0, np.iinfo(np.int64).max)} if env_id else {}
+            self._add(Role.STATE, _with_zero(nested({"state": self.describe(roster.state_space, "state space")})))
+        if env_id:
+            self._add(Role.ENV_ID, {("env_id",): Leaf.of("box", (), np.int64, 0, np.iinfo(np.int64).max)})
 
         self.leaves: Leaves = {}
         self.offsets: dict[Key, int] = {}
         self.row_size = 0
-        passing_size = self._place(passing | self.rewards)
-        self.frame_size = self._place(lasting)
-        self._place(self.actions | constant)
-        hidden = {(group, "mask") for group in self.groups if not options.use_mask}
-        hidden |= {(group, MASK) for group in self.groups if not options.use_action_mask}
-        self.inputs = {key: leaf for key, leaf in (lasting | passing | constant).items() if key[:2] not in hidden}
+        self._place(*PASSING)
+        passing_size = self._place(Role.REWARD)
+        self.frame_size = self._place(*_LASTING)
+        self._place(Role.ACTION)
+        self._place(Role.ENV_ID)
+        self.actions, self.rewards = self.with_role(Role.ACTION), self.with_role(Role.REWARD)
+        shown = {Role.ACTS: options.use_mask, Role.LEGAL: options.use_action_mask}
+        passing = self.with_role(*(role for role in PASSING if shown.get(role, True)))
+        self.inputs = self.with_role(*_LASTING) | passing | self.with_role(Role.ENV_ID)
 
         row = np.zeros(self.row_size, np.uint8)
         views = self.views(row)
@@ -79,7 +101,19 @@ class Layout:
             views[mask_key(key)][...] = choices
         self.blank = row[:passing_size].tobytes()
 
-    def views(self, rows: Array) -> Views:
+    def with_role(self, *roles: Role) -> Leaves:
+        """The leaves that have one of these roles."""
+        return {key: leaf for key, leaf in self.leaves.items() if leaf.role in roles}
+
+    def by_group(self, values: Mapping[Key, Value]) -> dict[str, dict[Key, Value]]:
+        """The entries of each group, by the rest of their keys."""
+        groups: dict[str, dict[Key, Value]] = {group: {} for group in self.groups}
+        for key, value in values.items():
+            if key[0] in groups:
+                groups[key[0]][key[1:]] = value
+        return groups
+
+    def views(self, rows: Array) -> Arrays:
         """Every leaf as a view of `rows`, which is uint8 and `[..., row_size]`."""
         return {key: self.view(key, rows, self.offsets[key]) for key in self.leaves}
 
@@ -99,7 +133,7 @@ class Layout:
         """The parts of the agent's own action that can be masked, unpadded."""
         return {path: leaf for path, leaf in self._own_actions[agent].items() if leaf.kind == "discrete"}
 
-    def _lay_out_group(self, group: str, members: list[Agent], passing: Leaves, lasting: Leaves) -> None:
+    def _add_group(self, group: str, members: list[Agent]) -> None:
         padded = self._pad(members)
         if padded is None:
             odd = next(agent for agent in members if not self._pad([members[0], agent]))
@@ -110,18 +144,17 @@ class Layout:
             )
         observations, actions = padded
         size = len(members)
-        lasting |= _with_zero({(group, "observation", *key): leaf for key, leaf in observations.items()})
-        lasting |= {(group, "alive"): Leaf.flag(size)} | {(group, flag): Leaf.flag(size, 1) for flag in FLAGS}
-        passing[group, "mask"] = Leaf.flag(size)
-        self.rewards[group, "reward"] = Leaf.of("box", (size, 1), np.float32, -np.inf, np.inf)
+        self._add(Role.OBSERVATION, _with_zero(nested({"observation": observations})), group)
+        self._add(Role.ALIVE, {("alive",): Leaf.flag(size)}, group)
+        self._add(Role.ENDING, {(flag,): Leaf.flag(size, 1) for flag in FLAGS}, group)
+        self._add(Role.ACTS, {("mask",): Leaf.flag(size)}, group)
+        self._add(Role.REWARD, {("reward",): Leaf.of("box", (size, 1), np.float32, -np.inf, np.inf)}, group)
         for path, leaf in actions.items():
-            key = (group, "action", *path)
-            self.actions[key] = leaf
             if leaf.kind == "discrete":
-                self.choices[key] = leaf.choices()
-                passing[mask_key(key)] = Leaf.flag(*self.choices[key].shape)
-                if not self.options.categorical_actions:
-                    self.actions[key] = leaf.one_hot()
+                choices = self.choices[(group, "action", *path)] = leaf.choices()
+                self._add(Role.LEGAL, {(MASK, *path): Leaf.flag(*choices.shape)}, group)
+                leaf = leaf if self.options.categorical_actions else leaf.one_hot()
+            self._add(Role.ACTION, {("action", *path): leaf}, group)
 
     def _pad(self, members: list[Agent]) -> tuple[Leaves, Leaves] | None:
         observed = [
@@ -158,18 +191,24 @@ class Layout:
         declared = self.options.info_spaces if isinstance(self.options.info_spaces, Mapping) else {}
         return info_keys.assign_slots(seen, survey.seen_at_root, declared, masked)
 
-    def _info_leaves(self, slots: Slots) -> Leaves:
-        leaves: Leaves = {}
-        for key, slot in slots.items():
-            described = self.describe(slot.space, f"info {'.'.join(key)!r}")
-            leaves |= _with_zero({("info", *key, *path): leaf for path, leaf in described.items()})
-            leaves[("info_mask", *key)] = Leaf.flag()
-        return leaves
+    def _add_infos(self, slots: Slots, group: str | None) -> None:
+        def for_all(leaf: Leaf) -> Leaf:
+            return leaf if group is None else leaf.repeated(len(self.groups[group]))
 
-    def _place(self, leaves: Leaves) -> int:
-        """Append `leaves` to the row, and return where they end."""
+        for key, slot in slots.items():
+            described = _with_zero(self.describe(slot.space, f"info {'.'.join(key)!r}"))
+            self._add(Role.INFO, {("info", *key, *path): for_all(leaf) for path, leaf in described.items()}, group)
+            self._add(Role.INFO_MASK, {("info_mask", *key): for_all(Leaf.flag())}, group)
+
+    def _add(self, role: Role, leaves: Leaves, group: str | None = None) -> None:
         for key, leaf in leaves.items():
-            self.leaves[key], self.offsets[key] = leaf, self.row_size
+            self._unplaced[key if group is None else (group, *key)] = replace(leaf, role=role, group=group)
+
+    def _place(self, *roles: Role) -> int:
+        """Append the leaves with these roles to the row, and return where they end."""
+        for key in [key for key, leaf in self._unplaced.items() if leaf.role in roles]:
+            leaf = self.leaves[key] = self._unplaced.pop(key)
+            self.offsets[key] = self.row_size
             self.row_size += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
         return self.row_size
 

@@ -7,10 +7,10 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.env.tensors import Tensors, assign
-from marlenv.sim.leaves import Key
+from marlenv.layout.leaves import Key
 
 
-class Store:
+class TensorTable:
     """Tensors that share their first dimensions. What was never written is zero."""
 
     def __init__(self, shape: Sequence[int]) -> None:

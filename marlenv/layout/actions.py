@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import ActionError
-from marlenv.sim.layout import Layout
-from marlenv.sim.leaves import Array, Key
-from marlenv.sim.values import dtype_range
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array, Key
+from marlenv.layout.values import dtype_range
 
 
 def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array, ids: Sequence[int]) -> Any:

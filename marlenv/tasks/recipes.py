@@ -11,11 +11,12 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo import ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
-from marlenv.sim import catalog
+from marlenv.sim.api import is_env
+from marlenv.tasks import catalog
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,6 @@ class Task:
                 "'is_parallelizable'). Pass parallel=False."
             )
         return aec_to_parallel(env)
-
-
-def is_env(thing: object) -> bool:
-    """Whether `thing` is a PettingZoo env, as opposed to a way to make one."""
-    return isinstance(thing, AECEnv | ParallelEnv)
 
 
 def task_arguments(task_kwargs: Mapping[str, Any] | None, kwargs: dict[str, Any]) -> dict[str, Any]:

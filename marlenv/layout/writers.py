@@ -10,13 +10,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 
-from marlenv.sim.leaves import Array, Space, Views, corner, graph_parts, parts, under
-from marlenv.sim.values import Misfit, brief, cast
+from marlenv.layout.leaves import Array, Arrays, Space, corner, graph_parts, parts, under
+from marlenv.layout.values import Misfit, brief, cast
 
 Writer = Callable[[Any], None]
 
 
-def make_writer(space: Space, views: Views, *, exact: bool = False) -> Writer:
+def make_writer(space: Space, views: Arrays, *, exact: bool = False) -> Writer:
     """A writer of `space` into `views`, which may be padded. It raises `Misfit`.
 
     With `exact`, a float that would be rounded is a misfit too.
@@ -84,7 +84,7 @@ def _write_parts(writers: list[tuple[str, Any, Writer]], length: int | None) -> 
     return write
 
 
-def _write_text(limit: int, views: Views) -> Writer:
+def _write_text(limit: int, views: Arrays) -> Writer:
     values, length = views[("values",)], views[("length",)]
 
     def write(text: Any) -> None:
@@ -99,7 +99,7 @@ def _write_text(limit: int, views: Views) -> Writer:
     return write
 
 
-def _write_sequence(space: spaces.Sequence, views: Views) -> Writer:
+def _write_sequence(space: spaces.Sequence, views: Arrays) -> Writer:
     write_items = _write_items(space.feature_space, views)
     if not space.stack or parts(space.feature_space) is None:
         return write_items
@@ -114,7 +114,7 @@ def _write_sequence(space: spaces.Sequence, views: Views) -> Writer:
     return write_stacked
 
 
-def _write_graph(space: spaces.Graph, views: Views) -> Writer:
+def _write_graph(space: spaces.Graph, views: Arrays) -> Writer:
     writers = [(name, _write_items(item, under(views, name))) for name, item in graph_parts(space)]
 
     def write(graph: Any) -> None:
@@ -130,7 +130,7 @@ def _write_graph(space: spaces.Graph, views: Views) -> Writer:
     return write
 
 
-def _write_items(item: Space, views: Views) -> Writer:
+def _write_items(item: Space, views: Arrays) -> Writer:
     """A writer for any number of values of `item`, up to the room in `views`."""
     values, length = under(views, "values"), views[("length",)]
     limit = min(map(len, values.values()), default=0)

@@ -5,15 +5,15 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from marlenv.sim.leaves import Key, Leaf
+from marlenv.layout.leaves import Key, Leaf
 
-View = tuple[Leaf, Callable[[torch.Tensor], torch.Tensor] | None]
+Form = tuple[Leaf, Callable[[torch.Tensor], torch.Tensor] | None]
 """A leaf as it is shown, and the function that makes it from the env's own, unless they are the same."""
 
-Views = dict[Key, View]
+Forms = dict[Key, Form]
 
 
-def as_features(leaf: Leaf, grouped: bool) -> View:
+def as_features(leaf: Leaf, grouped: bool) -> Form:
     """An observation as TorchRL encodes it: discrete ones one-hot, and scalars with a dimension.
 
     The parts of an uneven MultiDiscrete lie end to end.
@@ -32,7 +32,7 @@ def as_features(leaf: Leaf, grouped: bool) -> View:
     return leaf, None
 
 
-def as_float(view: View) -> View:
+def as_float(view: Form) -> Form:
     """A view in float32, without bounds."""
     leaf, convert = view
     if leaf.dtype == np.float32:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.sim.leaves import Array
+from marlenv.layout.leaves import Array
 
 
 class Misfit(Exception):

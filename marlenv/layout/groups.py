@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.sim.options import Agent, GroupMapLike, MarlGroupMapType
+from marlenv.layout.options import Agent, GroupMapLike, MarlGroupMapType
 
 ROOT_KEYS = frozenset(
     {"done", "terminated", "truncated", "is_init", "state", "info", "info_mask", "next", "env_id", "failed"}

@@ -1,0 +1,56 @@
+"""What a layout is made from: an env's agents, their spaces and its info keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from marlenv._errors import ArgumentError
+from marlenv.layout import info_keys
+from marlenv.layout.info_keys import Forms
+from marlenv.layout.leaves import Space
+from marlenv.layout.options import Agent
+
+
+@dataclass
+class Roster:
+    """Everything about an env that must be the same across a batch of envs."""
+
+    parallel: bool
+    agents: list[Agent]
+    observation_spaces: dict[Agent, Space]
+    action_spaces: dict[Agent, Space]
+    state_space: Space | None
+
+    def require_same(self, other: "Roster", env_id: int) -> None:
+        """Refuse `other`, the roster of env `env_id`, unless it equals this one."""
+        for name, mine in vars(self).items():
+            if mine != (theirs := getattr(other, name)):
+                raise ArgumentError(
+                    f"Env {env_id} differs from the envs before it in `{name}`: {theirs} against {mine}. "
+                    "All envs of a VectorEnv need the same API, agents and spaces."
+                )
+
+
+@dataclass
+class Survey:
+    """A roster, the agents that were given an action mask, and the info keys seen so far."""
+
+    roster: Roster
+    masked: set[Agent] = field(default_factory=set)
+    seen: dict[Agent, Forms] = field(default_factory=dict)
+    seen_at_root: Forms = field(default_factory=dict)
+
+    def learn(self, infos: Mapping[Any, Any]) -> None:
+        """Add the keys of one `infos` dict."""
+        for name, info in infos.items():
+            if name in self.roster.action_spaces:
+                info_keys.learn(self.seen.setdefault(name, {}), info)
+            else:
+                info_keys.learn(self.seen_at_root, {name: info})
+
+    def merge(self, other: "Survey", env_id: int) -> None:
+        """Add the keys that env `env_id` showed."""
+        self.roster.require_same(other.roster, env_id)
+        for agent, forms in other.seen.items():
+            info_keys.merge(self.seen.setdefault(agent, {}), forms.items())
+        info_keys.merge(self.seen_at_root, other.seen_at_root.items())
