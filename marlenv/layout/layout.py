@@ -148,7 +148,8 @@ class Layout:
         self._add(Role.ALIVE, {("alive",): Leaf.flag(size)}, group)
         self._add(Role.ENDING, {(flag,): Leaf.flag(size, 1) for flag in FLAGS}, group)
         self._add(Role.ACTS, {("mask",): Leaf.flag(size)}, group)
-        self._add(Role.REWARD, {("reward",): Leaf.of("box", (size, 1), np.float32, -np.inf, np.inf)}, group)
+        objectives = max(self.roster.reward_sizes.get(agent, 1) for agent in members)
+        self._add(Role.REWARD, {("reward",): Leaf.of("box", (size, objectives), np.float32, -np.inf, np.inf)}, group)
         for path, leaf in actions.items():
             if leaf.kind == "discrete":
                 choices = self.choices[(group, "action", *path)] = leaf.choices()

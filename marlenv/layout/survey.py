@@ -13,13 +13,18 @@ from marlenv.layout.options import Agent
 
 @dataclass
 class Roster:
-    """Everything about an env that must be the same across a batch of envs."""
+    """Everything about an env that must be the same across a batch of envs.
+
+    Attributes:
+        reward_sizes: How many numbers are in a reward, for the agents that get more than one.
+    """
 
     parallel: bool
     agents: list[Agent]
     observation_spaces: dict[Agent, Space]
     action_spaces: dict[Agent, Space]
     state_space: Space | None
+    reward_sizes: dict[Agent, int] = field(default_factory=dict)
 
     def require_same(self, other: "Roster", env_id: int) -> None:
         """Refuse `other`, the roster of env `env_id`, unless it equals this one."""

@@ -68,8 +68,23 @@ def as_number(value: Any) -> float:
         return float(value)
     array = as_array(value)
     if array.size != 1:
-        raise Misfit(f"shape {array.shape}", "it must be one number")
+        raise Misfit(f"shape {array.shape}", "it must be one number, unless the env has a reward_space(agent)")
     return float(array.item())
+
+
+def as_vector(value: Any, size: int) -> Array:
+    """`size` numbers as a new float64 array. A lone 0, as PettingZoo clears rewards with, is that many zeros."""
+    array = as_array(value)
+    if array.size == size:
+        return array.astype(np.float64).reshape(size)
+    if array.size != 1 or array.item():
+        raise Misfit(f"shape {array.shape}", f"its reward_space holds {size} numbers")
+    return np.zeros(size)
+
+
+def is_nonzero(reward: Any) -> bool:
+    """Whether a number, or any number of a vector, is other than 0."""
+    return bool(reward if isinstance(reward, int | float | None) else as_array(reward).any())
 
 
 def dtype_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:

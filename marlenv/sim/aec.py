@@ -2,13 +2,17 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from marlenv._errors import EnvDataError
 from marlenv._warnings import Warner
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Agent
+from marlenv.layout.values import is_nonzero
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.base import Sim
 from marlenv.sim.wrappers import turn_state
@@ -35,7 +39,7 @@ class AECSim(Sim):
 
     def _start(self, seed: int | None, options: Any) -> None:
         self.env.reset(seed=seed, options=options)
-        self._head_start = dict(getattr(self._state, "_cumulative_rewards", ()))
+        self._head_start = _copied(getattr(self._state, "_cumulative_rewards", {}))
         self._roll_call()
         self._settle()
 
@@ -100,7 +104,7 @@ class AECSim(Sim):
                 )
             self.env.step(None)
             self._roll_call()
-            if any(state.rewards.values()):  # Either new, or left over from the move.
+            if any(map(is_nonzero, state.rewards.values())):  # Either new, or left over from the move.
                 for other in self._live.values():
                     self._square(other, expected=True)
         self._show_env(state.infos or {})
@@ -110,7 +114,7 @@ class AECSim(Sim):
         """Finish the agents that remain, all flagged, and give each the `step(None)` it is owed."""
         state = self._state
         self._show_env(state.infos or {})
-        waiting, last_rewards = dict(self._live), dict(state.rewards)
+        waiting, last_rewards = dict(self._live), _copied(state.rewards)
         for agent, own in waiting.items():
             self._square(own)
             self._finish_one(
@@ -123,7 +127,7 @@ class AECSim(Sim):
             self.env.step(None)
             # An env that keeps a retired agent may have taken the None for a move. Trust it no further.
             first, in_order = False, in_order and retiring.agent not in state.agents
-            if in_order and any(paid and paid != last_rewards.get(agent) for agent, paid in state.rewards.items()):
+            if in_order and _pays_anew(state.rewards, last_rewards):
                 for own in waiting.values():
                     self._square(own, expected=True)
         self._play_on()
@@ -147,7 +151,7 @@ class AECSim(Sim):
         self._show_last(own, self._observe(own.agent), (self._state.infos or {}).get(own.agent))
         if self._has_own_last:
             self._square(own)
-        elif self._unpaid(own):
+        elif self._unpaid(own) is not None:
             self._warner.warn(
                 _DISAGREEMENT,
                 f"For {own.agent!r}, last() counts the final move's reward again after each retirement. "
@@ -190,30 +194,34 @@ class AECSim(Sim):
     def _is_truncated(self, agent: Agent) -> bool:
         return bool(self._state.truncations.get(agent)) and not self._state.terminations.get(agent)
 
-    def _unpaid(self, own: AgentRow) -> float:
-        """What `last()` would give an agent beyond what it has been paid since its last turn."""
+    def _unpaid(self, own: AgentRow) -> Any:
+        """What `last()` would give an agent beyond what it has been paid since its last turn, or None."""
         if not self._steps:
-            return 0.0
+            return None
         if not self._has_own_last:
             owed = getattr(self._state, "_cumulative_rewards", {}).get(own.agent, own.paid)
         elif own.agent == self._state.agent_selection:
             owed = self.env.last(observe=False)[1]
         else:
-            return 0.0
+            return None
+        if own.has_vector:
+            owed = own.as_reward(owed)
+            is_square = np.isclose(owed, own.paid, rtol=1e-5, atol=1e-6) | np.isnan(own.paid)
+            return None if is_square.all() else np.where(is_square, 0, owed - own.paid)
         if type(owed) is not float and type(owed) is not int:
-            owed = self._as_reward(own.agent, owed)
+            owed = own.as_reward(owed)
         if owed == own.paid or math.isnan(own.paid) or math.isclose(owed, own.paid, rel_tol=1e-5, abs_tol=1e-6):
-            return 0.0
+            return None
         return float(owed - own.paid)
 
     def _square(self, own: AgentRow, *, expected: bool = False) -> None:
         """Pay what is unpaid. Unless that was `expected`, it is a fault of the env."""
-        if unpaid := self._unpaid(own):
+        if (unpaid := self._unpaid(own)) is not None:
             if not expected:
                 self._warner.warn(
                     _DISAGREEMENT,
-                    f"For {own.agent!r}, last() gives the reward {own.paid + unpaid:g}, but `rewards` add up to "
-                    f"{own.paid:g} since its last turn. The data follows last(). In each step, set the mover's "
+                    f"For {own.agent!r}, last() gives the reward {_shown(own.paid + unpaid)}, but `rewards` add up to "
+                    f"{_shown(own.paid)} since its last turn. The data follows last(). In each step, set the mover's "
                     "`_cumulative_rewards` to 0, call `_clear_rewards()`, set `rewards`, then `_accumulate_rewards()`.",
                 )
             own.reward[0] += unpaid
@@ -232,3 +240,16 @@ class AECSim(Sim):
                 f"observe({agent!r}) returned None. {'It must return the observation.' if on_turn else _ONLY_ON_TURN}"
             )
         return observation
+
+
+def _copied(rewards: Mapping[Agent, Any]) -> dict[Agent, Any]:
+    """Rewards as they are now. An env may add to a vector in place."""
+    return {agent: paid.copy() if type(paid) is np.ndarray else paid for agent, paid in rewards.items()}
+
+
+def _pays_anew(rewards: Mapping[Agent, Any], before: Mapping[Agent, Any]) -> bool:
+    return any(is_nonzero(paid) and not np.array_equal(paid, before.get(agent, 0)) for agent, paid in rewards.items())
+
+
+def _shown(reward: Any) -> str:
+    return ", ".join(f"{number:g}" for number in np.ravel(reward))

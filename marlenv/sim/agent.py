@@ -9,7 +9,7 @@ from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import MASK, Arrays, under
 from marlenv.layout.options import Agent
 from marlenv.layout.readers import make_reader
-from marlenv.layout.values import Misfit
+from marlenv.layout.values import Misfit, as_number, as_vector
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.infos import InfoWriter
 from marlenv.sim.masks import make_mask_writer
@@ -23,16 +23,20 @@ class AgentRow:
     Attributes:
         gone: The agent finished on an earlier step, and has not come back.
         paid: What it has been paid since its last turn. Kept by AEC sims.
+        has_vector: Its reward is several numbers. `reward[0]` is then an array.
     """
 
     def __init__(self, layout: Layout, group: str, index: int, group_views: Arrays, warner: Warner) -> None:
         self.agent: Agent = layout.groups[group][index]
         self.gone = False
-        self.paid = 0.0
-        self.alive, self.acts, self.done, self.terminated, self.truncated, self.reward = (
+        self.paid: Any = 0.0
+        self.alive, self.acts, self.done, self.terminated, self.truncated = (
             _cell(group_views[(name,)][index : index + 1])
-            for name in ("alive", "mask", "done", "terminated", "truncated", "reward")
+            for name in ("alive", "mask", "done", "terminated", "truncated")
         )
+        reward = group_views[("reward",)][index : index + 1, : layout.roster.reward_sizes.get(self.agent, 1)]
+        self.has_vector = reward.size > 1
+        self.reward = reward if self.has_vector else _cell(reward)
 
         views = {key: view[index, ...] for key, view in group_views.items()}
         action_space = layout.roster.action_spaces[self.agent]
@@ -56,6 +60,13 @@ class AgentRow:
             for view in self._action.values():
                 view[...] = 0
         return self._read_action()
+
+    def as_reward(self, given: Any) -> Any:
+        """A reward from the env as a float, or as an array if the agent's rewards are vectors."""
+        try:
+            return as_vector(given, self.reward.size) if self.has_vector else as_number(given)
+        except Misfit as misfit:
+            raise EnvDataError(f"Agent {self.agent!r} was given {misfit.explain('reward')}.") from None
 
     def show(self, observation: Any, info: Any) -> None:
         """Write what the agent observes, if anything, and its info."""

@@ -1,6 +1,7 @@
 """The life of an episode, as far as it is the same in both of PettingZoo's APIs."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,11 +12,13 @@ from marlenv.layout import seeds
 from marlenv.layout.layout import FLAGS, Layout
 from marlenv.layout.leaves import Array, under
 from marlenv.layout.options import Agent
-from marlenv.layout.values import Misfit, as_number, brief
+from marlenv.layout.values import Misfit, brief
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.infos import InfoWriter
 from marlenv.sim.survey import require_dict
+
+_WATCHED_STEPS = 32  # A sim looks for changes in the action spaces on this many of its first steps.
 
 
 class Sim(ABC):
@@ -44,6 +47,8 @@ class Sim(ABC):
             self._write_info = InfoWriter(layout.root_info_slots, views, warner, at_root=True, skip_mask=False)
 
         self._episode_seeds = seeds.stream(None, seeds.EPISODES) if options.reseed else None
+        self._action_spaces = layout.roster.action_spaces
+        self._looks_left: float = _WATCHED_STEPS
         self._steps = 0
         self._live: dict[Agent, AgentRow] = {}
         self._finished: list[AgentRow] = []  # On this step.
@@ -68,6 +73,9 @@ class Sim(ABC):
 
     def step(self) -> bool:
         """Take one step, and say whether it ended the episode."""
+        if self._looks_left:
+            self._looks_left -= 1
+            self._require_same_actions()
         self._steps += 1
         self._advance()
         if self._live:
@@ -78,6 +86,10 @@ class Sim(ABC):
             if not own.done[0]:  # It never joined.
                 own.finish(truncated=True)
         return True
+
+    def watch_spaces(self) -> None:
+        """Look for a change in the action spaces before every step, and not only before the first few."""
+        self._looks_left = math.inf
 
     def watch_infos(self, watcher: Writer) -> None:
         """Hand every info to `watcher`, as an `infos` dict, instead of writing it."""
@@ -102,6 +114,17 @@ class Sim(ABC):
     @abstractmethod
     def _advance(self) -> None:
         """Read the actions, `_clear`, step the env and write the frame."""
+
+    def _require_same_actions(self) -> None:
+        """Refuse to send an action to an agent whose action space is not the one that was laid out."""
+        for agent, own in self._live.items():
+            if own.acts[0]:
+                now, built = self.env.action_space(agent), self._action_spaces[agent]
+                if now is not built and now != built:
+                    raise EnvDataError(
+                        f"The action space of {agent!r} changed in play, from {built} to {now}. Give it one "
+                        "space that holds every action, and an 'action_mask' that says which are legal now."
+                    )
 
     def _clear(self) -> None:
         """Remove what lasts for one step only."""
@@ -157,9 +180,9 @@ class Sim(ABC):
             if (own := agent_rows.get(agent)) is None:
                 self._note_stranger(agent, reward)
                 continue
-            if type(reward) is not float and type(reward) is not int:
-                reward = self._as_reward(agent, reward)
-            if not reward:
+            if own.has_vector or (type(reward) is not float and type(reward) is not int):
+                reward = own.as_reward(reward)
+            if not (reward.any() if own.has_vector else reward):
                 continue
             if own.gone:
                 self._warner.warn(
@@ -178,13 +201,6 @@ class Sim(ABC):
                 f"The reward for {name!r} is left out, since the agents are {brief(list(self._agent_rows))}. "
                 "Key `rewards` by those ids alone.",
             )
-
-    @staticmethod
-    def _as_reward(agent: Agent, reward: Any) -> float:
-        try:
-            return as_number(reward)
-        except Misfit as misfit:
-            raise EnvDataError(f"Agent {agent!r} was given {misfit.explain('reward')}.") from None
 
     def _show_env(self, infos: Mapping[Any, Any]) -> None:
         """Write what belongs to no agent."""

@@ -1,10 +1,10 @@
 """What one reset shows of an env: its agents, their spaces and its info keys."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
 
 from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.layout import info_keys
@@ -13,11 +13,13 @@ from marlenv.layout.leaves import MASK, Space
 from marlenv.layout.options import Agent, Options
 from marlenv.layout.survey import Roster, Survey
 from marlenv.layout.values import Misfit, as_array, brief
+from marlenv.sim.api import is_parallel
+from marlenv.sim.wrappers import definers
 
 
 def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
     """Reset `env` and look at it."""
-    parallel = isinstance(env, ParallelEnv)
+    parallel = is_parallel(env)
     result = env.reset(seed=seed, options=None)
     infos = require_dict((unpack_reset(result)[1] if parallel else env.infos) or {}, "infos")
     agents = _agents(env, options)
@@ -28,6 +30,7 @@ def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
             {agent: _space(env, "observation_space", agent) for agent in agents},
             {agent: _space(env, "action_space", agent) for agent in agents},
             _state_space(env) if options.return_state else None,
+            _reward_sizes(env, agents),
         )
     )
     for agent, space in survey.roster.observation_spaces.items():
@@ -80,6 +83,15 @@ def _space(env: Any, method: str, agent: Agent) -> Space:
     if not isinstance(space, spaces.Space):
         raise EnvDataError(f"The env's {method}({agent!r}) is {brief(space)}. It must be a gymnasium space.")
     return space
+
+
+def _reward_sizes(env: Any, agents: list[Agent]) -> dict[Agent, int]:
+    # PettingZoo's converters do not forward `reward_space`, so it is looked for beneath them.
+    holder = next((layer for layer in definers(env, "reward_space") if callable(layer.reward_space)), None)
+    if holder is None:
+        return {}
+    sizes = {agent: math.prod(_space(holder, "reward_space", agent).shape or ()) for agent in agents}
+    return {agent: size for agent, size in sizes.items() if size > 1}
 
 
 def _state_space(env: Any) -> Space:

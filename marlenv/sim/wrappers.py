@@ -10,6 +10,9 @@ from marlenv.sim.api import is_env
 
 _TURN_STATE = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 
+# PettingZoo's converters, and many other wrappers, copy these from the env when they are made.
+_COPIED = ("render_mode", "metadata", "possible_agents", "state_space")
+
 # These forward reads of the turn state untouched. Their subclasses may not.
 _TRANSPARENT = (
     wrappers.AssertOutOfBoundsWrapper,
@@ -31,21 +34,46 @@ def turn_state(env: Any) -> Any:
 
 def owner(env: Any, name: str) -> Any:
     """The outermost wrapper or env that itself defines `name`, rather than forwarding it."""
-    layers = list(_layers(env))
-    defining = [layer for layer in layers if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)]
+    return _require_definers(env, name)[0]
+
+
+def assign(env: Any, name: str, value: Any) -> None:
+    """Set `name` on its `owner`, and all the way down if it is one that wrappers keep a copy of.
+
+    Any other name that two layers define, such as a step counter, means two different things.
+    """
+    defining = _require_definers(env, name)
+    for layer in defining if name in _COPIED else defining[:1]:
+        if layer is defining[0] or not _is_read_only(layer, name):
+            setattr(layer, name, value)
+
+
+def definers(env: Any, name: str) -> list[Any]:
+    """The layers that themselves define `name`, outermost first."""
+    found = list(layers(env))
+    defining = [layer for layer in found if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)]
     # Failing that, a layer may serve the name from a `__getattr__` of its own.
-    defining = defining or [layer for layer in reversed(layers) if hasattr(layer, name)]
-    if not defining:
-        searched = ", ".join(type(layer).__name__ for layer in layers)
-        raise EnvAttributeError(f"No layer of the env defines {name!r}. Looked in: {searched}.")
-    return defining[0]
+    return defining or [layer for layer in reversed(found) if hasattr(layer, name)][:1]
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers(env: Any) -> Iterator[Any]:
+    """`env` and all that it wraps, outermost first."""
     yield env
     attributes = getattr(env, "__dict__", {})
     inner = [attributes[name] for name in ("env", "aec_env") if is_env(attributes.get(name))]
     if inner:
-        yield from _layers(inner[0])
-    elif env.unwrapped is not env:
+        yield from layers(inner[0])
+    elif getattr(env, "unwrapped", env) is not env:
         yield env.unwrapped
+
+
+def _require_definers(env: Any, name: str) -> list[Any]:
+    if not (defining := definers(env, name)):
+        searched = ", ".join(type(layer).__name__ for layer in layers(env))
+        raise EnvAttributeError(f"No layer of the env defines {name!r}. Looked in: {searched}.")
+    return defining
+
+
+def _is_read_only(layer: Any, name: str) -> bool:
+    attribute = getattr(type(layer), name, None)
+    return isinstance(attribute, property) and attribute.fset is None
