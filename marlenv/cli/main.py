@@ -4,10 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import marlenv
-from marlenv._errors import ArgumentError, MarlEnvError, require_count
+from marlenv._errors import MarlEnvError, require_count
 
 _TASK = "a name such as tictactoe_v3, my_pkg.my_env:make, or path/to/file.py:Class"
 _SETTINGS = "arguments for the task and options of PettingZooEnv, such as n_pistons=5 or observe=acting"
@@ -37,7 +36,12 @@ def _run(args: argparse.Namespace, rest: list[str]) -> int:
 
         list_tasks()
         return 0
-    settings = {"parallel": args.parallel, "seed": args.seed} | dict(map(_setting, args.settings + rest))
+    from marlenv.cli.settings import read_settings
+
+    given = read_settings(args.settings + rest)
+    if given:
+        print("Arguments:", ", ".join(f"{name}={value!r}" for name, value in given.items()), end="\n\n", flush=True)
+    settings = {"parallel": args.parallel, "seed": args.seed} | given
     steps = require_count("--steps", args.steps)
     if args.command == "rollout":
         from marlenv.cli.rollout import roll_out
@@ -68,18 +72,3 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--episodes", type=int, default=5, help="episodes to play (default: %(default)s)")
     check.add_argument("--steps", type=int, default=500, help="most steps of an episode (default: %(default)s)")
     return parser
-
-
-def _setting(word: str) -> tuple[str, Any]:
-    """`NAME=VALUE`, whose value is a Python expression, or failing that a string."""
-    from gymnasium import spaces
-
-    name, equals, source = word.partition("=")
-    if not equals or not name.isidentifier():
-        raise ArgumentError(f"Cannot read {word!r}. Give task arguments as NAME=VALUE, such as n_pistons=5.")
-    names = {"true": True, "false": False, "bool": bool, "int": int, "float": float}
-    names |= {kind: getattr(spaces, kind) for kind in ("Box", "Discrete", "Text")}
-    try:
-        return name, eval(source, {"__builtins__": {}}, names | dict(marlenv.MarlGroupMapType.__members__))
-    except Exception:
-        return name, source
