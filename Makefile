@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCHMARL := $(VENV)-benchmarl
+ATARI := $(VENV)-atari
 OLDEST := $(VENV)-oldest
 SETUP := pyproject.toml constraints.txt
 
 export SDL_VIDEODRIVER ?= dummy
 
-.PHONY: demo test test-benchmarl test-oldest lint docs bench soak
+.PHONY: demo test test-atari test-benchmarl test-oldest lint docs bench soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
@@ -18,6 +19,10 @@ test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 --ignore test/test_ray.py --ignore test/interop/test_benchmarl.py
 	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/test_ray.py; \
 	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
+
+test-atari: $(ATARI)/has-atari
+	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
+	$(ATARI)/bin/pytest -q test/test_atari.py
 
 test-benchmarl: $(BENCHMARL)/has-benchmarl
 	$(BENCHMARL)/bin/python -c "import benchmarl"
@@ -52,6 +57,11 @@ soak: $(VENV)/has-bench
 extras-demo := butterfly,classic
 $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-dev $(VENV)/has-bench: $(VENV)/has-%: $(VENV)/has-torch $(SETUP)
 	$(BIN)/pip install -q -c constraints.txt -e '.[$(or $(extras-$*),$*)]'
+	@touch $@
+
+# The emulator has no wheel for some platforms, and then takes CMake and a C++ compiler to build.
+$(ATARI)/has-atari: $(ATARI)/has-torch $(SETUP)
+	$(ATARI)/bin/pip install -q -c constraints.txt -e '.[atari]' pytest pytest-timeout
 	@touch $@
 
 # BenchMARL pins an older TorchRL, and asks for a torchvision that these tests do without.

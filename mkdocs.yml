@@ -24,6 +24,7 @@ nav:
   - custom_env.md
   - spaces.md
   - infos.md
+  - pixels.md
   - cli.md
   - vector.md
   - training.md

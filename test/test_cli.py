@@ -10,6 +10,11 @@ from helpers import run_python
 from marlenv.cli.main import main
 
 
+def telling(x):
+    print(f"The task got {x!r}.")
+    return Together()
+
+
 def outside():
     return Together(observation_space=Box(1, 9, (2,)))
 
@@ -84,6 +89,31 @@ def test_rollout_prints_keys_returns_and_speed():
     )
 
 
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [
+        *[(word, False) for word in ("no", "FALSE", "Off")],
+        *[(word, True) for word in ("Yes", "true", "on")],
+        *[(word, None) for word in ("none", "NULL")],
+        ("-inf", -np.inf),
+        ("10,000", 10000),
+        ("1,000,000.5", 1000000.5),
+        ("3,4", (3, 4)),
+        ("(100,200)", (100, 200)),
+        ("[no, Inf]", [False, np.inf]),
+        ("'no'", "no"),
+        ("acting", "acting"),
+        ("on-off", "on-off"),
+        ("maps/a.txt", "maps/a.txt"),
+    ],
+)
+def test_a_value_means_what_people_mean_and_is_echoed(source, value, capsys):
+    assert main(["check", "test_cli:telling", f"x={source}", "--episodes", "1"]) == 0
+    output = capsys.readouterr().out
+    assert f"Arguments: x={value!r}\n" in output
+    assert f"The task got {value!r}.\n" in output
+
+
 def test_a_long_rollout_shows_its_progress(capsys):
     assert main(["rollout", "envs:Dice", "delay=0.1", "--steps", "12"]) == 0
     assert "100% 12/12" in capsys.readouterr().err
@@ -102,6 +132,13 @@ def test_video(tmp_path):
         (["check", "tictactoe_v3", "oops"], "NAME=VALUE"),
         (["check", "tictactoe_v3", "--seed", "-1"], "seed"),
         (["check", "envs:Dice", "device=cpu", "length=1", "task_kwargs={'length': 2}"], "Give each once"),
+        (["rollout", "./envs:Dice"], "file.py:Dice"),
+        (["rollout", "envs:Dice", "task_kwargs=3"], "must be a dict"),
+        (["check", "envs:Dice", "task_kwargs=3"], "must be a dict"),
+        (["rollout", "envs:Dice", "task=easy"], "task_kwargs="),
+        (["rollout", "envs:Dice", "length=1,500"], "1500 or (1,500)"),
+        (["rollout", "envs:Dice", "length=1", "length=2"], "twice"),
+        (["check", "envs:Dice", "parallel='no'"], "True, False or None"),
         (["rollout", "tictactoe_v3", "--video", "x.avi"], ".gif"),
         (["rollout", "test_cli:outside", "--video", "x.gif"], "takes render_mode="),
     ],
@@ -145,8 +182,8 @@ def test_check_notes_the_use_of_a_global_generator(capsys):
         assert ("global random generator" in capsys.readouterr().out) == noted
 
 
-def test_the_info_spaces_that_check_prints_mend_the_fault(capsys):
-    assert main(["check", "test_cli:late_infos"]) == 1
+def test_the_info_spaces_that_check_prints_end_the_note(capsys):
+    assert main(["check", "test_cli:late_infos"]) == 0
     declaration = re.search(r"info_spaces=\{.*", capsys.readouterr().out)[0]
     assert main(["check", "test_cli:late_infos", declaration]) == 0
     assert "NOTE" not in capsys.readouterr().out

@@ -14,7 +14,10 @@ def test_snippets_print_what_is_shown(page, tmp_path):
 def test_check_finds_in_the_guides_env_what_the_guide_says(tmp_path):
     (tmp_path / "race.py").write_text("".join(code for code, _ in snippets(ROOT / "docs/custom_env.md")[:2]))
     command, declaration = ("-m", "marlenv", "check", "race.py:Race"), "info_spaces={'sprinted_home': bool}"
-    report = run_python(*command, cwd=tmp_path, check=False).stdout
+    report = run_python(
+        *command,
+        cwd=tmp_path,
+    ).stdout
     assert declaration in report
-    assert "1 fault" in report
-    assert "no faults" in run_python(*command, declaration, cwd=tmp_path).stdout
+    assert "no faults" in report
+    assert "NOTE" not in run_python(*command, declaration, cwd=tmp_path).stdout

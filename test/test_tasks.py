@@ -1,6 +1,7 @@
 """Finding a task, and what is refused when an env is built."""
 
 import pickle
+from importlib.util import find_spec
 
 import gymnasium
 import pettingzoo
@@ -37,6 +38,7 @@ def test_an_unknown_name_gets_the_closest(name, hint):
         PettingZooEnv(name)
 
 
+@pytest.mark.skipif(find_spec("multi_agent_ale_py") is not None, reason="Atari is installed")
 def test_atari_names_resolve_to_their_family():
     with refused(ImportError, "pip install 'pettingzoo[atari]'"):
         PettingZooEnv("pong_v3")
@@ -105,6 +107,11 @@ def test_task_kwargs_carry_names_that_clash():
         ("tictactoe_v3", {"seed": -1}, ValueError, "seed"),
         ("tictactoe_v3", {"device": "abacus"}, ValueError, "abacus"),
         ("tictactoe_v3", {"info_spaces": {"why": str}}, TypeError, "Text(16)"),
+        ("tictactoe_v3", {"parallel": "no"}, TypeError, "parallel"),
+        ("tictactoe_v3", {"task_kwargs": 3}, TypeError, "task_kwargs"),
+        ("tictactoe_v3", {"task_kwargs": {1: 2}}, TypeError, "task_kwargs"),
+        ("./envs:Together", {}, ValueError, "file.py:Together"),
+        (".envs:Together", {}, ValueError, "my_env:Together"),
         (Together(), {"length": 2}, ValueError, "already built"),
         (lambda: gymnasium.make("CartPole-v1"), {}, TypeError, "no PettingZoo env"),
         (3, {}, TypeError, "not a int"),

@@ -18,7 +18,9 @@ from marlenv.layout import info_keys
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
-from marlenv.sim.build import RandomPlayer, probe
+from marlenv.sim.build import probe
+from marlenv.sim.frozen import watch_images
+from marlenv.sim.player import RandomPlayer
 from marlenv.sim.survey import survey_env
 from marlenv.tasks import recipes
 
@@ -93,8 +95,10 @@ class Inspection:
         env = self._task.make()
         survey = survey_env(env, self._options, self._seeds[0])
         probe(env, survey, self._options, self._seeds[0])
-        player = RandomPlayer(env, Layout(survey, self._options), Warner(self._note))
+        warner = Warner(self._note)
+        player = RandomPlayer(env, Layout(survey, self._options), warner)
         if inspect:
+            watch_images(player.sim, player.layout, player.row, warner)
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:
             player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
@@ -131,7 +135,7 @@ class Inspection:
             )
 
     def _note(self, topic: Hashable, message: str) -> None:
-        if isinstance(topic, tuple):
+        if isinstance(topic, tuple) and topic[0] == "info":
             self._left_out[topic[1]] = message
         else:
             self.faults[topic] = message
@@ -146,7 +150,7 @@ class Inspection:
     def _advise_on_infos(self) -> None:
         keepable = {key: values for key, values in self._infos.items() if info_keys.declaration({key: values})}
         if keepable:
-            self.faults["infos"] = (
+            self.advice.append(
                 "Some info keys are not there at reset, change their form or hold text, so they are left out. "
                 "Declare them, here or in PettingZooEnv, with Box and Text from gymnasium.spaces:\n"
                 f"info_spaces={info_keys.declaration(keepable)}"

@@ -5,6 +5,7 @@ is one, and from the files of each family's package where there is not.
 """
 
 import difflib
+import functools
 import importlib
 import importlib.util
 import pkgutil
@@ -17,6 +18,7 @@ from typing import Any
 import pettingzoo
 
 from marlenv._errors import ArgumentError, MissingPackageError
+from marlenv.tasks.atari import make_with_roms
 
 Factory = Callable[..., Any]
 
@@ -43,6 +45,8 @@ class Entry:
         """What to `pip install` for it, if that is known."""
         if self.module is None:
             return None
+        if self.family == "atari":
+            return "'pettingzoo[atari]' ale-py"
         return "mpe2" if self.module.startswith("mpe2") else f"'pettingzoo[{self.family}]'"
 
     def missing(self, cause: ImportError) -> MissingPackageError:
@@ -52,6 +56,12 @@ class Entry:
 
     def factories(self) -> tuple[Factory | None, Factory | None]:
         """The functions that make the AEC and the Parallel env, where each exists."""
+        aec, parallel = self._own_factories()
+        if self.family != "atari":
+            return aec, parallel
+        return aec and functools.partial(make_with_roms, aec), parallel and functools.partial(make_with_roms, parallel)
+
+    def _own_factories(self) -> tuple[Factory | None, Factory | None]:
         if self.package == "mpe2":
             importlib.import_module("mpe2")  # It registers its tasks on import.
         aec, parallel = (specs.get(self.full_name) for specs in _registries())

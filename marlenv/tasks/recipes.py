@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
 from marlenv.sim.api import is_env
+from marlenv.sim.drawing import MODE, needs_render_mode
 from marlenv.tasks import catalog
 
 
@@ -67,6 +68,10 @@ class Task:
 
 def task_arguments(task_kwargs: Mapping[str, Any] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords that go to the task."""
+    if not isinstance(task_kwargs, Mapping | None) or not all(isinstance(name, str) for name in task_kwargs or ()):
+        raise ArgumentTypeError(
+            f"task_kwargs must be a dict of the task's arguments by name, such as {{'seed': 3}}, not {task_kwargs!r}."
+        )
     if twice := sorted(kwargs.keys() & (task_kwargs or {}).keys()):
         raise ArgumentError(f"{twice} are given both as keywords and in task_kwargs. Give each once.")
     return {**kwargs, **(task_kwargs or {})}
@@ -82,7 +87,7 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
             factories = entry.factories()
         except ImportError as error:
             raise entry.missing(error) from error
-        return Task(entry.name, _choose(task, *factories, parallel), kwargs, parallel, entry)
+        return _able_to_draw(Task(entry.name, _choose(task, *factories, parallel), kwargs, parallel, entry))
 
     source = _load(task) if isinstance(task, str) else task
     name = task if isinstance(task, str) else getattr(source, "__name__", type(source).__name__)
@@ -102,6 +107,14 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
     )
 
 
+def _able_to_draw(task: Task) -> Task:
+    """`task`, with a render mode if it draws its observations only under one and the user named none."""
+    if "render_mode" in task.kwargs:
+        return task
+    drawing = replace(task, kwargs={**task.kwargs, "render_mode": MODE})
+    return drawing if needs_render_mode(task.make, drawing.make) else task
+
+
 def _choose(
     name: str, aec: catalog.Factory | None, joint: catalog.Factory | None, parallel: bool | None
 ) -> catalog.Factory:
@@ -116,6 +129,11 @@ def _load(path: str) -> object:
     where, _, name = path.rpartition(":")
     if not where or not name:
         raise ArgumentError(f"Task {path!r} must have the form 'my_pkg.my_env:make' or 'file.py:make'.")
+    if not where.endswith(".py") and (where.startswith(".") or "/" in where or "\\" in where):
+        raise ArgumentError(
+            f"Task {path!r} names neither a file nor a module. Give a file with its ending, as in "
+            f"'path/to/file.py:{name}', or a module by its full name, as in 'my_pkg.my_env:{name}'."
+        )
     try:
         module = _load_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
     except ModuleNotFoundError as error:

@@ -1,0 +1,40 @@
+"""Playing an env at random, to learn about it."""
+
+from typing import Any
+
+import numpy as np
+
+from marlenv._warnings import Warner
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.sampling import Sampler
+from marlenv.sim.aec import AECSim
+from marlenv.sim.base import Sim
+from marlenv.sim.parallel import ParallelSim
+
+
+def plain_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
+    """The sim for `env`'s API, with nothing that watches its images."""
+    return (ParallelSim if layout.roster.parallel else AECSim)(env, layout, row, warner)
+
+
+class RandomPlayer:
+    """A sim with a row of its own, which it plays at random."""
+
+    def __init__(self, env: Any, layout: Layout, warner: Warner | None = None) -> None:
+        self.row = row = np.zeros(layout.row_size, np.uint8)
+        self.layout, self.views = layout, layout.views(row)
+        self.sim = plain_sim(env, layout, row, warner or Warner(lambda topic, message: None))
+        self._sampler = Sampler(layout, 1)
+        self._draw_actions = self._sampler.bind([0], 0, self.views, self.views)
+
+    def reset(self, seed: int | None) -> None:
+        """Start an episode. A seed covers the actions too."""
+        if seed is not None:
+            self._sampler.seed(0, seed)
+        self.sim.reset(seed)
+
+    def step(self) -> bool:
+        """Take one step, and say whether it ended the episode."""
+        self._draw_actions()
+        return self.sim.step()
