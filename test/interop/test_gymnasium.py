@@ -186,3 +186,30 @@ def test_a_copy_is_a_fresh_env():
 def test_a_seat_that_does_not_return_with_its_agent_is_an_error_for_the_others():
     seats = agent_envs(Together(events={1: {"a_1": "terminate"}, 2: {"a_1": "join"}}))
     assert "'a_1' came back" in str(in_threads(seats, lambda agent, env: play(env))["a_0"])
+
+
+class Forgetful(torch.nn.Module):
+    """Plays its memory, which it writes on its first turn only."""
+
+    def forward(self, own):
+        if not own["observation"].any():
+            own["next", "memory"] = torch.tensor([2])
+        return own.set("action", own.get("memory", torch.tensor([0])))
+
+
+def test_a_module_dict_of_opponents_keeps_state_that_is_not_written_again():
+    game = Together()
+    env = AgentEnv(game, "a_0", torch.nn.ModuleDict({"a_1": Forgetful()}))
+    for _ in range(2):
+        play(env)
+        assert [actions["a_1"] for actions in game.received] == [0, 2, 2, 2]
+
+
+def test_vector_rewards_are_summed_between_turns():
+    game = InTurn([Move({"a_1": np.array([1.0, -t])}) for t in range(4)])
+    game.reward_space = lambda agent: spaces.Box(-9, 9, (2,))
+    env = AgentEnv(game, "a_1")
+    assert env.reset()[1]["skipped_reward"].tolist() == [0, 0]
+    rewards, _ = play(env)
+    assert [reward.tolist() for reward in rewards] == [[3, -3], [1, -3]]
+    assert all(reward in env.reward_space for reward in rewards)

@@ -14,7 +14,7 @@ from marlenv.layout.leaves import MASK, Array, Arrays, corner, under
 from marlenv.layout.options import Agent
 from marlenv.layout.readers import make_reader
 
-Outcome = tuple[Any, float, bool, bool, dict[str, Any]]
+Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 _MAX_SKIPS = 1000
 
@@ -36,27 +36,27 @@ class Game:
         self.engine.seed(seed, [0])
         self.engine.reset([0], options)
         for player in self.players.values():
-            player.reward = 0.0
+            player.reward.fill(0)
 
     def step(self) -> None:
         """Step on the actions that the players have put."""
         self.engine.step([0], autoreset=False)
         for player in self.players.values():
-            player.reward += player.views[("reward",)].item()
+            player.reward += player.views[("reward",)][: player.reward.size]
 
 
 class Player:
     """One agent's share of the game's row.
 
     Attributes:
-        reward: What it has earned since its last `outcome`.
+        reward: What it has earned since its last `outcome`, with one entry for each objective.
     """
 
     def __init__(self, game: Game, group: str, index: int) -> None:
         self._layout = layout = game.engine.layout
         self.group, self.index, self.agent = group, index, layout.groups[group][index]
         self.views = {key: view[0, index, ...] for key, view in under(game.engine.buffers.views, group).items()}
-        self.reward = 0.0
+        self.reward = np.zeros(layout.roster.reward_sizes.get(self.agent, 1))
         self._only_me = np.arange(len(layout.groups[group])) == index
         self._observe = make_reader(layout.observation_spaces[self.agent], under(self.views, "observation"))
         self._infos = {
@@ -67,7 +67,7 @@ class Player:
             ((MASK, *path), corner(leaf.choices().shape), leaf.choices())
             for path, leaf in layout.discrete_actions(self.agent).items()
         ]
-        self._skipped: list[float] = []
+        self._skipped: list[Array] = []
 
     @property
     def acts(self) -> bool:
@@ -101,8 +101,7 @@ class Player:
 
     def skip(self) -> None:
         """Note a game that ended before the agent's first turn."""
-        self._skipped.append(self.reward)
-        self.reward = 0.0
+        self._skipped.append(self._take_reward())
         if len(self._skipped) >= _MAX_SKIPS:
             self._skipped = []
             raise EnvStateError(f"Agent {self.agent!r} got no turn in {_MAX_SKIPS} games. Choose one that acts.")
@@ -110,13 +109,17 @@ class Player:
     def opening(self) -> tuple[Any, dict[str, Any]]:
         """What `reset` returns. The reward so far stays for the first step."""
         skipped, self._skipped = self._skipped, []
-        return self._observe(), self._info() | {"skipped_games": len(skipped), "skipped_reward": float(sum(skipped))}
+        earned = _as_paid(sum(skipped, np.zeros_like(self.reward)))
+        return self._observe(), self._info() | {"skipped_games": len(skipped), "skipped_reward": earned}
 
     def outcome(self) -> Outcome:
         """What `step` returns."""
-        reward, self.reward = self.reward, 0.0
         terminated, truncated = (bool(self.views[(flag,)]) for flag in ("terminated", "truncated"))
-        return self._observe(), reward, terminated, truncated, self._info()
+        return self._observe(), _as_paid(self._take_reward()), terminated, truncated, self._info()
+
+    def _take_reward(self) -> Array:
+        reward, self.reward = self.reward, np.zeros_like(self.reward)
+        return reward
 
     def _info(self) -> dict[str, Any]:
         info: dict[str, Any] = {}
@@ -139,6 +142,8 @@ class PlayerEnv(gymnasium.Env[Any, Any]):
         layout, inner = game.engine.layout, game.env.unwrapped
         self.observation_space = copy.deepcopy(layout.observation_spaces[agent])
         self.action_space = copy.deepcopy(layout.roster.action_spaces[agent])
+        if self._player.reward.size > 1:  # Summed over the steps between two turns, a reward has no known bounds.
+            self.reward_space = gymnasium.spaces.Box(-np.inf, np.inf, self._player.reward.shape, np.float64)
         metadata = getattr(inner, "metadata", {})
         self.metadata = {"render_modes": list(metadata.get("render_modes", []))}
         if "render_fps" in metadata:
@@ -156,3 +161,7 @@ class PlayerEnv(gymnasium.Env[Any, Any]):
     def _require_playing(self) -> None:
         if not self._playing:
             raise EnvStateError("The episode is done or has not started. Call reset() first.")
+
+
+def _as_paid(reward: Array) -> float | Array:
+    return float(reward[0]) if reward.size == 1 else reward

@@ -20,7 +20,9 @@ class Opponents:
     def __init__(self, game: Game, learner: Agent, policies: Any) -> None:
         self._engine = game.engine
         others = [player for agent, player in game.players.items() if agent != learner]
-        if not isinstance(policies, Mapping):
+        if isinstance(policies, torch.nn.ModuleDict):
+            policies = dict(policies.items())
+        elif not isinstance(policies, Mapping):
             policies = dict.fromkeys((player.agent for player in others), policies)
         names = {name: None for player in others for name in (player.agent, str(player.agent), player.group)}
         if strangers := [name for name in policies if name not in names]:
@@ -42,7 +44,7 @@ class Opponents:
             self._generator_state = torch.Generator().manual_seed(own_seed).get_state()
 
     def act(self) -> None:
-        """Put an action for every agent in the row."""
+        """Put an action for every agent in the env's row."""
         engine = self._engine
         engine.load_random_actions(engine.everyone)
         for player, policy in self._policies.items():
@@ -52,9 +54,10 @@ class Opponents:
                     for key, view in player.views.items()
                     if (player.group, *key) in engine.layout.inputs
                 }
+                state = self._states.setdefault(player, {})
                 with torch.no_grad(), self._own_generator():
-                    written = policy(engine.to_tensors(own) | self._states.get(player, {}), (1,), {})
-                self._states[player] = {key[1:]: value for key, value in written.items() if key[0] == "next"}
+                    written = policy(engine.to_tensors(own) | state, (1,), {})
+                state.update({key[1:]: value for key, value in written.items() if key[0] == "next"})
                 player.put_arrays(
                     {key: to_array(value)[0, ...] for key, value in written.items() if key[0] == "action"}
                 )
