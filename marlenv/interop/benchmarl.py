@@ -21,7 +21,7 @@ from marlenv.env.vector import VectorEnv
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import MASK, Leaf, under
+from marlenv.layout.leaves import MASK, Leaf, Role
 
 __all__ = ["PettingZooTask"]
 
@@ -116,11 +116,10 @@ def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.devi
     layout = env._engine.layout
     views: Forms = {}
     for key, leaf in layout.inputs.items():
-        grouped = key[0] in layout.groups
-        name, depth = key[grouped], len(key) - grouped
-        if name in ("observation", "state"):
-            views[key] = as_float(as_features(leaf, grouped))
-        elif name != "info_mask" and (name != "info" or depth == 2):  # Its logger cannot take nested infos.
+        nested_info = leaf.role is Role.INFO and len(key) > 2 + (leaf.group is not None)  # Its logger cannot take one.
+        if leaf.role in (Role.OBSERVATION, Role.STATE):
+            views[key] = as_float(as_features(leaf))
+        elif leaf.role is not Role.INFO_MASK and not nested_info:
             views[key] = leaf, None
     actions = {
         key: Leaf.of("box", leaf.shape, np.float32, leaf.low, leaf.high) if leaf.dtype.kind == "f" else leaf
@@ -156,9 +155,14 @@ def _require_supported(layout: Layout) -> None:
         if len(key) > 2 or not bounded or (leaf.kind, len(leaf.shape)) not in (("discrete", 1), ("box", 2)):
             raise ArgumentError(
                 f"BenchMARL takes one Discrete or flat, bounded Box for each agent, with categorical_actions=True, "
-                f"but group {key[0]!r} acts in {layout.roster.action_spaces[layout.groups[key[0]][0]]}."
+                f"but group {leaf.group!r} acts in {layout.roster.action_spaces[layout.groups[str(leaf.group)][0]]}."
             )
     if len({leaf.kind for leaf in layout.actions.values()}) > 1:
         raise ArgumentError("BenchMARL needs all groups' actions to be discrete, or all continuous.")
-    if len(under(layout.leaves, "state")) > 1:
+    if any(leaf.shape[-1] > 1 for leaf in layout.rewards.values()):
+        raise ArgumentError(
+            "BenchMARL learns from one reward for each agent, but this env pays a vector. "
+            "Wrap it so that it pays one number, such as a weighted sum."
+        )
+    if len(layout.with_role(Role.STATE)) > 1:
         raise ArgumentError("BenchMARL takes a state of one array. Flatten it, or pass return_state=False.")

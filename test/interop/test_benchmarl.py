@@ -92,3 +92,12 @@ def test_the_released_signature():
 
 def test_the_docs_example(tmp_path):
     assert_snippets_print_what_is_shown(ROOT / "docs/benchmarl.md", tmp_path, needs="benchmarl")
+
+
+def test_vector_rewards_are_refused():
+    class TwoGoals(Together):
+        def reward_space(self, agent):
+            return spaces.Box(-9, 9, (2,))
+
+    with refused(ValueError, "pays a vector"):
+        PettingZooTask(lambda: TwoGoals(pay=lambda agent, t: [1, 2]), max_steps=4)

@@ -193,3 +193,37 @@ def test_draws_from_the_spec_stay_off_the_padding(sizes, num_envs, categorical):
     check_env_specs(env)
     (batch,) = torchrl.collectors.Collector(env, None, frames_per_batch=40, total_frames=40)
     assert batch["next", "a", "reward"].sum() == 80
+
+
+@pytest.mark.parametrize("num_envs", [0, 2])
+def test_to_moves_the_data_with_the_specs(num_envs):
+    free = spaces.Box(-torch.inf, torch.inf, (2,))  # TorchRL's bounded specs cannot go to the meta device.
+    game = functools.partial(Together, observation_space=free)
+    env = to_torchrl(VectorEnv(game, num_envs) if num_envs else PettingZooEnv(game))
+    action = env.rand_action(env.reset())
+    assert env.to("meta") is env
+    # TorchRL's own `reset` and `step` read the done flags, and meta tensors have no values.
+    for frame in (env._step(action), env._reset()):
+        assert {value.device.type for value in frame.values(True, True)} == {frame.device.type} == {"meta"}
+    assert env.full_action_spec.device.type == copy.deepcopy(env).device.type == "meta"
+    assert env._source.device.type == "cpu"
+
+
+def test_keys_that_torchrls_collector_drops_get_a_warning():
+    game = Together(
+        observation_space=spaces.Dict(_own=PAIR, seen=PAIR),
+        see=lambda agent, t: {"_own": [t, t], "seen": [t, t]},
+        tell=lambda agent, t: {"_hint": t},
+    )
+    with pytest.warns(UserWarning, match="'observation', '_own'.*'info', '_hint'") as caught:
+        env = to_torchrl(PettingZooEnv(game))
+    assert len(caught) == 1
+    assert list(collect(env, 2)["a", "observation"].keys()) == ["seen"]
+
+
+def test_vector_rewards_keep_their_shape():
+    game = Together(pay=lambda agent, t: [1, -t])
+    game.reward_space = lambda agent: PAIR
+    env = transformed(to_torchrl(PettingZooEnv(game)))
+    check_env_specs(env)
+    assert env.rollout(9)["next", "a", "episode_reward"][-1].tolist() == [[4, -10]] * 2

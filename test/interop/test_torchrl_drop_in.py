@@ -3,12 +3,14 @@
 import copy
 import pickle
 
+import pettingzoo
 import pytest
 import torch
 import torchrl.collectors
 import torchrl.envs
-from envs import Together, knockout
+from envs import PAIR, Stage, Together, knockout
 from gymnasium import spaces
+from helpers import refused
 from mpe2.simple_tag import simple_tag
 from pettingzoo.butterfly.pistonball import pistonball
 from pettingzoo.classic.rps import rps
@@ -53,8 +55,8 @@ def test_keys_specs_and_values_are_torchrls(make, options):
         }
 
     expected = theirs.rollout(200)
-    rows = iter(expected)
-    data = ours.rollout(200, lambda td: td.update(next(rows).select(*ours.action_keys)))
+    steps = iter(expected)
+    data = ours.rollout(200, lambda td: td.update(next(steps).select(*ours.action_keys)))
     assert set(data.keys(True, True)) == set(expected.keys(True, True))
     for key, value in expected.items(True, True):
         # After the last move of an AEC game, TorchRL has a finished agent act, with the env's mask.
@@ -98,3 +100,34 @@ def test_they_can_be_copied_and_used_after_closing():
         env.close()
         for one in (env, pickle.loads(pickle.dumps(env)), copy.deepcopy(env)):
             assert (type(one), len(one.rollout(9))) == (type(env), 3)
+
+
+def test_torchrls_other_arguments_and_attributes():
+    for env in (PettingZooEnv("rps_v2", True, frame_skip=1), PettingZooWrapper(Together(), frame_skip=1)):
+        assert (env.lib, env.frame_skip, len(env.rollout(2))) == (pettingzoo, 1, 2)
+    with refused(ValueError, "frame_skip", "FrameSkipTransform"):
+        PettingZooWrapper(Together(), frame_skip=2)
+    assert PettingZooEnv(lambda frame_skip=3: Together(length=frame_skip), True, frame_skip=1).length == 1
+
+
+def test_device_0_is_the_first_accelerator():
+    if torch.accelerator.is_available():
+        assert PettingZooWrapper(Together(), device=0).device.index == 0
+    else:
+        with refused(ValueError, "device=0"):
+            PettingZooWrapper(Together(), device=0)
+
+
+@pytest.mark.parametrize("name", ["parallel", "return_state", "use_mask", "categorical_actions", "done_on_any"])
+def test_a_string_is_no_flag(name):
+    with refused(TypeError, name, "'False'"):
+        PettingZooEnv("rps_v2", **{"parallel": True, name: "False"})
+
+
+def test_an_env_without_a_base_class_and_with_vector_rewards():
+    duck = type("Duck", (Stage,), {name: vars(Together)[name] for name in ("__init__", "reset", "step")})
+    duck.unwrapped, duck.reward_space = property(lambda self: self), lambda self, agent: PAIR
+    env = PettingZooWrapper(duck(pay=lambda agent, t: [1, -t]))
+    check_env_specs(env)
+    assert (env.parallel, env.group_map) == (True, {"a": ["a_0", "a_1"]})
+    assert env.rollout(9)["next", "a", "reward"].sum(0).tolist() == [[4, -10]] * 2

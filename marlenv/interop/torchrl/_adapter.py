@@ -1,6 +1,7 @@
 """A marlenv env behind TorchRL's `EnvBase`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,14 +9,15 @@ import torchrl.envs
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentTypeError
+from marlenv._warnings import show
 from marlenv.env.base import EnvBase
 from marlenv.env.engine import Selection
 from marlenv.env.pickling import pickled_as
 from marlenv.env.tensors import Tensors, per_row
+from marlenv.interop.torchrl._action_spec import ActionSpec
 from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
-from marlenv.layout.layout import FLAGS
-from marlenv.layout.leaves import Leaves
+from marlenv.layout.leaves import Leaves, Role
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
@@ -37,6 +39,9 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
 class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     """Shows TorchRL some of an env's leaves, each as its view says, and `actions` in place of its own."""
 
+    # It must be TorchRL's own function, or transforms refuse the env. `ActionSpec` makes it legal.
+    rand_action = torchrl.envs.EnvBase.rand_action
+
     def __init__(
         self, env: EnvBase, views: Forms, actions: Leaves | None = None, *, group_flags_are_done: bool
     ) -> None:
@@ -47,26 +52,25 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         engine, layout = self._engine, self._engine.layout
         leaves = {key: leaf for key, (leaf, _) in views.items()}
         self._conversions = {key: convert for key, (_, convert) in views.items() if convert}
-        self._one_hot_views = [
-            key for key in self._conversions if key[1:2] == ("observation",) and layout.leaves[key].kind == "discrete"
-        ]
-        nodes = [(), *((group,) for group in layout.groups if group_flags_are_done)]
-        flags = {(*node, flag): leaves[(*node, flag)] for node in nodes for flag in FLAGS}
+        own = {key: layout.leaves[key] for key in views}
+        _warn_of_private_keys(own)
+        self._one_hot_views = {  # Each with the key that says who of its group is alive.
+            key: (leaf.group, "alive")
+            for key, leaf in own.items()
+            if key in self._conversions and leaf.group and leaf.role is Role.OBSERVATION and leaf.kind == "discrete"
+        }
+        flags = {
+            key: leaves[key]
+            for key, leaf in own.items()
+            if leaf.role is Role.ENDING and (leaf.group is None or group_flags_are_done)
+        }
         self.full_observation_spec = composite(engine, {key: leaf for key, leaf in leaves.items() if key not in flags})
-        self.full_action_spec = composite(engine, actions or layout.actions)
+        self.full_action_spec = ActionSpec.of(composite(engine, actions or layout.actions), engine)
         self.full_reward_spec = composite(engine, layout.rewards)
         self.full_done_spec = composite(engine, flags)
         self._input_keys = list(leaves)
         self._outcome_keys = [*self._input_keys, *layout.rewards]
         self.is_closed = False
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Write random legal actions."""
-        if tensordict is None:
-            tensordict = TensorDict(batch_size=self.batch_size, device=self.device)
-        engine = self._engine
-        actions = engine.to_tensors(engine.random_actions(engine.everyone, {}))
-        return tensordict.update(engine.nest(actions, self.batch_size))
 
     def render(self, *args: Any) -> Any:
         """What the env's `render` returns."""
@@ -81,7 +85,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         """Leave the env open, where TorchRL would close it: its maker may still be using it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickled_as(self._remake)
+        return pickled_as(functools.partial(_remade, self._remake, self.device))
 
     def _set_seed(self, seed: int | None) -> None:
         self._source.set_seed(seed)
@@ -91,7 +95,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         ids = self._chosen(tensordict, "_reset").ids
         engine.seed(seed, ids)
         engine.reset(ids, options)
-        return engine.nest(self._present(engine.read(self._input_keys, engine.everyone), {}), self.batch_size)
+        return self._nest(self._present(engine.read(self._input_keys, engine.everyone), {}))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         engine, chosen = self._engine, self._chosen(tensordict, "_step")
@@ -104,22 +108,28 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             engine.step(chosen.ids, autoreset=False)
         outcome = engine.read(self._outcome_keys, engine.everyone)
         if partial:  # The other envs stay as they are, and earn nothing.
+            idle = ~tensordict["_step"].reshape(self.batch_size).to(engine.device)
             for key in engine.layout.rewards:
-                outcome[key][~tensordict["_step"].reshape(self.batch_size)] = 0
-        return engine.nest(self._present(outcome, were_alive), self.batch_size)
+                outcome[key][idle] = 0
+        return self._nest(self._present(outcome, were_alive))
+
+    def _nest(self, tensors: Tensors) -> TensorDict:
+        """A frame on this env's device, which `to` may have made another than the engine's."""
+        frame = self._engine.nest(tensors, self.batch_size)
+        return frame if frame.device == self.device else frame.to(self.device)
 
     def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
         """A frame as TorchRL is to see it."""
         for key, convert in self._conversions.items():
             tensors[key] = convert(tensors[key])
         alive = self._alive()
-        for key in self._one_hot_views:  # An agent that is not in the game shows zeros, not a one-hot 0.
-            tensors[key] *= per_row(alive[key[0], "alive"] | were_alive.get((key[0], "alive"), False), tensors[key])
+        for key, who in self._one_hot_views.items():  # An agent that is not in the game shows zeros, not a one-hot 0.
+            tensors[key] *= per_row(alive[who] | were_alive.get(who, False), tensors[key])
         return tensors
 
     def _alive(self) -> Tensors:
         """Who is alive, in the groups that have one-hot observations."""
-        return self._engine.read([(key[0], "alive") for key in self._one_hot_views], self._engine.everyone)
+        return self._engine.read(self._one_hot_views.values(), self._engine.everyone)
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Selection:
         """The envs that one of TorchRL's masks picks."""
@@ -127,3 +137,21 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         if mask is None or mask.all():
             return self._engine.everyone
         return Selection.of(mask.reshape(-1).nonzero()[:, 0].tolist())
+
+
+def _remade(remake: Callable[[], Adapter], device: torch.device) -> Any:
+    return remake().to(device)
+
+
+def _warn_of_private_keys(leaves: Leaves) -> None:
+    private = [
+        key
+        for key, leaf in leaves.items()
+        if leaf.role in (Role.OBSERVATION, Role.STATE, Role.INFO) and any(name.startswith("_") for name in key)
+    ]
+    if private:
+        show(
+            "private keys",
+            f"TorchRL's collectors drop every key with a name that starts with '_', so their batches will lack "
+            f"{private}. Rename these in the env, or collect with marlenv.Collector.",
+        )

@@ -1,20 +1,21 @@
 """Classes with the arguments, keys and specs of TorchRL's `PettingZooWrapper` and `PettingZooEnv`."""
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from pettingzoo import ParallelEnv
+import pettingzoo
 
-from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.env import single
 from marlenv.env.tensors import Tensors
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
 from marlenv.layout.layout import FLAGS, Layout
-from marlenv.layout.leaves import MASK
+from marlenv.layout.leaves import MASK, Role
 from marlenv.layout.options import GroupMapLike, MarlGroupMapType, Options
-from marlenv.sim.api import is_env
+from marlenv.sim.api import is_env, is_parallel
 from marlenv.tasks import catalog, recipes
 
 
@@ -36,10 +37,11 @@ class PettingZooWrapper(Adapter):
         categorical_actions: Discrete actions are indices. If False, they are one-hot.
         seed: Resets the env with this seed now, as TorchRL does.
         done_on_any: The root flags are set as soon as any agent's are. By default, in Parallel.
-        **kwargs: `device`, and the other options of `marlenv.PettingZooEnv`.
+        **kwargs: `device`, `frame_skip=1`, and the other options of `marlenv.PettingZooEnv`.
     """
 
     available_envs = _TaskNames()
+    lib: ModuleType = pettingzoo
 
     def __init__(
         self,
@@ -58,7 +60,13 @@ class PettingZooWrapper(Adapter):
             raise ArgumentError("This is one env and takes no batch_size. For many, use to_torchrl(VectorEnv(...)).")
         arguments = (env, return_state, group_map, use_mask, categorical_actions, seed, done_on_any)
         remake = functools.partial(PettingZooWrapper, *arguments, **kwargs)
-        parallel = isinstance(env, ParallelEnv)
+        require_flag("done_on_any", done_on_any)
+        if (frame_skip := kwargs.pop("frame_skip", 1)) != 1:
+            raise ArgumentError(
+                f"frame_skip must be 1, not {frame_skip!r}. To repeat actions, use TorchRL's FrameSkipTransform."
+            )
+        device = kwargs.pop("device", None)
+        parallel = is_parallel(env)
         source = single.PettingZooEnv(
             env,
             group_map=MarlGroupMapType.ONE_GROUP_PER_AGENT if group_map is None and not parallel else group_map,
@@ -66,7 +74,7 @@ class PettingZooWrapper(Adapter):
             use_mask=use_mask,
             categorical_actions=categorical_actions,
             seed=seed,
-            device=kwargs.pop("device", None) or "cpu",
+            device="cpu" if device is None else device,
             **kwargs,
         )
         source.reset()
@@ -80,10 +88,9 @@ class PettingZooWrapper(Adapter):
         self.has_action_mask, self.parallel = has_action_mask, parallel
         self.return_state, self.use_mask, self.categorical_actions = return_state, use_mask, categorical_actions
         self.seed, self.done_on_any = seed, parallel if done_on_any is None else done_on_any
-        self._masked_specs = [
-            ((group, MASK), self.full_action_spec[group, "action"])
-            for group in layout.groups
-            if (group, MASK) in views and layout.choices[group, "action"].ndim == 2
+        self.frame_skip = getattr(env, "frame_skip", 1)
+        self._masked_groups = [
+            group for group in layout.groups if (group, MASK) in views and layout.choices[group, "action"].ndim == 2
         ]
 
     def close(self, *, raise_if_closed: bool = True) -> None:
@@ -109,8 +116,10 @@ class PettingZooWrapper(Adapter):
             for flag in FLAGS:
                 if any(np.count_nonzero(views[group, flag]) for group in self.group_map):
                     tensors[(flag,)].fill_(True)
-        for key, spec in self._masked_specs:  # So that drawing from the spec is legal, as in TorchRL.
-            spec.mask = tensors[key].clone()
+        for group in self._masked_groups:  # So that drawing from the group's spec is legal, as in TorchRL.
+            spec = self.full_action_spec  # Looked up each time, since `to` replaces it.
+            spec.follows_masks = True
+            spec[group, "action"].mask = tensors[group, MASK].to(self.device, copy=True)
         return tensors
 
 
@@ -144,21 +153,29 @@ class PettingZooEnv(PettingZooWrapper):
         arguments = (return_state, group_map, use_mask, categorical_actions, seed, done_on_any)
         remake = functools.partial(PettingZooEnv, task, parallel, *arguments, **kwargs)
         ours = {name: kwargs.pop(name) for name in ("device", "batch_size", *vars(Options())) if name in kwargs}
-        env = recipes.resolve(task, parallel, kwargs).make()
-        super().__init__(env, *arguments, **ours)
+        require_flag("parallel", parallel)
+        super().__init__(_make(task, parallel, kwargs), *arguments, **ours)
         self.task_name, self._remake = task, remake
+
+
+def _make(task: Any, parallel: bool, arguments: dict[str, Any]) -> Any:
+    """The task's env. `frame_skip=1` is TorchRL's default, so a task need not take it."""
+    try:
+        return recipes.resolve(task, parallel, arguments).make()
+    except (TypeError, ArgumentError) as error:
+        if arguments.get("frame_skip") != 1 or "frame_skip" not in str(error):
+            raise
+    return _make(task, parallel, {name: value for name, value in arguments.items() if name != "frame_skip"})
 
 
 def _their_views(layout: Layout, has_action_mask: dict[str, bool]) -> Forms:
     """The leaves that TorchRL's wrapper has, in its forms."""
     views: Forms = {}
     for key, leaf in layout.inputs.items():
-        grouped = key[0] in layout.groups
-        name = key[grouped]
-        if name in ("observation", "state"):
-            views[key] = as_features(leaf, grouped)
-        elif name == "info" and grouped:
+        if leaf.role in (Role.OBSERVATION, Role.STATE):
+            views[key] = as_features(leaf)
+        elif leaf.role is Role.INFO and leaf.group is not None:
             views[key] = as_float((leaf, None))
-        elif name in (*FLAGS, "mask") or (name == MASK and has_action_mask[key[0]]):
+        elif leaf.role in (Role.ENDING, Role.ACTS) or (leaf.role is Role.LEGAL and has_action_mask[str(leaf.group)]):
             views[key] = leaf, None
     return views

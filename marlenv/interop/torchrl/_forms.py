@@ -13,11 +13,12 @@ Form = tuple[Leaf, Callable[[torch.Tensor], torch.Tensor] | None]
 Forms = dict[Key, Form]
 
 
-def as_features(leaf: Leaf, grouped: bool) -> Form:
+def as_features(leaf: Leaf) -> Form:
     """An observation as TorchRL encodes it: discrete ones one-hot, and scalars with a dimension.
 
     The parts of an uneven MultiDiscrete lie end to end.
     """
+    grouped = leaf.group is not None
     if leaf.kind == "discrete":
         choices = leaf.choices()
         size = choices.shape[-1]
