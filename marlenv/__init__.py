@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from marlenv.learn.advantages import gae
     from marlenv.learn.collector import Collector
     from marlenv.learn.episodes import EpisodeStats
+    from marlenv.learn.sequences import agent_sequences
     from marlenv.learn.transitions import AgentTransitions
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "PettingZooEnv",
     "VectorEnv",
     "WorkerError",
+    "agent_sequences",
     "check_env_specs",
     "gae",
     "step_mdp",
@@ -47,6 +49,7 @@ _MODULES = {
     "PettingZooEnv": "env.single",
     "VectorEnv": "env.vector",
     "WorkerError": "_errors",
+    "agent_sequences": "learn.sequences",
     "check_env_specs": "env.checks",
     "gae": "learn.advantages",
     "step_mdp": "env.mdp",

@@ -1,10 +1,10 @@
-"""Turns and advantages, worked out one agent and one row at a time."""
+"""Turns and advantages, worked out one agent and one step at a time."""
 
 from dataclasses import dataclass
 
 import torch
 
-from marlenv import AgentTransitions, gae
+from marlenv import AgentTransitions, agent_sequences, gae
 
 
 @dataclass
@@ -29,7 +29,7 @@ def closed_turns(batch, group):
             over = done[env][last][agent] or bool(root["done"][env, last])
             if over or masks[env][last][agent]:
                 if "failed" not in root.keys() or not root["failed"][env, last]:
-                    reward = sum(row[agent] for row in rewards[env][first : last + 1])
+                    reward = sum(step[agent] for step in rewards[env][first : last + 1])
                     yield Turn(env, agent, first, last, reward, over, terminated[env][last][agent])
                 break
 
@@ -53,7 +53,7 @@ def assert_gae(batch, group, gamma=0.9, lmbda=0.7):
 
 
 def assert_transitions(batch, group, size):
-    """Feed the batch in pieces of `size` rows. Every turn must come out once, whole."""
+    """Feed the batch in pieces of `size` steps. Every turn must come out once, whole."""
     place = torch.arange(batch[group].numel()).reshape(batch[group].shape)
     batch[group, "place"], batch["next", group, "place"] = place, place.clone()
     transitions = AgentTransitions(group)
@@ -71,3 +71,44 @@ def assert_transitions(batch, group, size):
         for t in closed_turns(batch, group)
     )
     assert torch.equal(entries["action"], batch[group, "action"].flatten(0, 2)[entries["place"]])
+
+
+def assert_transition_advantages(batch, group, size, gamma=0.9, lmbda=0.7):
+    """As `assert_transitions`, after it and `assert_gae`. A chain joins only turns that close in the same piece."""
+    value, next_value, place = batch[group, "state_value"], batch["next", group, "state_value"], batch[group, "place"]
+    advantages, piece = {}, {}
+    for turn in sorted(closed_turns(batch, group), key=lambda turn: -turn.first):
+        own, following = (turn.env, turn.first, turn.agent), (turn.env, turn.last + 1, turn.agent)
+        future = 0 if turn.terminated else next_value[turn.env, turn.last, turn.agent]
+        advantages[own], piece[own] = turn.reward + gamma * future - value[own], turn.last // size
+        if not turn.done and piece.get(following) == piece[own]:
+            advantages[own] += gamma * lmbda * advantages[following]
+    transitions = AgentTransitions(group, gamma=gamma, lmbda=lmbda)
+    entries = torch.cat([transitions(part) for part in batch.split(size, 1)])
+    torch.testing.assert_close(
+        dict(zip(entries["place"].tolist(), entries["advantage"], strict=True)),
+        {int(place[own]): advantage for own, advantage in advantages.items()},
+    )
+    torch.testing.assert_close(entries["value_target"], entries["advantage"] + entries["state_value"])
+
+
+def assert_sequences(batch, group, length):
+    """After `assert_transitions`, which numbers the places."""
+    expected, place = [], batch[group, "place"]
+    for env in range(batch.shape[0]):
+        masks, starts = batch[group, "mask"][env].tolist(), batch["is_init"][env].flatten().tolist()
+        for agent in range(place.shape[2]):
+            room = 0
+            for step, start in enumerate(starts):
+                room = 0 if start else room
+                if masks[step][agent]:
+                    if not room:
+                        expected.append([])
+                    expected[-1].append((int(place[env, step, agent]), agent, start, True))
+                    room = (room or length) - 1
+    sequences = agent_sequences(batch, group, length)
+    assert sequences.shape == (len(expected), length)
+    columns = torch.stack([sequences[key].flatten(1) for key in ("place", "agent", "is_init", "filled")], -1)
+    assert [[tuple(entry) for entry in sequence] for sequence in columns.tolist()] == [
+        turns + [(0, turns[0][1], False, False)] * (length - len(turns)) for turns in expected
+    ]

@@ -6,14 +6,14 @@ import pytest
 import torch
 from envs import Dice, InTurn, Move, Together, knockout
 from gymnasium.spaces import Box
-from helpers import F, T, flat, refused
+from helpers import F, T, assert_same, flat, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from slow_turns import assert_gae, assert_transitions
+from slow_turns import assert_gae, assert_sequences, assert_transition_advantages, assert_transitions
 from strategies import games
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from marlenv import AgentTransitions, Collector, EpisodeStats, PettingZooEnv, VectorEnv, gae
+from marlenv import AgentTransitions, Collector, EpisodeStats, PettingZooEnv, VectorEnv, agent_sequences, gae
 
 
 def with_values(data, group, value=lambda seen: seen.flatten(2).float().sum(-1, keepdim=True)):
@@ -22,15 +22,21 @@ def with_values(data, group, value=lambda seen: seen.flatten(2).float().sum(-1, 
     return data
 
 
+def no_value(seen):
+    return torch.zeros(*seen.batch_size, 1)
+
+
 @settings(max_examples=100)
 @given(games(), st.integers(1, 25), st.integers(1, 7))
 def test_drawn_games_against_the_slow_version(make, steps, size):
     venv = VectorEnv(make, 2, seed=0)
     start = venv.reset()
-    start[[1]] = venv.step_and_maybe_reset(venv.rand_action(start[[1]]))[1]  # So that the rows differ.
+    start[[1]] = venv.step_and_maybe_reset(venv.rand_action(start[[1]]))[1]  # So that the envs differ.
     batch = venv.rollout(steps, break_when_any_done=False, tensordict=start)
     assert_gae(batch, "a")
     assert_transitions(batch, "a", size)
+    assert_transition_advantages(batch, "a", size)
+    assert_sequences(batch, "a", size)
 
 
 def test_loser_is_charged_on_its_own_last_move():
@@ -40,7 +46,7 @@ def test_loser_is_charged_on_its_own_last_move():
     )
     turns = AgentTransitions("player")(data)
     assert (turns["action"].tolist(), flat(turns, "next", "reward")) == ([0, 3, 1, 4, 2], [0, 0, 0, -1, 1])
-    gae(with_values(data, "player", lambda seen: torch.zeros(5, 2, 1)), "player", gamma=0.5, lmbda=1)
+    gae(with_values(data, "player", no_value), "player", gamma=0.5, lmbda=1)
     assert flat(data, "player", "advantage") == [[0.25, 0], [0, -0.5], [0.5, 0], [0, -1], [1, 0]]
 
 
@@ -71,7 +77,7 @@ def test_both_apis_give_the_same_advantages():
     assert len(advantages(False)) == 75
 
 
-def test_values_on_rows_that_do_not_count_may_be_nan():
+def test_values_on_steps_that_do_not_count_may_be_nan():
     data = with_values(PettingZooEnv(knockout).rollout(9), "p")
     expected = gae(data.clone(), "p", gamma=0.9, lmbda=0.9)["p", "advantage"]
     for step in (data, data["next"]):
@@ -84,6 +90,8 @@ def test_a_failed_step_voids_its_turns_and_its_episode(tmp_path):
     batch = VectorEnv(tasks, 2, parallel=False, on_failure="restart").rollout(20, break_when_any_done=False)
     assert_gae(batch, "a")
     assert_transitions(batch, "a", 3)
+    assert_transition_advantages(batch, "a", 3)
+    assert_sequences(batch, "a", 3)
     assert flat(batch[1, 3:7], "a", "valid") == [[F, T], [F, F], [F, F], [T, F]]
     assert EpisodeStats()(batch)["length"].tolist() == [10, 10, 10]
 
@@ -133,11 +141,14 @@ def test_bad_batches():
         gae(data, "a", gamma=1, lmbda=1)
     with refused(ValueError, "use_mask"):
         AgentTransitions("a")(PettingZooEnv(Together, use_mask=False).rollout(3))
-    for bad in (data.reshape(-1), data.transpose(0, 1)):
-        with refused(ValueError, "batch"):
-            AgentTransitions("a")(bad)
-        with refused(ValueError, "batch"):
-            gae(bad, "a", gamma=1, lmbda=1)
+    with refused(ValueError, "state_value", "critic"):
+        AgentTransitions("a", gamma=1, lmbda=1)(data)
+    with refused(ValueError, "both gamma and lmbda"):
+        AgentTransitions("a", gamma=1)
+    with refused(ValueError, "lmbda", "0 to 1"):
+        AgentTransitions("a", gamma=1, lmbda=2)
+    with refused(ValueError, "length"):
+        agent_sequences(data, "a", 0)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
@@ -147,6 +158,7 @@ def test_unsigned_observations_are_carried_between_batches(dtype):
     transitions = AgentTransitions("a")
     turns = torch.cat([transitions(batch) for batch in Collector(venv, frames_per_batch=2, total_frames=6)])
     assert flat(turns, "observation") == [50_000, 50_000, 50_001, 50_001]
+    assert flat(agent_sequences(venv.rollout(3), "a", 2), "observation")[:2] == [[50_000, 50_002], [50_001, 0]]
     venv.send(venv.rand_action(venv.reset()))
     assert venv.recv(2)[0]["a", "observation"].flatten().tolist() == [50_000] * 4
 
@@ -156,3 +168,69 @@ def test_a_key_that_transitions_need_for_themselves_is_refused():
     batch["agent", "state"] = batch["agent", "observation"]
     with refused(ValueError, "'state'", "Rename"):
         AgentTransitions("agent")(batch)
+
+
+def test_no_loss_is_lost_at_one_step_a_batch():
+    data = with_values(
+        PettingZooEnv("tictactoe_v3", seed=0).rollout(200, break_when_any_done=False), "player", no_value
+    )
+    transitions = AgentTransitions("player", gamma=1, lmbda=1)
+    advantage = torch.cat([transitions(step) for step in data.split(1)])["advantage"]
+    assert (advantage == -1).sum() == (advantage == 1).sum() == (data["next", "player", "reward"] == 1).sum() > 10
+
+
+def test_each_part_of_a_vector_reward_is_credited_like_a_scalar():
+    def credit(reward, value):
+        data["next", "p", "reward"], data["p", "v"], data["next", "p", "v"] = reward, *value
+        settings = {"gamma": 0.9, "lmbda": 0.8, "value_key": "v"}
+        transitions, stats = AgentTransitions("p", **settings), EpisodeStats()
+        turns = torch.cat([transitions(piece) for piece in data.split(2, 1)])
+        returns = torch.cat([stats(piece) for piece in data.split(2, 1)])["p", "return"]
+        steps = gae(data.clone(), "p", **settings)["p"]
+        assert steps["valid"].shape == (2, 12, 3, 1)
+        assert returns.shape == (4, 3, 4)[: 2 if reward.shape[-1] == 1 else 3]
+        per_turn = [turns[key] for key in ("advantage", "value_target", ("next", "reward"))]
+        return [*per_turn, returns.reshape(4, 3, -1), steps["advantage"], steps["value_target"]]
+
+    data = VectorEnv(knockout, 2).rollout(12, break_when_any_done=False)
+    reward, *value = torch.randn(3, 2, 12, 3, 4, generator=torch.Generator().manual_seed(0))
+    apart = [credit(reward[..., [k]], [side[..., [k]] for side in value]) for k in range(4)]
+    torch.testing.assert_close(credit(reward, value), [torch.cat(parts, -1) for parts in zip(*apart, strict=True)])
+    with refused(ValueError, "(2, 2, 3, 4)", "each part of the reward"):
+        credit(reward, [side[..., :1] for side in value])
+
+
+def test_only_a_leagues_learner_counts():
+    data = VectorEnv("tictactoe_v3", 4, seed=0).rollout(30, break_when_any_done=False)
+    with_values(data, "player", lambda seen: seen["observation"].flatten(3).sum(-1, keepdim=True).float())
+    learner = (data["is_init"].cumsum(1) + torch.arange(2)) % 2 == 0  # It changes sides with each game.
+    league = data.set(("player", "ours"), learner).clone()
+    for step in (league, league["next"]):
+        step["player", "league"] = {"learner": learner, "policy": 3 * ~learner}
+
+    everyone, ours = (gae(batch.clone(), "player", gamma=0.9, lmbda=0.8)["player"] for batch in (data, league))
+    for key in ("valid", "advantage", "value_target"):
+        assert torch.equal(ours[key], everyone[key] * learner[..., None])
+    tools = [AgentTransitions("player", gamma=0.9, lmbda=0.8) for _ in range(2)]
+    for pieces in zip(data.split(4, 1), league.split(4, 1), strict=True):
+        everyone, ours = (tool(piece) for tool, piece in zip(tools, pieces, strict=True))
+        assert_same(ours.exclude("league", ("next", "league")), everyone[everyone["ours"]])
+    everyone, ours = (agent_sequences(batch, "player", 3) for batch in (data, league))
+    assert_same(ours.exclude("league"), everyone[everyone["ours"][:, 0]])
+    lineups, last = EpisodeStats()(league)["player", "league"], data["next", "done"][..., 0]
+    assert_same(lineups, league["player", "league"][last])
+
+
+def test_kept_keys_are_read_on_an_episodes_last_step():
+    data = VectorEnv(knockout, 2).rollout(12, break_when_any_done=False)
+    data["clock"] = torch.arange(24).reshape(2, 12)
+    episodes = EpisodeStats(keep=["clock", ("p", "reward"), ("p", "terminated")])(data)
+    assert episodes["clock"].tolist() == [4, 9, 16, 21]
+    assert (flat(episodes, "p", "reward"), flat(episodes, "p", "terminated")) == ([[1, -1, 0]] * 4, [[T, T, T]] * 4)
+    for keep in (("p", "reward"), [("done", "deeper")]):
+        with refused(ValueError, "keep", "whole keys"):
+            EpisodeStats(keep=keep)(data)
+    with refused(ValueError, "writes itself"):
+        EpisodeStats(keep=["length"])(data.set("length", data["clock"]))
+    with refused(TypeError, "keep=['clock']"):
+        EpisodeStats(keep="clock")

@@ -11,7 +11,7 @@ def step_mdp(tensordict: TensorDictBase) -> TensorDict:
     """The input that follows a step: a copy of its `"next"`, without the rewards.
 
     Args:
-        tensordict: What `env.step` returned, or a row of a rollout.
+        tensordict: What `env.step` returned, or one step of a rollout.
     """
     require_tensordict(tensordict, "The input of step_mdp")
     following = tensordict.get("next", None)

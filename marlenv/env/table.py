@@ -1,6 +1,7 @@
 """A table of tensors whose keys are not known in advance."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,22 @@ class TensorTable:
                 self.tensors[key] = torch.cat([tensor, zeros], dim)
             elif more < 0:
                 self.tensors[key] = tensor.narrow(dim, 0, size).clone(memory_format=torch.contiguous_format)
+
+    def move_to(self, device: torch.device) -> None:
+        """Put every tensor on `device`."""
+        self.tensors = {key: tensor.to(device) for key, tensor in self.tensors.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy on the CPU, as plain dicts of tensors."""
+        tensors = {json.dumps(key): tensor.to("cpu", copy=True) for key, tensor in self.tensors.items()}
+        return {"shape": torch.tensor(self.shape), "tensors": tensors}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "TensorTable":
+        """A table with a copy of what `state_dict` returned."""
+        table = cls(state["shape"].tolist())
+        table.tensors = {tuple(json.loads(key)): tensor.clone() for key, tensor in state["tensors"].items()}
+        return table
 
     def _tensor(self, key: Key, value: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         tensor = self.tensors.get(key)

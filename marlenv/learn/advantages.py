@@ -3,9 +3,12 @@
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
+from torch import Tensor
 
-from marlenv._errors import ArgumentError
-from marlenv.learn.turns import GroupView, Turns, before_reset, sum_ahead
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.learn.order import require_order
+from marlenv.learn.steps import GroupSteps, Steps, as_key
+from marlenv.learn.turns import Turns, sum_ahead
 
 
 @torch.no_grad()
@@ -14,37 +17,59 @@ def gae(
 ) -> TensorDictBase:
     """Write `"advantage"`, `"value_target"` and `"valid"` into a group, and return the batch.
 
-    A turn earns the sum of its rewards and is discounted once. Only the rows that open a closed
-    turn are valid; the others hold 0. Where all agents always act, this is ordinary GAE.
+    A turn earns the sum of its rewards and is discounted once. Only the steps that open a closed
+    turn are valid, and in a league only the learner's; the others hold 0. Where all agents always
+    act, this is ordinary GAE. For turn-based games, `AgentTransitions` also keeps the turns that
+    are open at the end of a batch.
 
     Args:
-        batch: Steps with time as the last dimension.
+        batch: Steps in order, with time as the last dimension.
         group: The group to compute for.
         gamma: The discount for one turn.
         lmbda: The weight of longer returns, from 0 to 1.
-        value_key: Where the critic's values are, in the group and in `("next", group)`.
+        value_key: Where the critic's values are, in the group and in `("next", group)`. They have
+            the shape of the rewards.
     """
-    for name, number in (("gamma", gamma), ("lmbda", lmbda)):
-        if not 0 <= number <= 1:
-            raise ArgumentError(f"{name} must be from 0 to 1, not {number}.")
-    view = GroupView(batch, group)
-    hint = "Run the critic on the batch and on batch['next'] first."
-    value = view.per_agent(group, value_key, hint=hint)
-    next_value = view.per_agent("next", group, value_key, hint=hint)
-    reward = view.per_agent("next", group, "reward")
-    reward = reward.to(torch.promote_types(reward.dtype, value.dtype))
-    done, terminated = view.endings()
-    is_init = view.root_flag("is_init")
-    turns = Turns.find(view.acting(), view.acting("next") | done, view.root_flag("next", "failed"), is_init, reward)
+    estimator = Estimator(gamma, lmbda, value_key)
+    steps = Steps(batch)
+    agents = GroupSteps(steps, group)
+    require_order(steps, group)
+    reward, value, next_value = estimator.read(agents)
+    done, terminated = agents.endings()
+    failed, is_init = steps.flag("next", "failed"), steps.flag("is_init")
+    turns = Turns.find(agents.openings(), agents.acting("next"), done, failed, is_init, reward)
 
-    bootstrap = torch.where(terminated, 0, next_value).gather(1, turns.last_row).to(reward.dtype)
-    error = torch.where(turns.closed, turns.reward + gamma * bootstrap - value, 0)
-    # Within a turn the sum is handed on whole. Between turns it decays, and at an ending it stops.
-    weights = torch.ones_like(error).masked_fill(turns.stops, gamma * lmbda)
-    advantage = sum_ahead(error, weights.masked_fill(done | before_reset(is_init), 0))
-
-    shape = (*batch.batch_size, view.shape[2], 1)
-    batch.set((group, "advantage"), torch.where(turns.closed, advantage, 0).reshape(shape))
-    batch.set((group, "value_target"), torch.where(turns.closed, advantage + value, 0).reshape(shape))
-    batch.set((group, "valid"), turns.closed.reshape(shape))
+    valid = turns.closed[..., None]
+    advantage = estimator.advantage(turns, value, next_value, terminated)
+    results = {"advantage": advantage.where(valid, 0), "value_target": (advantage + value).where(valid, 0)}
+    for name, result in (results | {"valid": valid}).items():
+        batch.set((group, name), result.reshape(*batch.batch_size, *result.shape[2:]))
     return batch
+
+
+class Estimator:
+    """The settings of generalised advantage estimation, and its arithmetic."""
+
+    def __init__(self, gamma: float, lmbda: float, value_key: NestedKey) -> None:
+        for name, number in (("gamma", gamma), ("lmbda", lmbda)):
+            if not hasattr(number, "__float__"):
+                raise ArgumentTypeError(f"{name} must be a number from 0 to 1, not {number!r}.")
+            if not 0 <= number <= 1:
+                raise ArgumentError(f"{name} must be from 0 to 1, not {number}.")
+        self.gamma, self.lmbda, self.value_key = gamma, lmbda, as_key("value_key", value_key)
+
+    def read(self, agents: GroupSteps) -> tuple[Tensor, Tensor, Tensor]:
+        """The rewards, the values and the next values, each `[envs, time, agents, k]`."""
+        reward, hint = agents.rewards(), "Run the critic on the batch and on batch['next'] first."
+        value = agents.vectors(agents.name, *self.value_key, size=reward.shape[3], hint=hint)
+        next_value = agents.vectors("next", agents.name, *self.value_key, size=reward.shape[3], hint=hint)
+        return reward.to(torch.promote_types(reward.dtype, value.dtype)), value, next_value
+
+    def advantage(self, turns: Turns, value: Tensor, next_value: Tensor, terminated: Tensor) -> Tensor:
+        """The advantage of each closed turn, where it opens."""
+        last_step = turns.last_step[..., None].expand_as(next_value)
+        bootstrap = torch.where(terminated[..., None], 0, next_value).gather(1, last_step).to(turns.reward.dtype)
+        error = torch.where(turns.closed[..., None], turns.reward + self.gamma * bootstrap - value, 0)
+        # Within a turn the sum is handed on whole. Between turns it decays, and at an ending it stops.
+        weights = error.new_ones(turns.stops.shape).masked_fill_(turns.stops, self.gamma * self.lmbda)
+        return sum_ahead(error, weights.masked_fill_(turns.ends, 0)[..., None])

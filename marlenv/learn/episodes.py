@@ -1,13 +1,22 @@
 """`EpisodeStats`: returns and lengths for logging."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
 
-from marlenv.env.mdp import group_sizes
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.env.stored import stamp, unstamp
 from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, nest
-from marlenv.learn.carry import env_ids
-from marlenv.learn.turns import GroupView, require_batch, sum_ahead
+from marlenv.env.tensors import Tensors, nest, per_row
+from marlenv.learn.carry import Seam
+from marlenv.learn.steps import GroupSteps, Steps, as_key, pick
+from marlenv.learn.turns import sum_ahead
+
+_BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
 
 
 class EpisodeStats:
@@ -15,49 +24,98 @@ class EpisodeStats:
 
     | key | shape | meaning |
     |---|---|---|
-    | `group, "return"` | `[episodes, n]` | the sum of each agent's rewards |
-    | `group, "length"` | `[episodes, n]` | the rows that each agent was alive for |
+    | `group, "return"` | `[episodes, n]`, or `[episodes, n, k]` for vector rewards | the sum of each agent's rewards |
+    | `group, "length"` | `[episodes, n]` | the steps that each agent was alive for |
     | `group, "turns"` | `[episodes, n]` | the actions that each took, if the batch has `"mask"` |
-    | `"length"` | `[episodes]` | the rows of the episode |
+    | `group, "league", "policy"` and `"learner"` | `[episodes, n]` | who played each, if the batch has them |
+    | `"length"` | `[episodes]` | the steps of the episode |
     | `"env_id"` | `[episodes]` | the env that played it |
 
-    Episodes under way wait for the next batch. Those that end in a `"failed"` step are left out.
+    Episodes under way wait for the next batch. Those that end in a `"failed"` step are left out,
+    and so are those whose start was not seen or of which steps are seen to be missing.
+
+    Args:
+        keep: Keys whose value on an episode's last step is added, such as
+            `[("player", "info", "won")]`. Each is read under `"next"` where it exists there.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep: Iterable[NestedKey] = ()) -> None:
+        if isinstance(keep, str) or not isinstance(keep, Iterable):
+            raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
+        self._keep = [as_key("Each key in keep", key) for key in keep]
         self.reset()
 
     def reset(self) -> None:
         """Drop the episodes under way."""
         self._so_far = TensorTable((0,))
 
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the episodes under way, for `torch.save`."""
+        return stamp("EpisodeStats", {"so_far": self._so_far.state_dict()})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up the episodes under way in a `state_dict`, in place of those held."""
+        self._so_far = TensorTable.from_state_dict(unstamp(state, "EpisodeStats", ["so_far"])["so_far"])
+
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
-        require_batch(batch)
-        sizes = group_sizes(batch["next"])
-        amounts: Tensors = {}
-        for group in sizes:
-            view = GroupView(batch, group)
-            amounts[group, "return"] = view.per_agent("next", group, "reward")
-            amounts[group, "length"] = view.per_agent(group, "alive").long()
-            if batch.get((group, "mask"), None) is not None:
-                amounts[group, "turns"] = view.acting().long()
-        done = view.root_flag("next", "done")
-        amounts[("length",)] = torch.ones_like(done, dtype=torch.int64)
-        goes_on = ~view.root_flag("is_init")
-        goes_on[:, 1:] &= ~done[:, :-1]
+        steps = Steps(batch)
+        seam = Seam.find(self._so_far, steps)
+        starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
+        amounts = _amounts(steps)
+        kept = self._kept(steps, amounts)
+        amounts[_BEGUN] = _beginnings(steps, seam, starts).long()
 
-        ids = env_ids(batch, self._so_far, done.device)
-        before, totals = self._so_far.get(ids), {}
+        goes_on, totals = ~starts.flip(1), {}
         for key, amount in amounts.items():
-            amount = amount.clone()
-            if key in before:
-                amount[:, 0] += torch.where(goes_on[:, 0], before[key], 0)
-            totals[key] = sum_ahead(amount.flip(1), goes_on.flip(1).to(amount.dtype)).flip(1)
-        self._so_far.put(ids, {key: torch.where(done[:, -1], 0, total[:, -1]) for key, total in totals.items()}, 1)
+            backwards = amount.flip(1)
+            backwards[:, -1] += seam.resumed(key, amount[:, 0])
+            totals[key] = sum_ahead(backwards, per_row(goes_on, amount).to(amount.dtype)).flip(1)
+        seam.leave(self._so_far, {key: total[:, -1] for key, total in totals.items()})
 
-        env, row = (done & ~view.root_flag("next", "failed"))[..., 0].nonzero(as_tuple=True)
-        episodes = {key: total[env, row] for key, total in totals.items()}
-        episodes[("length",)], episodes[("env_id",)] = episodes[("length",)][:, 0], ids[env]
-        return nest(episodes, env.shape, sizes, batch.device)
+        whole = done & ~steps.flag("next", "failed")[..., 0] & (totals.pop(_BEGUN) > 0)
+        ends = whole.flatten().nonzero()[:, 0]
+        episodes = {key: pick(value, ends, 2) for key, value in (totals | kept).items()}
+        episodes[("env_id",)] = seam.ids[ends // steps.shape[1]]
+        return nest(episodes, ends.shape, steps.sizes, batch.device)
+
+    def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
+        """The keys that are passed on as they are on an episode's last step."""
+        kept = {
+            (group, "league", name): value
+            for group in steps.sizes
+            for name in ("policy", "learner")
+            for value in steps.leaves(group, "league", name).values()
+        }
+        for key in self._keep:
+            leaves = steps.leaves(*key) | steps.leaves("next", *key)
+            if not leaves:
+                raise ArgumentError(
+                    f"keep names {key}, which is neither in the batch nor under its 'next'. "
+                    "Give a list of whole keys, such as keep=[('player', 'info', 'won')]."
+                )
+            kept |= {(*key, *rest): value for rest, value in leaves.items()}
+        if taken := [key for key in kept if key[:1] in amounts or key[:2] in amounts]:
+            raise ArgumentError(f"keep names {taken}, which EpisodeStats writes itself. Rename that in the batch.")
+        return kept
+
+
+def _amounts(steps: Steps) -> Tensors:
+    """What each step adds to its episode's sums, as `[envs, time, ...]`."""
+    amounts: Tensors = {}
+    for group in steps.sizes:
+        agents = GroupSteps(steps, group)
+        amounts[group, "return"] = agents.rewards().squeeze(3)
+        amounts[group, "length"] = agents.per_agent(group, "alive").long()
+        if steps.has(group, "mask"):
+            amounts[group, "turns"] = agents.acting().long()
+    amounts[("length",)] = torch.ones(steps.shape, dtype=torch.int64, device=steps.device)
+    return amounts
+
+
+def _beginnings(steps: Steps, seam: Seam, starts: Tensor) -> Tensor:
+    """The first steps of episodes. A batch without `"is_init"` is taken to begin with one, unless it goes on."""
+    if steps.has("is_init"):
+        return steps.flag("is_init")[..., 0]
+    return torch.cat([~(seam.goes_on | seam.skipped)[:, None], starts[:, 1:]], 1)

@@ -1,93 +1,163 @@
-"""`AgentTransitions`: one entry for each turn, for replay buffers."""
+"""`AgentTransitions`: one entry for each turn, across batches."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor
 
-from marlenv._errors import ArgumentError
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.env.stored import stamp, unstamp
 from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, assign, flatten, nest
-from marlenv.learn.carry import env_ids
-from marlenv.learn.turns import GroupView, Turns
+from marlenv.env.tensors import Tensors, assign, nest
+from marlenv.learn.advantages import Estimator
+from marlenv.learn.carry import Seam
+from marlenv.learn.steps import GroupSteps, Steps, pick
+from marlenv.learn.turns import Turns
 
 
 class AgentTransitions:
     """Turns consecutive batches into a flat TensorDict with one entry for each closed turn.
 
-    An entry has the agent's own keys on the row where it acted and `"agent"`, its index in the
+    An entry has the agent's own keys on the step where it acted and `"agent"`, its index in the
     group. Under `"next"` are its keys after the turn closed, with the summed `"reward"`. Both have
-    `"state"` where there is one. Open turns wait for the next batch, by `"env_id"`.
+    `"state"` where there is one. Open turns wait for the next batch, by `"env_id"`. In a league,
+    only the learner's turns count.
+
+    With `gamma` and `lmbda`, each entry also has `"advantage"` and `"value_target"`. A turn that
+    waited keeps the value that it opened with, and the lambda chain stops at an agent's last closed
+    turn in the batch.
 
     Args:
         group: The group whose turns to collect.
+        gamma: The discount for one turn.
+        lmbda: The weight of longer returns, from 0 to 1.
+        value_key: Where the critic's values are, in the group and in `("next", group)`.
     """
 
-    def __init__(self, group: str) -> None:
+    def __init__(
+        self,
+        group: str,
+        *,
+        gamma: float | None = None,
+        lmbda: float | None = None,
+        value_key: NestedKey = "state_value",
+    ) -> None:
+        if not isinstance(group, str):
+            raise ArgumentTypeError(f"group must be the name of a group, not {type(group).__name__}.")
+        if (gamma is None) != (lmbda is None):
+            raise ArgumentError("Advantages need both gamma and lmbda. Give both, or neither.")
         self._group = group
+        self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
         self.reset()
 
     def reset(self) -> None:
         """Drop the open turns."""
-        self._waiting = TensorTable((0,))  # By env, `[agents]` of "open" and "reward".
-        self._openings: TensorTable | None = None  # By env and agent, the row that opened the turn.
+        self._waiting = TensorTable((0,))  # By env: which agents' turns are open, and their rewards and values.
+        self._openings = TensorTable((0,))  # By env and agent in one index: the step that opened the turn.
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the open turns, for `torch.save`."""
+        tables = {"waiting": self._waiting.state_dict(), "openings": self._openings.state_dict()}
+        return stamp("AgentTransitions", {"group": self._group, "value_key": self._value_name(), **tables})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up the open turns of a `state_dict` for the same group, in place of those held."""
+        fields = unstamp(state, "AgentTransitions", ("group", "value_key", "waiting", "openings"))
+        if fields["group"] != self._group:
+            raise ArgumentError(f"The state is for group {fields['group']!r}, not {self._group!r}. Load it there.")
+        if self._value_name() not in ("", fields["value_key"]):
+            raise ArgumentError(
+                f"The state's open turns have no values from {self._value_name()!r}. "
+                "Load it with the gamma, lmbda and value_key that it was saved with."
+            )
+        self._waiting, self._openings = [TensorTable.from_state_dict(fields[name]) for name in ("waiting", "openings")]
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDict:
-        """The turns that close in `batch`, ordered by env, opening row and agent. There may be none."""
-        view = GroupView(batch, self._group)
-        done, terminated = view.endings()
-        ids = env_ids(batch, self._waiting, done.device)
-        openings = self._openings = self._openings or TensorTable((0, view.shape[2]))
-        openings.resize(0, self._waiting.shape[0])
-        turns = self._find_turns(view, ids, done)
-        now, after = self._keys(view, batch), self._keys(view, batch["next"])
-        after[("done",)], after[("terminated",)] = done[..., None], terminated[..., None]
-        after[("truncated",)] = (done & ~terminated)[..., None]
+        """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
+        steps = Steps(batch)
+        agents = GroupSteps(steps, self._group)
+        seam = Seam.find(self._waiting, steps, self._group)
+        done, terminated = agents.endings()
+        turns, credit, waiting = self._credit(agents, seam, done, terminated)
+        now, after = _Frames(agents), _Frames(agents, "next")
+        after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
+        after.own[("truncated",)] = (done & ~terminated)[..., None]
 
-        env, row, agent = turns.closed.nonzero(as_tuple=True)
-        entries = {key: value[env, (row - 1).clamp(min=0), agent] for key, value in now.items()}
-        carried = (row == 0).nonzero()[:, 0]
-        if len(carried):
-            stored = openings.get((ids[env[carried]], agent[carried]))
-            for key, value in entries.items():
-                assign(value, carried, stored.get(key, 0))
-        last_row = turns.last_row[env, row, agent] - 1
-        entries |= {("next", *key): value[env, last_row, agent] for key, value in after.items()}
-        entries["next", "reward"] = turns.reward[env, row, agent, None]
-        entries[("agent",)] = agent.contiguous()
+        # `turns` has one step more than the batch, in front. The turns that waited open on it.
+        _, length, size = agents.shape
+        env, step, agent = turns.closed.nonzero().T.contiguous()
+        place = (env * (length + 1) + step) * size + agent
+        entries = now.at(env * length + (step - 1).clamp_(min=0), agent)
+        closing = after.at(env * length + pick(turns.last_step, place, 3) - 1, agent)
+        entries |= {("next", *key): value for key, value in closing.items()}
 
-        owed = torch.where(turns.unfinished, turns.reward, 0).sum(1)
-        self._waiting.put(ids, {("open",): turns.unfinished.any(1), ("reward",): owed}, 1)
-        env, row, agent = turns.unfinished[:, 1:].nonzero(as_tuple=True)
-        openings.replace((ids[env], agent), {key: value[env, row, agent] for key, value in now.items()}, 1)
-        return nest(entries, last_row.shape, {}, batch.device)
+        self._openings.move_to(steps.device)
+        self._openings.resize(0, self._waiting.shape[0] * size)
+        waited = (step == 0).nonzero()[:, 0]
+        if len(waited):
+            slots = seam.ids[env[waited]] * size + agent[waited]
+            for key in now.keys():
+                stored = self._openings.tensors.get(key)
+                assign(entries[key], waited, 0 if stored is None else pick(stored, slots, 1))
+        entries |= {key: pick(value, place, 3) for key, value in credit.items()}
+        entries[("agent",)] = agent.clone()
 
-    def _find_turns(self, view: GroupView, ids: Tensor, done: Tensor) -> Turns:
-        """The turns of the batch behind one more row, on which the waiting turns open."""
-        waiting = self._waiting.get(ids)
+        env, step, agent = turns.unfinished[:, 1:].nonzero(as_tuple=True)
+        self._openings.replace(seam.ids[env] * size + agent, now.at(env * length + step, agent), 1)
+        seam.leave(self._waiting, waiting)
+        return nest(entries, place.shape, {}, batch.device)
 
-        def behind(first: Tensor | None, rest: Tensor) -> Tensor:
-            return torch.cat([torch.zeros_like(rest[:, :1]) if first is None else first[:, None], rest], 1)
+    def _credit(
+        self, agents: GroupSteps, seam: Seam, done: Tensor, terminated: Tensor
+    ) -> tuple[Turns, Tensors, Tensors]:
+        """The turns behind one more step for those that waited, what they earn, and what waits now."""
 
-        acting = view.acting()
-        return Turns.find(
-            behind(waiting.get(("open",)), acting),
-            behind(None, view.acting("next") | done),
-            # An agent that acts with a turn still waiting shows that rows were skipped.
-            behind(acting[:, 0], view.root_flag("next", "failed").expand_as(acting)),
-            behind(None, view.root_flag("is_init")),
-            behind(waiting.get(("reward",)), view.per_agent("next", self._group, "reward")),
+        def extended(rest: Tensor, waited: str | None = None) -> Tensor:
+            first = torch.zeros_like(rest[:, 0]) if waited is None else seam.resumed((waited,), rest[:, 0])
+            return torch.cat([first[:, None].to(rest.dtype), rest], 1)
+
+        steps, estimator = agents.steps, self._estimator
+        reward, *values = estimator.read(agents) if estimator else (agents.rewards(),)
+        turns = Turns.find(
+            extended(agents.openings(), "open"),
+            extended(agents.acting("next")),
+            extended(done),
+            extended(steps.flag("next", "failed")),
+            extended(steps.flag("is_init")),
+            extended(reward, "reward"),
         )
+        credit: Tensors = {("next", "reward"): turns.reward}
+        waiting: Tensors = {("reward",): turns.reward}
+        if estimator:
+            value = waiting[("value",)] = extended(values[0], "value")
+            advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated))
+            credit |= {("advantage",): advantage, ("value_target",): advantage + value}
+        is_open, opened = turns.unfinished.max(1, keepdim=True)
+        opened = opened[..., None].expand(-1, -1, -1, reward.shape[3])
+        waiting = {key: value.gather(1, opened).where(is_open[..., None], 0)[:, 0] for key, value in waiting.items()}
+        return turns, credit, waiting | {("open",): is_open[:, 0]}
 
-    def _keys(self, view: GroupView, step: TensorDictBase) -> Tensors:
-        """The agents' keys and the state, each `[envs, time, agents, ...]`."""
-        tensors = {key: view.rows(value) for key, value in flatten(step[self._group]).items()}
-        state = step.get("state", None)
-        if taken := {key[0] for key in tensors} & ({"agent"} if state is None else {"agent", "state"}):
-            raise ArgumentError(f"Transitions have {sorted(taken)} of their own. Rename that in group {self._group!r}.")
-        if state is not None:
-            leaves = {("state",): state} if isinstance(state, Tensor) else flatten(state, ("state",))
-            for key, value in leaves.items():
-                shared = view.rows(value)[:, :, None]
-                tensors[key] = shared.expand(*view.shape, *shared.shape[3:])
-        return tensors
+    def _value_name(self) -> str:
+        return "/".join(self._estimator.value_key) if self._estimator else ""
+
+
+class _Frames:
+    """What a group's agents have before each step, or under `"next"`: their own keys and the global state."""
+
+    def __init__(self, agents: GroupSteps, *prefix: str) -> None:
+        self._size = agents.shape[2]
+        self._state = {("state", *key): value for key, value in agents.steps.leaves(*prefix, "state").items()}
+        self.own = agents.own_keys(*prefix, reserved={"agent", "state"} if self._state else {"agent"})
+
+    def keys(self) -> list[tuple[str, ...]]:
+        return [*self.own, *self._state]
+
+    def at(self, step: Tensor, agent: Tensor) -> Tensors:
+        """Copies for each `agent` at its `step`, which counts through the envs."""
+        place = step * self._size + agent
+        own = {key: pick(value, place, 3) for key, value in self.own.items()}
+        return own | {key: pick(value, step, 2) for key, value in self._state.items()}

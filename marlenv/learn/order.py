@@ -1,0 +1,109 @@
+"""Whether steps follow one another. Dimension names are easily lost, so this is read from the data.
+
+A step goes on from the one before if it shows what that one's `"next"` showed. The keys that are
+compared are called witnesses.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from marlenv._errors import ArgumentError
+from marlenv.layout.leaves import Key
+from marlenv.learn.steps import Steps
+
+_GROUPS = 4  # So many groups are compared, which keeps the cost flat where there are thousands.
+_FEATURES = 128  # So many numbers of an agent's observation, at most, which keeps images cheap.
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A key before and after each step, as `[envs, time, agents, features]`."""
+
+    key: Key
+    before: Tensor
+    after: Tensor
+
+    @property
+    def is_observation(self) -> bool:
+        """Scripts may have changed such a key."""
+        return self.key[1:2] == ("observation",)
+
+    def contradicts(self, left: Tensor, found: Tensor) -> Tensor:
+        """Where one step `left` something and the following one `found` something else."""
+        if self.key[1:] == ("mask",):  # A script may strike out turns that it does not learn from.
+            return (found.bool() & ~left.bool()).flatten(-2).any(-1)
+        return (_words(left) ^ _words(found)).any(-1).bool()
+
+    def was_rewritten(self) -> bool:
+        """Whether no frame but a blank one is on both sides, as when a script scales the inputs alone."""
+        before, after = _words(self.before).long(), _words(self.after).long()
+        weights = torch.randint(2**62, before.shape[-1:], generator=torch.Generator().manual_seed(0)) | 1
+        inputs, results = ((frames * weights.to(frames.device)).sum(-1) for frames in (before, after))
+        return not torch.isin(inputs[inputs != 0], results).any()
+
+
+def require_order(steps: Steps, group: str | None = None) -> list[Witness]:
+    """Refuse a batch in which a step neither goes on from the one before nor is in another episode.
+
+    Returns the witnesses that agree, `group`'s among them.
+    """
+    if steps.device.type == "meta":  # It holds no data.
+        return []
+    joined, agreeing = ~steps.starts()[:, 1:, 0], []
+    for witness in _witnesses(steps, group):
+        broken = joined & witness.contradicts(witness.after[:, :-1], witness.before[:, 1:])
+        if broken.any():
+            broken &= ~_padding(steps)[:, 1:]
+        if not broken.any():
+            agreeing.append(witness)
+        elif not (witness.is_observation and witness.was_rewritten()):
+            step = int(broken.nonzero()[0, 1])
+            edit = " If you change observations, change those under 'next' alike." if witness.is_observation else ""
+            raise ArgumentError(
+                f"Step {step + 1} of the batch does not go on from step {step}, as {witness.key} shows. The last "
+                f"dimension of {list(steps.batch.batch_size)} must be time, in order. Pass the batch before "
+                f"flattening, shuffling or transposing it.{edit}"
+            )
+    return agreeing
+
+
+def _witnesses(steps: Steps, first: str | None) -> list[Witness]:
+    found = []
+    for key in (("env_id",), ("collector", "traj_ids")):
+        for ids in steps.leaves(*key).values():
+            ids = _sample(ids[:, :, None])
+            found.append(Witness(key, ids, ids))
+    groups = list(itertools.islice(steps.sizes, _GROUPS))
+    if first is not None and first not in groups:
+        groups[-1] = first
+    for group, name in itertools.product(groups, ("mask", "alive", "observation")):
+        following = steps.leaves("next", group, name)
+        for rest, before in steps.leaves(group, name).items():
+            after = following.get(rest)
+            if after is not None and (after.shape, after.dtype) == (before.shape, before.dtype) and after.numel():
+                found.append(Witness((group, name, *rest), _sample(before), _sample(after)))
+    return found
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Evenly spread numbers of each agent's entry. The stride is prime to the usual counts of channels."""
+    features = tensor.reshape(*tensor.shape[:3], tensor.shape[3:].numel())
+    stride = -(-features.shape[3] // _FEATURES)
+    return features[..., :: next(n for n in itertools.count(stride) if n % 2 and n % 3)].contiguous()
+
+
+def _words(frames: Tensor) -> Tensor:
+    """The bytes of each `[agents, features]` as wide integers, which compare fast and find NaN equal to itself."""
+    flat = frames.flatten(-2)
+    size, start = flat.shape[-1] * flat.itemsize, flat.storage_offset() * flat.itemsize
+    word = next(w for w in (torch.int64, torch.int32, torch.int16, torch.int8) if not (size | start) % w.itemsize)
+    return flat.view(word)
+
+
+def _padding(steps: Steps) -> Tensor:
+    """The steps on which no agent is alive. Those are zeros that fill up a short episode."""
+    alive = [flags.flatten(2).any(2) for group in steps.sizes for flags in steps.leaves(group, "alive").values()]
+    return ~torch.stack(alive).any(0) if alive else torch.zeros(steps.shape, dtype=torch.bool, device=steps.device)

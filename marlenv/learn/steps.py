@@ -1,0 +1,147 @@
+"""Reading a batch of steps, whatever its batch dimensions, as `[envs, time]`."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey, unravel_key
+from torch import Tensor
+
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.env.mdp import group_sizes
+from marlenv.env.tensors import Tensors, flatten, require_tensordict
+from marlenv.layout.leaves import Key
+
+
+class Steps:
+    """A batch with time as its last dimension.
+
+    Attributes:
+        shape: `[envs, time]`.
+        sizes: The number of agents in each group.
+        device: Where the flags are.
+    """
+
+    def __init__(self, batch: TensorDictBase) -> None:
+        require_tensordict(batch, "The batch")
+        timed = batch.ndim and batch.batch_size[-1] and "time" not in batch.names[:-1] and "next" in batch.keys()
+        self.sizes = group_sizes(batch["next"]) if timed else {}
+        if not self.sizes:
+            raise ArgumentError(
+                f"The batch must hold steps, with groups under 'next', and time as its last dimension. It has batch "
+                f"size {list(batch.batch_size)} and names {batch.names}. Pass it as a rollout or a collector gave it."
+            )
+        self.batch = batch
+        self.shape = (batch.batch_size[:-1].numel(), batch.batch_size[-1])
+        self.device: torch.device = next(iter(batch["next"].values(True, True))).device
+
+    def has(self, *key: Any) -> bool:
+        """Whether the batch has `key`."""
+        return key in self.batch.keys(True)
+
+    def by_time(self, tensor: Tensor) -> Tensor:
+        """A tensor of the batch as `[envs, time, ...]`."""
+        return tensor.reshape((*self.shape, *tensor.shape[self.batch.ndim :]))
+
+    def leaves(self, *key: str) -> Tensors:
+        """The tensors at or under `key`, by what follows it, each `[envs, time, ...]`. None if the batch lacks it."""
+        if not self.has(*key):
+            return {}
+        entry = self.batch.get(key)
+        tensors = {(): entry} if isinstance(entry, Tensor) else flatten(entry)
+        return {rest: self.by_time(tensor) for rest, tensor in tensors.items()}
+
+    def flag(self, *key: str) -> Tensor:
+        """A flag of the episode as `[envs, time, 1]`. False if the batch lacks it."""
+        flag: Tensor | None = self.batch.get(key, None)
+        if flag is None:
+            return torch.zeros(*self.shape, 1, dtype=torch.bool, device=self.device)
+        return flag.reshape(*self.shape, 1)
+
+    def starts(self) -> Tensor:
+        """Whether a step is the first of an episode or follows the last of one, as `[envs, time, 1]`."""
+        starts = self.flag("is_init").clone()
+        starts[:, 1:] |= self.flag("next", "done")[:, :-1]
+        return starts
+
+
+class GroupSteps:
+    """One group's part of a batch.
+
+    Attributes:
+        shape: `[envs, time, agents]`.
+    """
+
+    def __init__(self, steps: Steps, group: str) -> None:
+        if not isinstance(group, str) or group not in steps.sizes:
+            raise ArgumentError(f"The batch has no group {group!r}. Its groups are {list(steps.sizes)}.")
+        self.steps, self.name = steps, group
+        self.shape = (*steps.shape, steps.sizes[group])
+
+    def vectors(self, *key: Any, size: int | None, hint: str = "") -> Tensor:
+        """A key with `size` numbers for each agent, or any count for None, as `[envs, time, agents, size]`."""
+        batch, agents = self.steps.batch, self.shape[2]
+        tensor: Tensor | None = batch.get(key, None)
+        if tensor is None:
+            raise ArgumentError(f"The batch has no {key}. {hint}".strip())
+        own = tensor.shape[batch.ndim :]
+        size = size or own[1:].numel()
+        if own != (agents, size) and (own, size) != ((agents,), 1):
+            why = " It needs one number for each part of the reward." if size > 1 else ""
+            wanted = (*batch.batch_size, agents, size)
+            raise ArgumentError(f"{key} has shape {tuple(tensor.shape)}, but must have {wanted}.{why}")
+        return tensor.reshape(*self.shape, size)
+
+    def per_agent(self, *key: Any, hint: str = "") -> Tensor:
+        """A key with one number for each agent, as `[envs, time, agents]`."""
+        return self.vectors(*key, size=1, hint=hint)[..., 0]
+
+    def rewards(self) -> Tensor:
+        """The rewards as `[envs, time, agents, k]`, where `k` is 1 unless they are vectors."""
+        return self.vectors("next", self.name, "reward", size=None)
+
+    def acting(self, *prefix: str) -> Tensor:
+        """The group's `mask`."""
+        return self.per_agent(*prefix, self.name, "mask", hint="Turns are read from it: keep use_mask=True.")
+
+    def openings(self) -> Tensor:
+        """Where turns open. In a league, only the learner's count."""
+        learner = (self.name, "league", "learner")
+        return self.acting() & self.per_agent(*learner) if self.steps.has(*learner) else self.acting()
+
+    def endings(self) -> tuple[Tensor, Tensor]:
+        """Each agent's next `done` and `terminated`.
+
+        TorchRL's transforms cut an episode at the root alone. That ends it for the agents too.
+        """
+        done = self.per_agent("next", self.name, "done")
+        terminated = self.per_agent("next", self.name, "terminated")
+        cut = self.steps.flag("next", "done") & ~done
+        return done | cut, terminated | (cut & self.steps.flag("next", "terminated"))
+
+    def own_keys(self, *prefix: str, reserved: set[str]) -> Tensors:
+        """The agents' tensors, each `[envs, time, agents, ...]`. None may have a name that the result needs."""
+        if not self.steps.has(*prefix, self.name):
+            raise ArgumentError(f"The batch has no {(*prefix, self.name)}.")
+        tensors = self.steps.leaves(*prefix, self.name)
+        if taken := {key[0] for key in tensors} & reserved:
+            raise ArgumentError(f"The result has {sorted(taken)} of its own. Rename that in group {self.name!r}.")
+        return tensors
+
+
+def as_key(name: str, key: NestedKey) -> Key:
+    """The argument `name` as a flat tuple of strings."""
+    flat = unravel_key(key) if isinstance(key, str | tuple) else ()
+    if not flat:
+        raise ArgumentTypeError(f"{name} must be a string or a tuple of strings, not {key!r}.")
+    return (flat,) if isinstance(flat, str) else tuple(flat)
+
+
+def pick(tensor: Tensor, index: Tensor, dims: int) -> Tensor:
+    """The entries at `index`, which counts through the first `dims` dimensions as if they were one."""
+    rest = tensor.shape[dims:]
+    if rest.numel() == 1 and tensor.dtype not in (torch.uint16, torch.uint32, torch.uint64):
+        # A vector has a much faster kernel, though not for those dtypes.
+        return tensor.reshape(-1).index_select(0, index).view(-1, *rest)
+    entries = tensor.reshape(tensor.shape[:dims].numel(), rest.numel())
+    return entries.index_select(0, index).view(len(index), *rest)

@@ -1,0 +1,134 @@
+"""Batches whose steps are out of order are refused, and gaps between batches are noticed."""
+
+import functools
+
+import pytest
+import torch
+from helpers import assert_same, refused
+
+from marlenv import AgentTransitions, Collector, EpisodeStats, PettingZooEnv, VectorEnv, agent_sequences, gae
+
+GROUPS = {"tictactoe_v3": "player", "simple_spread_v4": "agent"}
+both_tasks = pytest.mark.parametrize(("task", "group"), GROUPS.items())
+
+
+@functools.cache
+def _played(task):
+    data = VectorEnv(task, 4, seed=0).rollout(60, break_when_any_done=False)
+    for step in (data, data["next"]):
+        step[GROUPS[task], "state_value"] = step[GROUPS[task], "mask"][..., None] * 0.5
+    data.names = None
+    return data
+
+
+def played(task):
+    return _played(task).clone()
+
+
+def advantages(batch, group):
+    return gae(batch.clone(), group, gamma=0.9, lmbda=0.8)[group, "advantage"]
+
+
+def shuffled(data):
+    return data[..., torch.randperm(data.shape[-1], generator=torch.Generator().manual_seed(0))]
+
+
+DISORDERS = {
+    "flattened": lambda data: data[:, 3:11].reshape(-1),
+    "time-major": lambda data: data.transpose(0, 1),
+    "time-major and flattened": lambda data: data.transpose(0, 1).reshape(-1),
+    "shuffled": lambda data: shuffled(data.reshape(-1)),
+    "shuffled in time": shuffled,
+    "one env shuffled": lambda data: shuffled(data[0]),
+    "reversed": lambda data: data[:, [4, 3, 2, 1]],
+    "with a hole": lambda data: data[:, [0, 1, 4, 5]],
+}
+
+
+@both_tasks
+@pytest.mark.parametrize("disorder", DISORDERS)
+@pytest.mark.parametrize("hidden", [(), ("env_id",)], ids=["with ids", "without ids"])
+def test_steps_out_of_order_are_refused(task, group, disorder, hidden):
+    batch = DISORDERS[disorder](played(task).exclude(*hidden))
+    sequences = functools.partial(agent_sequences, group=group, length=4)
+    for tool in (functools.partial(advantages, group=group), AgentTransitions(group), EpisodeStats(), sequences):
+        with refused(ValueError, "must be time", "flattening"):
+            tool(batch)
+
+
+@both_tasks
+def test_steps_in_order_are_taken_in_any_arrangement(task, group):
+    data = played(task)
+    expected = advantages(data, group)
+    assert torch.equal(advantages(data[2], group), expected[2])
+    assert torch.equal(advantages(data[:, 7:], group), expected[:, 7:])
+    assert torch.equal(advantages(data.reshape(2, 2, 60), group), expected.unflatten(0, (2, 2)))
+    assert torch.equal(advantages(torch.stack([data[3], data[0]]), group), expected[[3, 0]])
+    assert torch.equal(advantages(torch.cat([data, data], 1), group), torch.cat([expected, expected], 1))
+    assert torch.equal(advantages(data.reshape(-1), group), expected.flatten(0, 1))  # Each env begins with a reset.
+    padded = torch.cat([data, torch.zeros_like(data[:, :3])], 1)
+    assert torch.equal(advantages(padded, group)[:, :60], expected)
+
+
+def test_a_script_may_rewrite_the_inputs_and_strike_out_turns():
+    data = played("simple_spread_v4")
+    expected = advantages(data, "agent")
+    data["agent", "observation"] /= 3
+    data["agent", "mask"][..., 0] = False
+    assert torch.equal(advantages(data, "agent"), expected * torch.tensor([[0], [1], [1]]))
+
+
+def test_nan_in_an_observation_is_no_disorder():
+    data = played("simple_spread_v4")
+    data["agent", "observation"][:, 5] = data["next", "agent", "observation"][:, 4] = torch.nan
+    assert EpisodeStats()(data)["length"].tolist() == [25] * 8
+
+
+def test_an_episode_whose_start_was_not_seen_is_left_out():
+    data, stats = played("simple_spread_v4")[0], EpisodeStats()
+    assert stats(data[20:])["length"].tolist() == [25]
+    stats(data[:10])
+    stats.reset()
+    assert [len(stats(piece)) for piece in data[10:].split(10)] == [0, 0, 0, 1, 0]
+
+
+def test_without_is_init_a_batch_is_taken_to_begin_an_episode():
+    stats = EpisodeStats()
+    pieces = played("simple_spread_v4")[0].exclude("is_init").split(10)
+    assert torch.cat([stats(piece) for piece in pieces])["length"].tolist() == [25, 25]
+
+
+@pytest.mark.parametrize("envs", [0, slice(2), slice(None)])
+def test_an_episode_with_a_skipped_batch_is_left_out(envs):
+    data, stats = played("simple_spread_v4")[envs], EpisodeStats()
+    first, _, *rest = data.split(5, -1)
+    assert_same(torch.cat([stats(piece) for piece in (first, *rest)]), EpisodeStats()(data[..., 25:]))
+
+
+def test_no_turn_is_closed_across_a_skipped_batch():
+    data, transitions = played("tictactoe_v3"), AgentTransitions("player")
+    transitions(data[:, :1])
+    assert_same(transitions(data[:, 3:]), AgentTransitions("player")(data[:, 3:]))
+
+
+@pytest.mark.parametrize("envs", [0, slice(None)])
+def test_running_statistics_are_no_gap(envs):
+    stats, lengths = EpisodeStats(), []
+    for piece in played("simple_spread_v4")[envs].split(10, -1):
+        seen = piece["agent", "observation"].flatten(0, -2)
+        mean, deviation = seen.mean(0), seen.std(0) + 1e-3
+        for step in (piece, piece["next"]):
+            step["agent", "observation"] = (step["agent", "observation"] - mean) / deviation
+        lengths += stats(piece)["length"].tolist()
+    assert lengths == [25] * (2 if envs == 0 else 8)
+
+
+def test_a_refused_batch_changes_nothing():
+    batches, stats = (
+        list(Collector(PettingZooEnv("simple_spread_v4"), frames_per_batch=15, total_frames=30)),
+        EpisodeStats(),
+    )
+    stats(batches[0])
+    with refused(ValueError, "in order"):
+        stats(shuffled(batches[1]))
+    assert stats(batches[1])["length"].tolist() == [25]

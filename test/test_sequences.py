@@ -1,0 +1,67 @@
+"""Recurrent networks, run along `agent_sequences`, give the outputs that were collected."""
+
+import pytest
+import torch
+from envs import knockout
+from helpers import refused
+from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
+
+from marlenv import Collector, PettingZooEnv, VectorEnv, agent_sequences
+
+
+def second_batch(network):
+    """Tic-tac-toe from the middle of games on. `network` reads `"board"` and writes `"output"`."""
+
+    def policy(players):
+        players["board"] = players["observation", "observation"].flatten(-3).float()
+        network(players)
+        return players.set("action", (torch.rand(players["action_mask"].shape) + players["action_mask"]).argmax(-1))
+
+    torch.manual_seed(0)
+    env = VectorEnv("tictactoe_v3", 6, seed=0)
+    return list(Collector(env, {"player": policy}, frames_per_batch=6 * 13, total_frames=12 * 13))[1]
+
+
+@pytest.mark.parametrize("length", [1, 3, 8])
+def test_a_plain_gru(length):
+    gru = torch.nn.GRU(18, 5, batch_first=True)
+
+    def network(players):
+        hidden = players.get("hidden", torch.zeros(*players.shape, 5))
+        output, _ = gru(players["board"].reshape(-1, 1, 18), hidden.reshape(1, -1, 5))
+        players["output"] = players["next", "hidden"] = output.reshape(hidden.shape)
+
+    batch = second_batch(network)
+    sequences = agent_sequences(batch, "player", length)
+    output, _ = gru(sequences["board"], sequences["hidden"][None, :, 0])
+    filled = sequences["filled"]
+    torch.testing.assert_close(output[filled], sequences["output"][filled])
+    assert filled.sum() == batch["player", "mask"].sum()
+    assert sequences["action_mask"][~filled].all()
+
+
+@pytest.mark.parametrize("length", [1, 3, 8])
+@pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
+def test_torchrls_modules_in_recurrent_mode(kind, length):
+    module = kind(input_size=18, hidden_size=5, num_layers=2, in_key="board", out_key="output")
+
+    def network(players):
+        inputs = players.copy().set("is_init", torch.zeros(*players.shape, 1, dtype=torch.bool))
+        players.update(module(inputs).select(*module.out_keys))
+
+    sequences = agent_sequences(second_batch(network), "player", length)
+    with set_recurrent_mode(True):
+        output = module(sequences.exclude("output"))["output"]
+    filled = sequences["filled"]
+    torch.testing.assert_close(output[filled], sequences["output"][filled])
+
+
+def test_a_group_that_never_acts_has_no_sequences():
+    data = PettingZooEnv(knockout, group_map={"in": ["p_0", "p_1"], "out": ["p_2"]}).rollout(9)
+    assert agent_sequences(data, "out", 4).shape == (0, 4)
+
+
+def test_a_key_that_sequences_need_for_themselves_is_refused():
+    data = PettingZooEnv(knockout).rollout(9)
+    with refused(ValueError, "'filled'", "Rename"):
+        agent_sequences(data.set(("p", "filled"), data["p", "mask"]), "p", 4)
