@@ -31,6 +31,8 @@ def name_of(stem):
 
 
 def bare(name, parallel, **kwargs):
+    if name.startswith(("pistonball", "cooperative_pong")):
+        kwargs["render_mode"] = "rgb_array"  # They draw nothing without it.
     module = importlib.import_module(ENTRIES[name].module)
     return (module.parallel_env if parallel else module.env)(**kwargs)
 
@@ -48,7 +50,8 @@ def test_there_are_26_tasks_and_44_pairs():
 @pytest.mark.parametrize(("name", "parallel"), pairs())
 def test_rollout_replays_on_bare_pettingzoo(name, parallel):
     kwargs = SHORT.get(name.rpartition("_v")[0], {})
-    env = PettingZooEnv(name, parallel, seed=3, **kwargs)
+    has_state = hasattr(bare(name, parallel, **kwargs), "state_space")
+    env = PettingZooEnv(name, parallel, seed=3, return_state=has_state, **kwargs)
     steps = 55 if parallel else 30 + 26 * sum(map(len, env.group_map.values()))
     if name.startswith(("piston", "coop", "pursuit")):
         steps = 12 if parallel else 50

@@ -1,0 +1,66 @@
+"""Signs of life in every stock task. A simulator that is broken fails these even if marlenv copies it faithfully."""
+
+import itertools
+
+import pytest
+import torch
+from test_stock_tasks import SHORT, pairs
+
+from marlenv import PettingZooEnv, step_mdp
+
+# The speaker sees only its goal, and Alice only her message and key. Both last for the episode.
+CONSTANT_VIEWS = {"simple_speaker_listener": {"speaker_0"}, "simple_crypto": {"alice_0"}}
+LONGER = {"pistonball": {"max_cycles": 10}, "knights_archers_zombies": {"max_cycles": 400}}
+
+
+def make(name, parallel):
+    stem = name.rpartition("_v")[0]
+    kwargs = SHORT.get(stem, {}) | LONGER.get(stem, {})
+    return PettingZooEnv(name, parallel, seed=0, reseed=True, observe="acting", **kwargs)
+
+
+def views(step, env):
+    """The observation of each agent that acts, as bytes."""
+    return {
+        agent: b"".join(leaf[index].numpy().tobytes() for leaf in step[group].select("observation").values(True, True))
+        for group, members in env.group_map.items()
+        for index, agent in enumerate(members)
+        if step[group, "mask"][index]
+    }
+
+
+def play(env, draws=1):
+    """Steps without end, each with the last of `draws` random actions. The first game is always dealt alike."""
+    step = env.reset()
+    while True:
+        for _ in range(draws):
+            step = env.rand_action(step)
+        step = env.step(step)
+        yield step
+        step = env.reset() if step["next", "done"] else step_mdp(step)
+
+
+@pytest.mark.parametrize(("name", "parallel"), pairs())
+def test_views_change_within_an_episode_and_rewards_are_paid(name, parallel):
+    env = make(name, parallel)
+    still = {agent for members in env.group_map.values() for agent in members}
+    constant, paid = CONSTANT_VIEWS.get(name.rpartition("_v")[0], set()), False
+    for step in itertools.islice(play(env), 3000):
+        if step["is_init"]:
+            first = {}
+        still -= {agent for agent, view in views(step, env).items() if first.setdefault(agent, view) != view}
+        rewards = torch.cat([step["next", group, "reward"] for group in env.group_map])
+        assert rewards.isfinite().all()
+        paid |= bool(rewards.any())
+        if paid and still == constant:
+            return
+    pytest.fail(f"The views of {sorted(still)} never changed. Rewards were {'' if paid else 'never '}paid.")
+
+
+@pytest.mark.parametrize(("name", "parallel"), pairs())
+def test_other_actions_lead_to_other_views(name, parallel):
+    one, other = make(name, parallel), make(name, parallel)
+    steps = itertools.islice(zip(play(one), play(other, draws=2), strict=True), 100)
+    same = (views(mine, one) == views(theirs, other) for mine, theirs in steps)
+    assert next(same)
+    assert not all(same)
