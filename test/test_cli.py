@@ -35,6 +35,26 @@ def wrong_shape():
     return Together(see=lambda agent, t: np.zeros(2 - (t == 2)))
 
 
+def two_objectives(second=2.0):
+    env = Together(pay=lambda agent, t: np.array([1.0, second]))
+    env.reward_space = lambda agent: Box(0, 9, (2,))
+    return env
+
+
+def nan_objective():
+    return two_objectives(np.nan)
+
+
+class Growing(Together):
+    """Gains an action late in a long episode."""
+
+    def __init__(self):
+        super().__init__(length=200)
+
+    def action_space(self, agent):
+        return Discrete(3 + (getattr(self, "t", 0) > 150))
+
+
 def stray_key():
     return Together(observation_space=Dict(a=Discrete(2)), see=lambda agent, t: {"a": 0, "b": 1})
 
@@ -114,6 +134,12 @@ def test_a_value_means_what_people_mean_and_is_echoed(source, value, capsys):
     assert f"The task got {value!r}.\n" in output
 
 
+@pytest.mark.parametrize(("steps", "line"), [("3", r"a_1 +3.000 +6.000\n"), ("9", r"a_1 +4.000 +8.000\n")])
+def test_rollout_prints_each_part_of_a_vector_return(steps, line, capsys):
+    assert main(["rollout", "test_cli:two_objectives", "--steps", steps]) == 0
+    assert re.search(line, capsys.readouterr().out)
+
+
 def test_a_long_rollout_shows_its_progress(capsys):
     assert main(["rollout", "envs:Dice", "delay=0.1", "--steps", "12"]) == 0
     assert "100% 12/12" in capsys.readouterr().err
@@ -162,6 +188,8 @@ def test_check_passes_a_sound_env(task, capsys):
         ("unseeded", "Seeds do not repeat"),
         ("nan_observation", "At step 3 with seed 0: the observation of 'a_0' holds NaN"),
         ("nan_reward", "reward of 'a_0' is NaN"),
+        ("nan_objective", "reward of 'a_0' is NaN"),
+        ("Growing", "action space"),
         ("wrong_shape", "observed shape (1,)"),
         ("stray_key", "has the keys ['b']"),
         ("stray_letter", "has the characters ['c']"),

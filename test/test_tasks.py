@@ -91,6 +91,31 @@ def test_a_parallel_env_is_converted_to_turns():
     assert len(PettingZooEnv(game, parallel=False).rollout(99)) == 8
 
 
+class Baseless:
+    possible_agents = ("a_0", "a_1")
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Discrete(3)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.agents = []
+        return [dict.fromkeys(actions, value) for value in (2, 5.0, True, False, {})]
+
+
+@pytest.mark.parametrize(("parallel", "steps"), [(None, 1), (True, 1), (False, 2)])
+def test_an_env_with_no_base_class_plays_in_either_api(parallel, steps):
+    with PettingZooEnv(Baseless, parallel) as env:
+        data = env.rollout(9)
+        assert isinstance(env.unwrapped, Baseless)
+    assert (len(data), data["next", "a", "reward"].sum()) == (steps, 10)
+
+
 def test_task_kwargs_carry_names_that_clash():
     env = PettingZooEnv(lambda seed, length: Together(length=seed + length), seed=0, length=1, task_kwargs={"seed": 2})
     assert len(env.rollout(9)) == 3

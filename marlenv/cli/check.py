@@ -98,6 +98,7 @@ class Inspection:
         warner = Warner(self._note)
         player = RandomPlayer(env, Layout(survey, self._options), warner)
         if inspect:
+            player.sim.watch_spaces()
             watch_images(player.sim, player.layout, player.row, warner)
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:

@@ -18,7 +18,8 @@ def frame_faults(layout: Layout, views: Arrays) -> Faults:
     for group, members in layout.groups.items():
         observations = under(views, group, "observation")
         for index, agent in enumerate(members):
-            if not np.isfinite(reward := views[group, "reward"][index, 0]):
+            rewards = views[group, "reward"][index]
+            for reward in rewards[~np.isfinite(rewards)]:
                 yield (group, "reward"), f"the reward of {agent!r} is {_spelled(reward)}. Pay finite numbers only."
             own = {key: view[index, ...] for key, view in observations.items()}
             # Zeros may stand for an agent that was not observed. Anything else came from the env.

@@ -23,7 +23,8 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
     with _make_env(task, settings, to_film=video is not None) as env:
         print(env, end="\n\n", flush=True)
         stats, episodes = EpisodeStats(), 0
-        returns = {group: torch.zeros(len(members)) for group, members in env.group_map.items()}
+        blank = env.fake_tensordict()["next"]
+        returns = {group: torch.zeros(blank[group, "reward"].shape) for group in env.group_map}
         paid = {group: total.clone() for group, total in returns.items()}
         following: TensorDictBase = env.reset()
         taken, playing, started = 0, 0.0, time.perf_counter()
@@ -37,8 +38,8 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
             taken, following, finished = taken + size, step_mdp(data[-1]), stats(data)
             episodes += len(finished)
             for group in returns:
-                returns[group] += finished[group, "return"].sum(0).cpu()
-                paid[group] += data["next", group, "reward"].sum((0, 2)).cpu()
+                returns[group] += finished[group, "return"].sum(0).reshape_as(returns[group]).cpu()
+                paid[group] += data["next", group, "reward"].sum(0).cpu()
             if video and following["done"] and taken < steps:
                 video.add(env.render())
                 following = env.reset()
@@ -48,8 +49,8 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
         print(f"Mean return over {episodes} episodes:" if episodes else "Return so far (no episode finished):")
         width = max(len(str(agent)) for members in env.group_map.values() for agent in members)
         for group, members in env.group_map.items():
-            for agent, value in zip(members, returns[group] / episodes if episodes else paid[group], strict=True):
-                print(f"  {agent!s:<{width}}  {value:9.3f}")
+            for agent, values in zip(members, returns[group] / episodes if episodes else paid[group], strict=True):
+                print(f"  {agent!s:<{width}} ", *(f"{value:9.3f}" for value in values))
         print(f"{steps:,} steps at {steps / playing:,.0f} steps a second.")
         if video:
             video.add(env.render())

@@ -11,11 +11,10 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-from pettingzoo import ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
-from marlenv.sim.api import is_env
+from marlenv.sim.api import is_env, is_parallel
 from marlenv.sim.drawing import MODE, needs_render_mode
 from marlenv.tasks import catalog
 
@@ -48,15 +47,16 @@ class Task:
         if not is_env(env):
             raise ArgumentTypeError(
                 f"Task {self.name!r} gave a {type(env).__name__}, which is no PettingZoo env. "
-                "It must derive from pettingzoo.AECEnv or pettingzoo.ParallelEnv."
+                "It must have the methods of pettingzoo.AECEnv or pettingzoo.ParallelEnv."
             )
+        _supply(env, unwrapped=env, close=_do_nothing)  # A base class would have.
         return self._convert(env)
 
     def _convert(self, env: Any) -> Any:
-        if self.parallel is None or self.parallel == isinstance(env, ParallelEnv):
+        if self.parallel is None or self.parallel == is_parallel(env):
             return env
         if not self.parallel:
-            env.metadata = getattr(env, "metadata", {})  # The converter needs it.
+            _supply(env, metadata={}, render_mode=None)  # The converter needs them.
             return parallel_to_aec(env)
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
             raise ArgumentError(
@@ -64,6 +64,16 @@ class Task:
                 "'is_parallelizable'). Pass parallel=False."
             )
         return aec_to_parallel(env)
+
+
+def _supply(env: Any, **defaults: Any) -> None:
+    for name, default in defaults.items():
+        if not hasattr(env, name):
+            setattr(env, name, default)
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def task_arguments(task_kwargs: Mapping[str, Any] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
