@@ -49,7 +49,7 @@ class Growing(Together):
     """Gains an action late in a long episode."""
 
     def __init__(self):
-        super().__init__(length=200)
+        super().__init__(length=200, see=lambda agent, t: [0, 0])
 
     def action_space(self, agent):
         return Discrete(3 + (getattr(self, "t", 0) > 150))
