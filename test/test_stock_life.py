@@ -16,7 +16,7 @@ LONGER = {"pistonball": {"max_cycles": 10}, "knights_archers_zombies": {"max_cyc
 def make(name, parallel):
     stem = name.rpartition("_v")[0]
     kwargs = SHORT.get(stem, {}) | LONGER.get(stem, {})
-    return PettingZooEnv(name, parallel, seed=0, reseed=True, observe="acting", **kwargs)
+    return PettingZooEnv(name, parallel, observe="acting", **kwargs)
 
 
 def views(step, env):
@@ -30,14 +30,15 @@ def views(step, env):
 
 
 def play(env, draws=1):
-    """Steps without end, each with the last of `draws` random actions. The first game is always dealt alike."""
-    step = env.reset()
+    """Steps without end, each with the last of `draws` random actions. Games are dealt by their number."""
+    games = itertools.count()
+    step = env.reset(seed=next(games))
     while True:
         for _ in range(draws):
             step = env.rand_action(step)
         step = env.step(step)
         yield step
-        step = env.reset() if step["next", "done"] else step_mdp(step)
+        step = env.reset(seed=next(games)) if step["next", "done"] else step_mdp(step)
 
 
 @pytest.mark.parametrize(("name", "parallel"), pairs())
@@ -59,8 +60,13 @@ def test_views_change_within_an_episode_and_rewards_are_paid(name, parallel):
 
 @pytest.mark.parametrize(("name", "parallel"), pairs())
 def test_other_actions_lead_to_other_views(name, parallel):
-    one, other = make(name, parallel), make(name, parallel)
-    steps = itertools.islice(zip(play(one), play(other, draws=2), strict=True), 100)
-    same = (views(mine, one) == views(theirs, other) for mine, theirs in steps)
-    assert next(same)
-    assert not all(same)
+    def games(draws):
+        env, played = make(name, parallel), []
+        for step in itertools.islice(play(env, draws), 30):
+            played += [[]] if step["is_init"] else []
+            played[-1].append(views(step, env))
+        return played
+
+    both = list(zip(games(draws=1), games(draws=2), strict=False))
+    assert all(one[0] == other[0] for one, other in both)
+    assert any(mine != theirs for one, other in both for mine, theirs in zip(one, other, strict=False))
