@@ -133,6 +133,10 @@ class Layout:
         """The parts of the agent's own action that can be masked, unpadded."""
         return {path: leaf for path, leaf in self._own_actions[agent].items() if leaf.kind == "discrete"}
 
+    def reads_mask(self, agent: Agent) -> bool:
+        """Whether a mask that the env gives this agent becomes its `action_mask`."""
+        return bool(self.discrete_actions(agent)) and agent not in self.roster.joint_masks
+
     def _add_group(self, group: str, members: list[Agent]) -> None:
         padded = self._pad(members)
         if padded is None:
@@ -176,7 +180,7 @@ class Layout:
 
     def _observed_space(self, agent: Agent) -> Space:
         space = self.roster.observation_spaces[agent]
-        if isinstance(space, spaces.Dict) and MASK in space.spaces and self.discrete_actions(agent):
+        if isinstance(space, spaces.Dict) and MASK in space.spaces and self.reads_mask(agent):
             return spaces.Dict([(name, part) for name, part in space.spaces.items() if name != MASK])
         return space
 
@@ -188,7 +192,7 @@ class Layout:
         for group, members in self.groups.items():
             for agent in members:
                 info_keys.merge(seen[group], survey.seen.get(agent, {}).items())
-        masked = {group for group, members in self.groups.items() if self.discrete_actions(members[0])}
+        masked = {group for group, members in self.groups.items() if self.reads_mask(members[0])}
         declared = self.options.info_spaces if isinstance(self.options.info_spaces, Mapping) else {}
         return info_keys.assign_slots(seen, survey.seen_at_root, declared, masked)
 

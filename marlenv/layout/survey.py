@@ -17,6 +17,8 @@ class Roster:
 
     Attributes:
         reward_sizes: How many numbers are in a reward, for the agents that get more than one.
+        joint_masks: The agents whose mask is over combinations of action parts, and stays where the env put it.
+        pays_in_last: The rewards of this AEC env can be read from `last()` alone.
     """
 
     parallel: bool
@@ -25,11 +27,14 @@ class Roster:
     action_spaces: dict[Agent, Space]
     state_space: Space | None
     reward_sizes: dict[Agent, int] = field(default_factory=dict)
+    joint_masks: set[Agent] = field(default_factory=set)
+    pays_in_last: bool = False
 
     def require_same(self, other: "Roster", env_id: int) -> None:
         """Refuse `other`, the roster of env `env_id`, unless it equals this one."""
         for name, mine in vars(self).items():
-            if mine != (theirs := getattr(other, name)):
+            theirs = getattr(other, name)
+            if (set(mine) != set(theirs)) if name == "agents" else (mine != theirs):
                 raise ArgumentError(
                     f"Env {env_id} differs from the envs before it in `{name}`: {theirs} against {mine}. "
                     "All envs of a VectorEnv need the same API, agents and spaces."

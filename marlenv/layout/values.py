@@ -1,5 +1,6 @@
 """Turning the values that envs really return into arrays and numbers, without changing them."""
 
+import math
 import reprlib
 from typing import Any
 
@@ -45,10 +46,15 @@ def as_array(value: Any) -> Array:
 
 
 def cast(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *, exact: bool = False) -> Array:
-    """`value` with this shape and dtype. Only a float dtype may round it, and not if `exact`."""
+    """`value` with this shape and dtype. Only a float dtype may round it, and not if `exact`.
+
+    One number fits any shape that holds one number.
+    """
     array = as_array(value)
     if array.shape != shape:
-        raise Misfit(f"shape {array.shape}", f"its space has shape {shape}")
+        if array.size != 1 or math.prod(shape) != 1:
+            raise Misfit(f"shape {array.shape}", f"its space has shape {shape}")
+        array = array.reshape(shape)
     if array.dtype == dtype or (dtype.kind == "f" and not exact):
         return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):

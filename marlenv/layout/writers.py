@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import iterate
 
 from marlenv.layout.leaves import Array, Arrays, Space, corner, graph_parts, parts, under
 from marlenv.layout.values import Misfit, brief, cast
@@ -27,7 +26,7 @@ def make_writer(space: Space, views: Arrays, *, exact: bool = False) -> Writer:
     if isinstance(space, spaces.Text):
         return _write_text(space.max_length, views)
     if isinstance(space, spaces.Sequence):
-        return _write_sequence(space, views)
+        return (_write_stacked if space.stack else _write_items)(space.feature_space, views)
     if isinstance(space, spaces.Graph):
         return _write_graph(space, views)
     view = views[()][corner(space.shape or ())]
@@ -99,23 +98,32 @@ def _write_text(limit: int, views: Arrays) -> Writer:
     return write
 
 
-def _write_sequence(space: spaces.Sequence, views: Arrays) -> Writer:
-    write_items = _write_items(space.feature_space, views)
-    if not space.stack or parts(space.feature_space) is None:
+def _write_stacked(item: Space, views: Arrays) -> Writer:
+    """A writer for values of `item` that Gymnasium has stacked: a Dict of arrays, not an array of dicts."""
+    write_items = _write_items(item, views)
+    if parts(item) is None:
         return write_items
+    return lambda value: write_items(_unstack(item, value))
 
-    def write_stacked(value: Any) -> None:
-        try:
-            items = list(iterate(space.stacked_feature_space, value))
-        except (KeyError, IndexError, TypeError, ValueError):
-            raise Misfit(brief(value), f"its space is {space}") from None
-        write_items(items)
 
-    return write_stacked
+def _unstack(item: Space, value: Any) -> Any:
+    entries = parts(item)
+    if entries is None or not isinstance(value, tuple if isinstance(item, spaces.Tuple) else Mapping) or not value:
+        return _as_items(value)
+    try:
+        columns = [_unstack(part, value[key]) for _, key, part in entries]
+    except LookupError:
+        raise Misfit(brief(value), f"it must hold an array for each part of {item}") from None
+    if len(set(map(len, columns))) > 1 or (isinstance(value, tuple) and len(value) != len(entries)):
+        raise Misfit(brief(value), f"it must hold one array for each part of {item}, all of one length")
+    items = list(zip(*columns, strict=True))
+    if isinstance(item, spaces.Tuple):
+        return items
+    return [{key: part for (_, key, _), part in zip(entries, one, strict=True)} for one in items]
 
 
 def _write_graph(space: spaces.Graph, views: Arrays) -> Writer:
-    writers = [(name, _write_items(item, under(views, name))) for name, item in graph_parts(space)]
+    writers = [(name, _write_stacked(item, under(views, name))) for name, item in graph_parts(space)]
 
     def write(graph: Any) -> None:
         if not isinstance(graph, tuple) or len(graph) != len(spaces.GraphInstance._fields):

@@ -1,4 +1,4 @@
-"""The sim of a turn-based env: one row is one move, and the retirements that follow it."""
+"""The sim of a turn-based env: a step is one move, and the retirements that follow it."""
 
 import contextlib
 import math
@@ -14,7 +14,8 @@ from marlenv.layout.leaves import Array
 from marlenv.layout.options import Agent
 from marlenv.layout.values import is_nonzero
 from marlenv.sim.agent import AgentRow
-from marlenv.sim.base import Sim
+from marlenv.sim.base import ALL, Sim, is_truncated
+from marlenv.sim.last import LastView, has_own_last
 from marlenv.sim.wrappers import turn_state
 
 _DISAGREEMENT = "rewards disagree"
@@ -30,15 +31,16 @@ class AECSim(Sim):
 
     def __init__(self, env: Any, layout: Layout, row: Array, warner: Warner) -> None:
         super().__init__(env, layout, row, warner)
-        self._state = turn_state(env)
+        self._view = LastView(env, pays_in_last=layout.roster.pays_in_last) if has_own_last(env) else None
+        self._game: Any = env if self._view is None else self._view
+        self._state = turn_state(self._game)
         self._observe_all = layout.options.observe == "all"
-        self._has_own_last = not type(env).last.__module__.startswith("pettingzoo.utils.")
         self._mover: AgentRow  # Whose turn it is.
         self._were_listed: set[Agent] = set()  # At the last roll call.
         self._head_start: dict[Agent, Any] = {}  # What the reset paid. It goes into the first step.
 
     def _start(self, seed: int | None, options: Any) -> None:
-        self.env.reset(seed=seed, options=options)
+        self._game.reset(seed=seed, options=options)
         self._head_start = _copied(getattr(self._state, "_cumulative_rewards", {}))
         self._roll_call()
         self._settle()
@@ -52,7 +54,7 @@ class AECSim(Sim):
         if not self._observe_all:
             mover.hide()
         mover.paid = 0.0
-        self.env.step(action)
+        self._game.step(action)
         if list(state.agents) != self._listed:
             self._roll_call()
         self._pay(state.rewards)
@@ -64,19 +66,36 @@ class AECSim(Sim):
         if mover is None:
             return
         self._mover = mover
-        infos = self._state.infos or {}
+        state = self._state
+        infos = state.infos or {}
         self._show_env(infos)
-        if self._is_cut():
-            for own in list(self._live.values()):
-                self._finish_one(own, truncated=True, observe=self._observe_all or own is mover)
+        is_over = state.terminations.get(ALL) or state.truncations.get(ALL)
+        if is_over or self._is_cut():
+            self._cut(by_env=bool(is_over))
             return
         for agent, own in self._live.items():
             if own is not mover:
-                own.show(self._observe(agent) if self._observe_all else None, infos.get(agent))
+                observation = self._observe(agent) if self._observe_all else None
+                try:
+                    own.show(observation, infos.get(agent))
+                except EnvDataError as error:
+                    if self._view is None:
+                        raise
+                    raise EnvDataError(f"{error} It was waiting, so last() was not asked. {_ONLY_ON_TURN}") from None
         # The mover comes last: wrappers keep its observation, which may lie in a shared buffer.
         observation, info = self._observe(mover.agent), infos.get(mover.agent)
         mover.show(observation, info)
         mover.acts[0] = mover.show_legal(observation, info)
+
+    def _cut(self, *, by_env: bool) -> None:
+        """Finish the live agents where they stand, by our limits or by the env's flag for them all."""
+        if self._view is not None:
+            self._view.ask_waiting(observe=self._observe_all)
+        for agent, own in list(self._live.items()):
+            if self._view is not None:
+                self._square(own, expected=True)
+            truncated = not by_env or self._is_truncated(agent)
+            self._finish_one(own, truncated, observe=self._observe_all or own is self._mover)
 
     def _retire(self) -> AgentRow | None:
         """Give `step(None)` to each flagged agent that is selected. Returns who moves next."""
@@ -102,7 +121,7 @@ class AECSim(Sim):
                     f"The env keeps selecting {agent!r}, which has finished, while {list(self._live)} wait. "
                     "Its step must answer a finished agent with `self._was_dead_step(action)`."
                 )
-            self.env.step(None)
+            self._game.step(None)
             self._roll_call()
             if any(map(is_nonzero, state.rewards.values())):  # Either new, or left over from the move.
                 for other in self._live.values():
@@ -124,7 +143,7 @@ class AECSim(Sim):
         while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
             if not first and (in_order or not self._observe_all):
                 self._take_leave(retiring)
-            self.env.step(None)
+            self._game.step(None)
             # An env that keeps a retired agent may have taken the None for a move. Trust it no further.
             first, in_order = False, in_order and retiring.agent not in state.agents
             if in_order and _pays_anew(state.rewards, last_rewards):
@@ -148,8 +167,11 @@ class AECSim(Sim):
 
     def _take_leave(self, own: AgentRow) -> None:
         """Show a finished agent as `last()` does on its retiring turn. Wrappers may update it only then."""
+        if self._view is not None:
+            own.finish(self._is_truncated(own.agent))
+            own.allow_all()
         self._show_last(own, self._observe(own.agent), (self._state.infos or {}).get(own.agent))
-        if self._has_own_last:
+        if self._view is not None:
             self._square(own)
         elif self._unpaid(own) is not None:
             self._warner.warn(
@@ -168,7 +190,7 @@ class AECSim(Sim):
         observation = None
         if self._observe_all and self._is_flagged(own.agent):
             with contextlib.suppress(Exception):
-                observation = self.env.observe(own.agent)
+                observation = self._game.observe(own.agent)
         self._finish(own, self._is_truncated(own.agent))
         self._show_last(own, observation, (self._state.infos or {}).get(own.agent))
 
@@ -192,18 +214,13 @@ class AECSim(Sim):
         return bool(self._state.terminations.get(agent) or self._state.truncations.get(agent))
 
     def _is_truncated(self, agent: Agent) -> bool:
-        return bool(self._state.truncations.get(agent)) and not self._state.terminations.get(agent)
+        return is_truncated(agent, self._state.terminations, self._state.truncations)
 
     def _unpaid(self, own: AgentRow) -> Any:
         """What `last()` would give an agent beyond what it has been paid since its last turn, or None."""
         if not self._steps:
             return None
-        if not self._has_own_last:
-            owed = getattr(self._state, "_cumulative_rewards", {}).get(own.agent, own.paid)
-        elif own.agent == self._state.agent_selection:
-            owed = self.env.last(observe=False)[1]
-        else:
-            return None
+        owed = getattr(self._state, "_cumulative_rewards", {}).get(own.agent, own.paid)
         if own.has_vector:
             owed = own.as_reward(owed)
             is_square = np.isclose(owed, own.paid, rtol=1e-5, atol=1e-6) | np.isnan(own.paid)
@@ -229,7 +246,7 @@ class AECSim(Sim):
 
     def _observe(self, agent: Agent) -> Any:
         try:
-            observation = self.env.observe(agent)
+            observation = self._game.observe(agent)
         except Exception as error:
             if agent == self._state.agent_selection:
                 raise

@@ -1,6 +1,5 @@
 """One agent's share of an env's row."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from marlenv._errors import EnvDataError
@@ -12,7 +11,7 @@ from marlenv.layout.readers import make_reader
 from marlenv.layout.values import Misfit, as_number, as_vector
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.infos import InfoWriter
-from marlenv.sim.masks import make_mask_writer
+from marlenv.sim.masks import is_packed, make_mask_writer, mask_in
 
 
 class AgentRow:
@@ -41,7 +40,16 @@ class AgentRow:
         views = {key: view[index, ...] for key, view in group_views.items()}
         action_space = layout.roster.action_spaces[self.agent]
         discrete = layout.discrete_actions(self.agent)
-        masked = bool(discrete)
+        masked = layout.reads_mask(self.agent)
+        if discrete and not masked and layout.options.use_action_mask:
+            warner.warn(
+                "joint mask",
+                f"The mask of {self.agent!r} is over combinations of action parts, so it stays where the env put "
+                "it. The key 'action_mask' allows everything, and random actions may be illegal. "
+                "Apply the env's mask in your policy, and pass use_action_mask=False.",
+            )
+        self._is_keyed = "observation" in getattr(layout.observation_spaces[self.agent], "spaces", ())
+        self._unpacks = False  # Its space has turned out to describe only the "observation" beside a mask.
         self._observation = under(views, "observation")
         self._action = under(views, "action")
         self._own_actions = [
@@ -71,9 +79,15 @@ class AgentRow:
     def show(self, observation: Any, info: Any) -> None:
         """Write what the agent observes, if anything, and its info."""
         if observation is not None:
+            if self._unpacks and is_packed(observation):
+                observation = observation["observation"]
             try:
                 self.write_observation(observation)
             except Misfit as misfit:
+                if not self._unpacks and is_packed(observation) and not self._is_keyed:
+                    self._unpacks = True
+                    self.show(observation, info)
+                    return
                 raise EnvDataError(f"Agent {self.agent!r} observed {misfit.explain('observation')}.") from None
         if self.write_info is not None and (info if type(info) is dict else info is not None):
             self.write_info(info)
@@ -82,8 +96,8 @@ class AgentRow:
         """Write the agent's legal actions, and say whether it has any."""
         if self._write_mask is None:
             return True
-        mask = _mask_in(observation)
-        if mask is None and (mask := _mask_in(info)) is None:
+        mask = mask_in(observation)
+        if mask is None and (mask := mask_in(info)) is None:
             return True
         try:
             if self._write_mask(mask):
@@ -116,9 +130,3 @@ class AgentRow:
 
 def _cell(view: Any) -> Any:
     return memoryview(view.reshape(1))
-
-
-def _mask_in(holder: Any) -> Any:
-    if type(holder) is dict or (not hasattr(holder, "dtype") and isinstance(holder, Mapping)):
-        return holder.get(MASK)
-    return None

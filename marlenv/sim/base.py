@@ -16,9 +16,14 @@ from marlenv.layout.values import Misfit, brief
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.infos import InfoWriter
+from marlenv.sim.spaces import outline
 from marlenv.sim.survey import require_dict
 
-_WATCHED_STEPS = 32  # A sim looks for changes in the action spaces on this many of its first steps.
+ALL = "__all__"
+"""The key under which some envs flag every agent at once."""
+
+# A sim looks for changes in the action spaces on this many of its first steps, and as each episode starts.
+_WATCHED_STEPS = 64
 
 
 class Sim(ABC):
@@ -47,7 +52,7 @@ class Sim(ABC):
             self._write_info = InfoWriter(layout.root_info_slots, views, warner, at_root=True, skip_mask=False)
 
         self._episode_seeds = seeds.stream(None, seeds.EPISODES) if options.reseed else None
-        self._action_spaces = layout.roster.action_spaces
+        self._outlines = {agent: outline(space) for agent, space in layout.roster.action_spaces.items()}
         self._looks_left: float = _WATCHED_STEPS
         self._steps = 0
         self._live: dict[Agent, AgentRow] = {}
@@ -61,6 +66,7 @@ class Sim(ABC):
                 seed = seeds.draw_seed(self._episode_seeds)
             else:
                 self._episode_seeds = seeds.stream(seed, seeds.EPISODES)
+        self._looks_left = self._looks_left or 1
         self._frame.fill(0)
         self._steps, self._live, self._finished, self._listed = 0, {}, [], None
         self._clear()
@@ -118,13 +124,11 @@ class Sim(ABC):
     def _require_same_actions(self) -> None:
         """Refuse to send an action to an agent whose action space is not the one that was laid out."""
         for agent, own in self._live.items():
-            if own.acts[0]:
-                now, built = self.env.action_space(agent), self._action_spaces[agent]
-                if now is not built and now != built:
-                    raise EnvDataError(
-                        f"The action space of {agent!r} changed in play, from {built} to {now}. Give it one "
-                        "space that holds every action, and an 'action_mask' that says which are legal now."
-                    )
+            if own.acts[0] and outline(space := self.env.action_space(agent)) != self._outlines[agent]:
+                raise EnvDataError(
+                    f"The action space of {agent!r} changed after the env was built, to {space}. Give it one "
+                    "space that holds every action, and an 'action_mask' that says which are legal now."
+                )
 
     def _clear(self) -> None:
         """Remove what lasts for one step only."""
@@ -147,7 +151,7 @@ class Sim(ABC):
         except KeyError:
             raise EnvDataError(
                 f"Agent {agent!r} appeared, but is not in possible_agents or group_map. "
-                "List every agent that can appear."
+                "List every agent that can appear in possible_agents or, if reset rewrites that, in group_map."
             ) from None
 
     def _join(self, own: AgentRow) -> None:
@@ -211,3 +215,9 @@ class Sim(ABC):
                 raise EnvDataError(f"The env gave {misfit.explain('state')}.") from None
         if not require_dict(infos, "infos").keys() <= self._agent_rows.keys() and self._write_info is not None:
             self._write_info({name: info for name, info in infos.items() if name not in self._agent_rows})
+
+
+def is_truncated(agent: Agent, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> bool:
+    """Whether an agent that finishes is truncated. Its own flags come before those for all agents."""
+    key = agent if terminations.get(agent) or truncations.get(agent) else ALL
+    return bool(truncations.get(key)) and not terminations.get(key)

@@ -1,12 +1,13 @@
-"""Writers of action masks, from the forms that envs give them in."""
+"""Action masks: where envs put them, the forms that they come in, and their writers."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.layout.leaves import Array, Arrays, Space, corner, parts, under
+from marlenv.layout.leaves import MASK, Array, Arrays, Space, corner, parts, under
 from marlenv.layout.values import Misfit, as_array, brief, cast
 
 MaskWriter = Callable[[Any], bool]
@@ -14,6 +15,29 @@ MaskWriter = Callable[[Any], bool]
 
 _BOOL = np.dtype(bool)
 _PLAIN = {np.dtype(np.int8), _BOOL}
+
+
+def mask_in(holder: Any) -> Any:
+    """The mask in an observation or an info, or None."""
+    if type(holder) is dict or (not hasattr(holder, "dtype") and isinstance(holder, Mapping)):
+        return holder.get(MASK)
+    return None
+
+
+def is_packed(observation: Any) -> bool:
+    """Whether an observation is just `{"observation": ..., "action_mask": ...}`."""
+    return isinstance(observation, Mapping) and observation.keys() == {"observation", MASK}
+
+
+def is_joint(shape: tuple[int, ...], actions: Space) -> bool:
+    """Whether one array of this shape marks combinations of an action's parts, and not each part's values."""
+    if isinstance(actions, spaces.MultiDiscrete):
+        nvec = actions.nvec
+        by_part = shape in ((*nvec.shape, nvec.max()), (nvec.sum(),))
+        return not by_part and (len(shape) > 1 or shape == (math.prod(nvec.ravel().tolist()),))
+    if isinstance(actions, spaces.Tuple):
+        return len(shape) != 2 or len(actions) != shape[0] or any(getattr(p, "n", 0) != shape[1] for p in actions)
+    return isinstance(actions, spaces.Dict)
 
 
 def make_mask_writer(space: Space, views: Arrays) -> MaskWriter:
@@ -74,7 +98,7 @@ def _mask_multi_discrete(nvec: Array, view: Array) -> MaskWriter:
 
 def _mask_parts(writers: dict[Any, tuple[str, MaskWriter]]) -> MaskWriter:
     def write(mask: Any) -> bool:
-        if isinstance(mask, tuple | list) and len(mask) == len(writers):
+        if (isinstance(mask, tuple | list) or getattr(mask, "ndim", 0) > 1) and len(mask) == len(writers):
             mask = dict(enumerate(mask))
         if not isinstance(mask, Mapping) or not mask.keys() <= writers.keys():
             raise Misfit(brief(mask), f"it must mirror the action space, whose parts are {list(writers)}")

@@ -1,26 +1,39 @@
-"""The sim of a Parallel env: one row is one joint step."""
+"""The sim of a Parallel env: a step is one joint step of its agents."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from marlenv._errors import EnvDataError
+from marlenv.layout.options import Agent
 from marlenv.layout.values import brief
-from marlenv.sim.base import Sim
+from marlenv.sim.base import ALL, Sim, is_truncated
 from marlenv.sim.survey import require_dict, unpack_reset
 
 ByAgent = Mapping[Any, Any]
 
 
 class ParallelSim(Sim):
-    """An agent is alive while it is in `env.agents` and neither of its flags is set."""
+    """An agent is alive while it is in `env.agents` and neither of its flags is set.
+
+    A live agent that gets no observation sits out the next step: no action is sent for it.
+    """
+
+    _sitting_out: tuple[Agent, ...] = ()
 
     def _start(self, seed: int | None, options: Any) -> None:
         observations, infos = unpack_reset(self.env.reset(seed=seed, options=options))
         self._roll_call(observations, {}, {})
         self._show(observations, infos)
+        if self._live and len(self._sitting_out) == len(self._live):
+            raise EnvDataError(
+                f"Agent {self._sitting_out[0]!r} is in env.agents but got no observation from reset, and nor did "
+                "any other. Key the observations by the ids in `agents`."
+            )
 
     def _advance(self) -> None:
         actions = {agent: own.action() for agent, own in self._live.items()}
+        for agent in self._sitting_out:
+            del actions[agent]
         self._clear()
         result = self.env.step(actions)
         try:
@@ -43,14 +56,14 @@ class ParallelSim(Sim):
         """Find out who joined and who finished."""
         agents = list(self.env.agents)
         present = {}
-        for agent in agents:
+        for agent in () if terminations.get(ALL) or truncations.get(ALL) else agents:
             own = self._agent_row(agent)
             # A finished agent that is listed but no longer observed has not come back.
             if not (terminations.get(agent) or truncations.get(agent) or (own.gone and agent not in observations)):
                 present[agent] = own
         for agent, own in list(self._live.items()):
             if agent not in present:
-                self._finish(own, truncated=bool(truncations.get(agent)) and not terminations.get(agent))
+                self._finish(own, is_truncated(agent, terminations, truncations))
         self._live = {}
         for own in present.values():
             self._join(own)
@@ -60,14 +73,14 @@ class ParallelSim(Sim):
         infos = infos or {}
         self._show_env(infos)
         observations = require_dict(observations, "observations")
+        self._sitting_out = ()
         for agent, own in self._live.items():
             observation, info = observations.get(agent), infos.get(agent)
-            if observation is None:
-                raise EnvDataError(
-                    f"Agent {agent!r} is in env.agents but got no observation. "
-                    "Observe every live agent, or remove this one from `agents`."
-                )
             own.show(observation, info)
-            own.acts[0] = own.show_legal(observation, info)
+            if observation is None:
+                own.hide()
+                self._sitting_out += (agent,)
+            else:
+                own.acts[0] = own.show_legal(observation, info)
         for own in self._finished:
             self._show_last(own, observations.get(own.agent), infos.get(own.agent))

@@ -1,44 +1,61 @@
 """What one reset shows of an env: its agents, their spaces and its info keys."""
 
-import math
+import contextlib
+import re
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, EnvDataError
-from marlenv.layout import info_keys
 from marlenv.layout.groups import named_groups
 from marlenv.layout.leaves import MASK, Space
 from marlenv.layout.options import Agent, Options
 from marlenv.layout.survey import Roster, Survey
 from marlenv.layout.values import Misfit, as_array, brief
 from marlenv.sim.api import is_parallel
-from marlenv.sim.wrappers import definers
+from marlenv.sim.last import ask_last, has_own_last
+from marlenv.sim.masks import is_joint, is_packed, mask_in
+from marlenv.sim.rewards import pays_in_last, reward_holder, reward_sizes
+from marlenv.sim.spaces import declared_space, declares_observations, space_like
+from marlenv.sim.wrappers import layers, stand_in
+
+_BAD_SIGNATURE = re.compile(r"reset\(\) (got|missing|takes)")
+_ABOUT_OPTIONS = re.compile(r"option|KeyError|'NoneType'", re.IGNORECASE)
+
+ByAgent = Mapping[Any, Any]
 
 
 def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
     """Reset `env` and look at it."""
     parallel = is_parallel(env)
-    result = env.reset(seed=seed, options=None)
-    infos = require_dict((unpack_reset(result)[1] if parallel else env.infos) or {}, "infos")
-    agents = _agents(env, options)
-    survey = Survey(
-        Roster(
-            parallel,
-            agents,
-            {agent: _space(env, "observation_space", agent) for agent in agents},
-            {agent: _space(env, "action_space", agent) for agent in agents},
-            _state_space(env) if options.return_state else None,
-            _reward_sizes(env, agents),
-        )
-    )
-    for agent, space in survey.roster.observation_spaces.items():
-        holders = (space.spaces if isinstance(space, spaces.Dict) else None, infos.get(agent))
-        if any(isinstance(holder, Mapping) and MASK in holder for holder in holders):
-            survey.masked.add(agent)
+    listings = _listings(env)
+    result = _first_reset(env, seed)
+    is_rewritten = any(a is not b or x != y for (a, x), (b, y) in zip(listings, _listings(env), strict=False))
+    observations, infos = unpack_reset(result) if parallel else _first_turn(env)
+    infos = require_dict(infos or {}, "infos")
+    if not hasattr(env, "agents"):
+        raise EnvDataError("The env has no `agents` after reset. Its reset must list the live agents there.")
+    agents = _agents(env, options, is_rewritten)
+
+    def declared(holder: Any, method: str) -> dict[Agent, Space]:
+        return {agent: declared_space(holder, method, agent, teammate) for agent, teammate in agents.items()}
+
+    action_spaces = declared(env, "action_space")
+    if declares_observations(env, next(iter(agents))):
+        observation_spaces = declared(env, "observation_space")
+    else:
+        observations = observations if parallel else {**_waiting_observations(env), **observations}
+        observation_spaces = _implied_spaces(observations, action_spaces)
+    state_space = _state_space(env) if options.return_state else None
+    survey = Survey(Roster(parallel, list(agents), observation_spaces, action_spaces, state_space))
+    _find_masks(survey, observations, infos)
     if options.info_spaces is not False:
         survey.learn(infos)
+    survey.roster.pays_in_last = not parallel and pays_in_last(env)
+    if (holder := reward_holder(env)) is not None:
+        survey.roster.reward_sizes = reward_sizes(env, declared(holder, "reward_space"), observations)
     return survey
 
 
@@ -51,47 +68,117 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def require_dict(value: Any, name: str) -> Mapping[Any, Any]:
+def require_dict(value: Any, name: str) -> ByAgent:
     """`value`, which the env gave as its `name`, if it is a dict."""
     if type(value) is not dict and not isinstance(value, Mapping):
         raise EnvDataError(f"The env's {name} are {brief(value)}. They must be a dict by agent.")
     return value
 
 
-def _agents(env: Any, options: Options) -> list[Agent]:
-    if (possible := getattr(env, "possible_agents", None)) is not None:
-        agents = list(possible)
-        if not agents or len(set(agents)) < len(agents):
-            raise EnvDataError(f"The env's possible_agents is {brief(agents)}. It must list each agent once.")
-        return agents
-    if isinstance(options.group_map, Mapping):
-        return list(dict.fromkeys(agent for members in named_groups(options.group_map).values() for agent in members))
-    raise ArgumentError(
-        "The env has no possible_agents, so its agents cannot be laid out in advance. Give it that "
-        "attribute, or name every agent that can appear with group_map={group: [agents]}."
-    )
-
-
-def _space(env: Any, method: str, agent: Agent) -> Space:
+def _first_reset(env: Any, seed: int | None) -> Any:
     try:
-        space = getattr(env, method)(agent)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise EnvDataError(
-            f"The env's {method}({agent!r}) raised {error!r}. It must be a method that gives a space "
-            "for every agent, including those yet to join."
-        ) from error
-    if not isinstance(space, spaces.Space):
-        raise EnvDataError(f"The env's {method}({agent!r}) is {brief(space)}. It must be a gymnasium space.")
-    return space
+        return env.reset(seed=seed, options=None)
+    except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, TypeError) and _BAD_SIGNATURE.search(str(error)):
+            raise EnvDataError(
+                f"The env cannot be called as reset(seed=..., options=...): {error}. Define it, and that of "
+                "each wrapper, as `def reset(self, seed=None, options=None)`. It may ignore the options."
+            ) from error
+        if _ABOUT_OPTIONS.search(f"{error!r} {traceback.extract_tb(error.__traceback__)[-1].line}"):
+            raise EnvDataError(
+                f"The env's reset(options=None) raised {error!r}. It is reset once without options as it is built. "
+                "If it needs some, give them defaults in its reset or in a wrapper, and then choose "
+                "those of later resets with env.set_options(options)."
+            ) from error
+        raise
 
 
-def _reward_sizes(env: Any, agents: list[Agent]) -> dict[Agent, int]:
-    # PettingZoo's converters do not forward `reward_space`, so it is looked for beneath them.
-    holder = next((layer for layer in definers(env, "reward_space") if callable(layer.reward_space)), None)
-    if holder is None:
-        return {}
-    sizes = {agent: math.prod(_space(holder, "reward_space", agent).shape or ()) for agent in agents}
-    return {agent: size for agent, size in sizes.items() if size > 1}
+def _first_turn(env: Any) -> tuple[ByAgent, ByAgent]:
+    """The observation of an AEC env's first mover, and every info."""
+    infos = require_dict(env.infos or {}, "infos")
+    if not getattr(env, "agents", None):
+        return {}, infos
+    mover = env.agent_selection
+    if not has_own_last(env):
+        return {mover: env.observe(mover)}, infos
+    observation, *_, info = ask_last(stand_in(env))
+    return {mover: observation}, {**infos, mover: info}
+
+
+def _waiting_observations(env: Any) -> ByAgent:
+    observations = {}
+    for agent in () if has_own_last(env) else env.agents:
+        with contextlib.suppress(Exception):  # It may have a view only on its own turn.
+            observations[agent] = env.observe(agent)
+    return observations
+
+
+def _listings(env: Any) -> list[tuple[Any, list[Agent]]]:
+    """The `possible_agents` that each layer holds, and a copy of it."""
+    held = (getattr(layer, "possible_agents", None) for layer in layers(env))
+    return [(agents, [] if agents is None else list(agents)) for agents in held]
+
+
+def _agents(env: Any, options: Options, is_rewritten: bool) -> dict[Agent, Agent | None]:
+    """Every agent that can appear. One that only `group_map` names comes with a teammate that the env knows."""
+    groups = named_groups(options.group_map) if isinstance(options.group_map, Mapping) else None
+    possible = getattr(env, "possible_agents", None)
+    if possible is None and groups is None:
+        raise ArgumentError(
+            "The env has no possible_agents, so its agents cannot be laid out in advance. Give it that "
+            "attribute, or name every agent that can appear with group_map={group: [agents]}."
+        )
+    known = [] if possible is None else list(possible)
+    if possible is not None and (not known or len(set(known)) < len(known)):
+        raise EnvDataError(f"The env's possible_agents is {brief(known)}. It must list each agent once.")
+    agents: dict[Agent, Agent | None] = dict.fromkeys(known)
+    if groups is not None and (possible is None or is_rewritten):
+        for members in groups.values():
+            teammate = next((agent for agent in members if agent in known), None)
+            agents |= {agent: teammate for agent in members if agent not in agents}
+    return agents
+
+
+def _implied_spaces(observations: ByAgent, action_spaces: Mapping[Agent, Space]) -> dict[Agent, Space]:
+    """Observation spaces for an env that has none. An agent not yet observed sees as one that acts like it does."""
+    advice = "The env has no observation space, and its first observations do not imply one"
+    try:
+        seen = {agent: space_like(value) for agent in action_spaces if (value := observations.get(agent)) is not None}
+    except Misfit as misfit:
+        raise EnvDataError(f"{advice}: it gave {misfit.given}. Give it an observation_space(agent) method.") from None
+    if not seen:
+        raise EnvDataError(f"{advice}: no agent got one. Give it an observation_space(agent) method.")
+
+    def model(agent: Agent) -> Agent:
+        return agent if agent in seen else max(seen, key=lambda other: action_spaces[other] == action_spaces[agent])
+
+    return {agent: seen[model(agent)] for agent in action_spaces}
+
+
+def _find_masks(survey: Survey, observations: ByAgent, infos: ByAgent) -> None:
+    """Note which agents are given a mask for each part of their action, and which a joint one."""
+    roster = survey.roster
+    shown = {agent: mask for agent in roster.agents if (mask := mask_in(infos.get(agent))) is not None}
+    shown |= {agent: mask for agent in roster.agents if (mask := mask_in(observations.get(agent))) is not None}
+    for agent, actions in roster.action_spaces.items():
+        space = roster.observation_spaces[agent]
+        # An agent that has not been shown anything yet is taken to be like one that has.
+        alike = (other for other in shown if agent not in observations and roster.action_spaces[other] == actions)
+        model = agent if agent in shown else next(alike, None)
+        if isinstance(space, spaces.Dict) and MASK in space.spaces:
+            shape = space[MASK].shape
+        elif model is not None:
+            shape = None
+            with contextlib.suppress(Misfit):
+                shape = None if isinstance(shown[model], tuple) else as_array(shown[model]).shape
+        else:
+            continue
+        if shape is None or not is_joint(shape, actions):
+            survey.masked.add(agent)
+            continue
+        roster.joint_masks.add(agent)
+        if is_packed(observations.get(model)) and "observation" not in getattr(space, "spaces", ()):
+            roster.observation_spaces[agent] = spaces.Dict({"observation": space, MASK: space_like(shown[model])})
 
 
 def _state_space(env: Any) -> Space:
@@ -100,16 +187,9 @@ def _state_space(env: Any) -> Space:
         space = getattr(env, "state_space", None)
         if isinstance(space, spaces.Space):
             return space
-        return _space_like(state)
+        return space_like(state)
     except (NotImplementedError, AttributeError, TypeError, Misfit) as error:
         raise ArgumentError(
             f"return_state=True, but the env gives no state ({error!r}). "
             "Give it a state() method and a state_space, or pass return_state=False."
         ) from error
-
-
-def _space_like(value: Any) -> Space:
-    if isinstance(value, Mapping):
-        return spaces.Dict({name: _space_like(part) for name, part in value.items()})
-    array = as_array(value)
-    return info_keys.unbounded(array.shape, array.dtype)

@@ -1,5 +1,7 @@
 """Looking through the wrappers around an env."""
 
+import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,6 +67,27 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(inner[0])
     elif getattr(env, "unwrapped", env) is not env:
         yield env.unwrapped
+
+
+def stand_in(env: Any, *, whole: bool = False) -> Any:
+    """A copy of the wrappers around the same env, to try things on without changing what they remember.
+
+    With `whole`, the env is copied too, but only so far that its attributes can be rebound.
+    """
+    *around, core = layers(env)
+    copies = {id(core): _shallow_copy(core) if whole else core}
+    for layer in reversed(around):
+        copies[id(layer)] = twin = _shallow_copy(layer)
+        for name, value in vars(layer).items():
+            with contextlib.suppress(Exception):  # What cannot be copied, such as an open file, is shared.
+                vars(twin)[name] = copy.deepcopy(value, copies)
+    return copies[id(env)]
+
+
+def _shallow_copy(layer: Any) -> Any:
+    twin = object.__new__(type(layer))  # `copy.copy` would build an EzPickle env anew.
+    vars(twin).update(vars(layer))
+    return twin
 
 
 def _require_definers(env: Any, name: str) -> list[Any]:
