@@ -44,7 +44,7 @@ class Seam:
         expected = ~steps.flag("is_init")[:, 0, 0]
         expected &= table.tensors[_UNDER_WAY][ids] if _UNDER_WAY in table.tensors else False
         skipped = torch.zeros_like(expected)
-        frames = {_UNDER_WAY: ~steps.flag("next", "done")[:, -1, 0]}
+        frames: Tensors = {_UNDER_WAY: ~steps.flag("next", "done")[:, -1, 0]}
         for witness in witnesses:
             # A key that a script casts or reshapes between batches is another witness.
             key = ("frame", *witness.key, f"{witness.after.dtype}{list(witness.after.shape[2:])}")
@@ -77,7 +77,7 @@ def _env_ids(steps: Steps) -> Tensor:
     ids = each_step[:, 0]
     if (each_step != ids[:, None]).any():
         raise ArgumentError("Each row of the batch must follow one env. Pass it before flattening or shuffling.")
-    if len(ids.unique()) < len(ids):  # Such as several vector envs stacked.
+    if len(torch.unique(ids)) < len(ids):  # Such as several vector envs stacked.
         raise ArgumentError("The batch has several rows with the same 'env_id'. Pass one collector's batches.")
     return ids
 

@@ -82,7 +82,7 @@ class EpisodeStats:
 
     def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
         """The keys that are passed on as they are on an episode's last step."""
-        kept = {
+        kept: Tensors = {
             (group, "league", name): value
             for group in steps.sizes
             for name in ("policy", "learner")

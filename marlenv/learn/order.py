@@ -98,7 +98,7 @@ def _sample(tensor: Tensor) -> Tensor:
 def _words(frames: Tensor) -> Tensor:
     """The bytes of each `[agents, features]` as wide integers, which compare fast and find NaN equal to itself."""
     flat = frames.flatten(-2)
-    size, start = flat.shape[-1] * flat.itemsize, flat.storage_offset() * flat.itemsize
+    size, start = flat.shape[-1] * flat.itemsize, int(flat.storage_offset()) * flat.itemsize
     word = next(w for w in (torch.int64, torch.int32, torch.int16, torch.int8) if not (size | start) % w.itemsize)
     return flat.view(word)
 
