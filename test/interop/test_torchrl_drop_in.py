@@ -131,3 +131,15 @@ def test_an_env_without_a_base_class_and_with_vector_rewards():
     check_env_specs(env)
     assert (env.parallel, env.group_map) == (True, {"a": ["a_0", "a_1"]})
     assert env.rollout(9)["next", "a", "reward"].sum(0).tolist() == [[4, -10]] * 2
+
+
+def test_an_agent_that_sits_out_has_no_one_hot_observation():
+    class Busy(Together):
+        def step(self, actions):
+            seen, *rest = super().step(dict.fromkeys(self.agents) | actions)
+            return {agent: value for agent, value in seen.items() if (agent, self.t) != ("a_1", 2)}, *rest
+
+    game = Busy(observation_space=spaces.Discrete(5), see=lambda agent, t: t)
+    data = PettingZooWrapper(game, use_mask=True).rollout(9)
+    assert data["a", "mask"][:, 1].tolist() == [True, True, False, True]
+    assert data["next", "a", "observation"].sum(-1).tolist() == [[1, 1], [1, 0], [1, 1], [1, 1]]

@@ -54,10 +54,15 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         self._conversions = {key: convert for key, (_, convert) in views.items() if convert}
         own = {key: layout.leaves[key] for key in views}
         _warn_of_private_keys(own)
-        self._one_hot_views = {  # Each with the key that says who of its group is alive.
-            key: (leaf.group, "alive")
+        self._one_hot_views = {
+            key: leaf.group
             for key, leaf in own.items()
             if key in self._conversions and leaf.group and leaf.role is Role.OBSERVATION and leaf.kind == "discrete"
+        }
+        self._idle_means_unobserved = {  # Elsewhere an agent may be waiting its turn, or have no legal action.
+            group
+            for group, members in layout.groups.items()
+            if layout.roster.parallel and layout.masked_agents.isdisjoint(members)
         }
         flags = {
             key: leaves[key]
@@ -123,13 +128,17 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         for key, convert in self._conversions.items():
             tensors[key] = convert(tensors[key])
         alive = self._alive()
-        for key, who in self._one_hot_views.items():  # An agent that is not in the game shows zeros, not a one-hot 0.
-            tensors[key] *= per_row(alive[who] | were_alive.get(who, False), tensors[key])
+        for key, group in self._one_hot_views.items():  # An agent with no observation shows zeros, not a one-hot 0.
+            is_alive = alive[group, "alive"]
+            observed = is_alive | were_alive.get((group, "alive"), False)
+            if group in self._idle_means_unobserved:
+                observed &= self._engine.read([(group, "mask")], self._engine.everyone)[group, "mask"] | ~is_alive
+            tensors[key] *= per_row(observed, tensors[key])
         return tensors
 
     def _alive(self) -> Tensors:
         """Who is alive, in the groups that have one-hot observations."""
-        return self._engine.read(self._one_hot_views.values(), self._engine.everyone)
+        return self._engine.read([(group, "alive") for group in self._one_hot_views.values()], self._engine.everyone)
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Selection:
         """The envs that one of TorchRL's masks picks."""
