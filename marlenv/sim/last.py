@@ -39,6 +39,7 @@ class LastView:
     def __init__(self, env: Any, *, pays_in_last: bool) -> None:
         self._env = env
         self._pays_in_last = pays_in_last
+        self._cumulative_rewards: dict[Agent, Any] = {}
         self._own_flags: dict[Agent, tuple[Any, Any]] = {}  # Set by `last()`, and unknown to the env.
 
     def reset(self, seed: int | None, options: Any) -> None:
