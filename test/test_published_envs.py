@@ -147,6 +147,15 @@ def test_all_as_the_only_flag(parallel, removes, flag):
     assert flat(data, "next", "a", flag) == [[F, F], [T, T]]
 
 
+def test_one_bool_in_place_of_a_dict_of_flags():
+    class Joint(Together):
+        def step(self, actions):
+            observations, rewards, _, _, infos = super().step(actions)
+            return observations, rewards, False, self.t == 2, infos
+
+    assert flat(play(Joint), "next", "a", "truncated") == [[F, F], [T, T]]
+
+
 def narrowing(parallel, at, length=4):
     game = Together(length=length) if parallel else InTurn([Move()] * length)
     game.action_space = lambda agent: spaces.Discrete(2 if game.t >= at else 5)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from marlenv._errors import EnvDataError
 from marlenv.layout.options import Agent
 from marlenv.layout.values import brief
@@ -38,6 +40,8 @@ class ParallelSim(Sim):
         result = self.env.step(actions)
         try:
             observations, rewards, terminations, truncations, infos = result
+            if type(terminations) is not dict or type(truncations) is not dict:
+                terminations, truncations = _by_agent(terminations), _by_agent(truncations)
             flagged = any(terminations.values()) or any(truncations.values())
         except (TypeError, ValueError, AttributeError):
             raise EnvDataError(
@@ -84,3 +88,8 @@ class ParallelSim(Sim):
                 own.acts[0] = own.show_legal(observation, info)
         for own in self._finished:
             self._show_last(own, observations.get(own.agent), infos.get(own.agent))
+
+
+def _by_agent(flags: Any) -> Any:
+    """Flags as a dict, where the env gave one bool for all its agents."""
+    return {ALL: flags} if isinstance(flags, bool | np.bool_) else flags
