@@ -59,16 +59,18 @@ class WorkerError(MarlEnvError, RuntimeError):
 
     def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
         super().__init__(message)
-        self.env_ids = sorted(env_ids)
+        self.env_ids = sorted(map(int, env_ids))
 
 
-def require_count(name: str, value: object, minimum: int = 1) -> int:
-    """Return `value` as an int, refusing anything but a whole number of at least `minimum`."""
+def require_count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
+    """Return `value` as an int, refusing anything but a whole number from `minimum` to `maximum`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ArgumentTypeError(f"{name} must be an int, not {value!r}.")
     count: int = value.__index__()
     if count < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {count}.")
+    if maximum is not None and count > maximum:
+        raise ArgumentError(f"{name} can be at most {maximum:,}, not {count:,}.")
     return count
 
 

@@ -1,10 +1,10 @@
 """Checking an env's data against its specs."""
 
 from marlenv._errors import EnvDataError
-from marlenv.env.base import EnvBase
+from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.specs import CompositeSpec
 from marlenv.env.tensors import flatten
-from marlenv.layout.leaves import Key
+from marlenv.layout.leaves import Key, Role
 
 
 def check_env_specs(env: EnvBase, steps: int = 10) -> None:
@@ -14,6 +14,7 @@ def check_env_specs(env: EnvBase, steps: int = 10) -> None:
         env: A `PettingZooEnv` or a `VectorEnv`.
         steps: The number of steps. Finished episodes are reset.
     """
+    layout = driver_of(env).layout
     data = env.rollout(steps, break_when_any_done=False)
     inputs = [env.observation_spec, env.done_spec]
     expected: list[tuple[Key, CompositeSpec]] = [((), spec) for spec in (*inputs, env.action_spec)]
@@ -23,12 +24,12 @@ def check_env_specs(env: EnvBase, steps: int = 10) -> None:
         for prefix, composite in expected
         for key, spec in composite.items(include_nested=True, leaves_only=True)
     }
-    for step, row in enumerate(data.unbind(-1)):
-        leaves = flatten(row)
+    for step, taken in enumerate(data.unbind(-1)):
+        leaves = flatten(taken)
         if odd := leaves.keys() ^ specs.keys():
             raise EnvDataError(f"The keys {sorted(odd)} are in only one of the env's data and its specs.")
         for key, value in leaves.items():
-            if "info" in key[:3] and "observation" not in key:
+            if layout.leaves[key[1:] if key[0] == "next" else key].role is Role.INFO:
                 value = value.nan_to_num()  # An info may be NaN.
             if value.shape != specs[key].shape or not specs[key].is_in(value):
                 raise EnvDataError(

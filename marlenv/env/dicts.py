@@ -56,8 +56,8 @@ def _in_range(layout: Layout, agent: Agent, views: Arrays) -> bool:
 
 def decode(layout: Layout, tensordict: TensorDictBase, name: str) -> Any:
     """One key of every group as `{agent: value}`, inside a list for each batch dimension."""
-    arrays = {key: to_array(value) for key, value in flatten(tensordict).items() if key[1:2] == (name,)}
-    groups = {group: views for group in layout.groups if (views := under(arrays, group, name))}
+    arrays = {key: to_array(value) for key, value in flatten(tensordict, strict=False).items() if key[1:2] == (name,)}
+    groups = {group: under(own, name) for group, own in layout.by_group(arrays).items() if own}
     if not groups:
         raise ArgumentError(f"No group in this TensorDict has {name!r}. Rewards are in td['next'].")
     spaces = {"observation": layout.observation_spaces, "action": layout.roster.action_spaces}.get(name)

@@ -1,117 +1,94 @@
 """The loop behind `rollout` and `Collector`: act, record, step."""
 
+from typing import Any
+
 import numpy as np
-import torch
 from tensordict import TensorDict
 
-from marlenv._errors import ArgumentError
-from marlenv.env import recurrent
-from marlenv.env.engine import Engine, Selection
-from marlenv.env.memory import require_room
-from marlenv.env.policy import PolicyLike, Team
-from marlenv.env.table import TensorTable
+from marlenv._limits import require_room
+from marlenv.env.actor import PolicyLike, make_actor
+from marlenv.env.driver import Driver
+from marlenv.env.policy import has_values
+from marlenv.env.selection import Selection
 from marlenv.env.tape import Tape
 from marlenv.env.tensors import Tensors
-from marlenv.pool.supervisor import Supervisor
+from marlenv.layout.leaves import Array
+from marlenv.pool.base import Pool
+from marlenv.pool.vector import VectorPool
 
 
 class Runner:
-    """Plays a policy in an env. Each run goes on where the last one stopped.
+    """Plays a policy in an env. Each run goes on where the last one stopped."""
 
-    Attributes:
-        state: The policy's recurrent state, for all envs.
-    """
+    def __init__(self, driver: Driver[Pool], policy: PolicyLike) -> None:
+        self.actor = make_actor(driver, policy)
+        self._driver = driver
 
-    def __init__(self, engine: Engine, policy: PolicyLike) -> None:
-        self.state: Tensors = {}
-        self.team = Team(engine, policy)
-        self._engine = engine
-        self._some_random = len(self.team.action_keys) < len(engine.layout.actions)
+    def start(self) -> None:
+        """Reset all envs."""
+        self._driver.reset(self._driver.everyone.ids, automatic=True)
+        self.actor.begin(None)
+
+    def start_from(self, given: Tensors) -> None:
+        """Take up the envs where they are. `given` is their latest input."""
+        driver = self._driver
+        arrays, index = driver.arrays, driver.everyone.index
+        if stale := [
+            key for key in driver.layout.inputs if key in given and not has_values(given[key], arrays[key][index])
+        ]:
+            driver.warner.warn(
+                "stale input",
+                f"The tensordict= given to rollout is not the env's latest input: they differ in {stale[0]}. The "
+                "rollout goes on from where the env is. To go back to an earlier point, use snapshot and restore.",
+            )
+        self.actor.begin({key: value for key, value in given.items() if key not in arrays and key[0] != "next"})
 
     def restart_finished(self) -> None:
         """Reset the envs that cannot step."""
-        if ids := sorted(self._engine.unready):
-            self._engine.reset(ids)
-            self.state = recurrent.forget(self.state, self._engine.everyone, ids)
+        if len(ids := self._driver.unready(self._driver.everyone.ids)):
+            self._driver.reset(ids, automatic=True)
+            self.actor.restart(ids)
 
     def run(self, steps: int, *, until_done: bool) -> TensorDict:
         """Step all envs together. They are reset as they finish, except by the last step."""
-        engine, everyone = self._engine, self._engine.everyone
-        engine.require_ready(everyone.ids)
-        tape = Tape(engine, None if until_done else steps)
+        driver, everyone = self._driver, self._driver.everyone
+        driver.require_ready(everyone.ids)
+        tape = Tape(driver, steps, grows=until_done)
         for step in range(steps):
-            self.state, extras = self._act(everyone, self.state)
-            tape.record(step)
-            if extras:
-                tape.record_extras(everyone, step, extras)
-            restarted = engine.step(everyone.ids, not until_done and step < steps - 1)
-            for env_id in restarted:
-                tape.record_final(env_id, step)
-            if restarted and self.state:
-                self.state = recurrent.forget(self.state, everyone, restarted)
-            if engine.unready:
+            self._act(tape, everyone, step)
+            self._follow(tape, everyone, step, driver.step(everyone.ids, not until_done and step < steps - 1))
+            if until_done and not driver.all_ready():
                 break
         return tape.finish(step + 1)
 
-    def run_apart(self, pool: Supervisor, steps: int) -> TensorDict:
+    def run_apart(self, pool: VectorPool, steps: int) -> TensorDict:
         """Step each env as soon as it is ready, until all have taken `steps`."""
-        engine = self._engine
-        engine.require_ready(engine.everyone.ids)
-        engine.moves += 1
-        tape, taken = Tape(engine, steps), np.zeros(engine.num_envs, np.intp)
-        states = TensorTable((engine.num_envs,))
-        states.put(slice(None), self.state, 1)
-        ready = engine.everyone.ids
+        ready = self._driver.everyone.ids
+        self._driver.require_ready(ready)
+        tape, taken = Tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
         try:
-            while ready or pool.in_flight:
-                if ready:
-                    selection = Selection.of(ready)
-                    state, extras = self._act(selection, states.get(selection.index))
-                    states.replace(selection.index, state, 1)
-                    tape.record_some(selection.index, taken[selection.index])
-                    tape.record_extras(selection, taken[selection.index], extras)
+            while len(ready) or len(pool.in_flight):
+                if len(ready):
+                    self._act(tape, Selection.of(ready), taken[ready])
                     pool.send(ready)
                 ready, restarted = pool.recv(1, None)
-                for env_id in restarted:
-                    tape.record_final(env_id, taken[env_id])
-                if restarted:
-                    states.replace(restarted, {}, 1)
+                self._follow(tape, Selection.of(ready), taken[ready], restarted)
                 taken[ready] += 1
-                ready = [env_id for env_id in ready if taken[env_id] < steps]
-        except BaseException:
+                ready = ready[taken[ready] < steps]
+        finally:
             pool.abandon()
-            engine.unready.update(engine.everyone.ids)
-            raise
-        self.state = states.tensors
         return tape.finish(steps)
 
     def require_room(self, steps: int) -> None:
         """Refuse a run that cannot fit in memory."""
-        require_room(self._engine.layout, steps * self._engine.num_envs)
+        layout, total = self._driver.layout, steps * self._driver.num_envs
+        advice = "Ask for fewer steps, or gather them in batches with a Collector."
+        require_room(total * (layout.row_size + layout.frame_size), f"{total:,} steps", advice)
 
-    def _act(self, selection: Selection, state: Tensors) -> tuple[Tensors, Tensors]:
-        """Put actions in the rows. Returns the next recurrent state, and the other keys to record."""
-        engine = self._engine
-        if self._some_random:
-            engine.load_random_actions(selection)
-        if self.team.is_empty:
-            return {}, {}
-        inputs = engine.inputs(selection) | {key: value.clone() for key, value in state.items()}
-        written = self.team(inputs, selection.batch_size)
-        engine.load_actions(written, selection, self.team.action_keys)
+    def _act(self, tape: Tape, selection: Selection, step: Any) -> None:
+        tape.record_inputs(selection, step, self.actor.act(selection))
 
-        known = engine.layout.leaves
-        extras = {key: value for key, value in written.items() if key not in known and key[0] != "next"}
-        following = recurrent.advance(engine, selection, written, state)
-        for key, value in following.items():
-            # Record the state that the policy was given, even if it wrote over it.
-            extras[key] = state[key] if key in state else torch.zeros_like(value)
-            extras[("next", *key)] = value
-        for key, value in extras.items():
-            group_size = engine.group_sizes.get(key[0])
-            start = selection.batch_size if group_size is None else (*selection.batch_size, group_size)
-            if value.shape[: len(start)] != start:
-                raise ArgumentError(
-                    f"The policy wrote {key} with shape {tuple(value.shape)}. It must start with {start}."
-                )
-        return following, extras
+    def _follow(self, tape: Tape, selection: Selection, step: Any, restarted: Array) -> None:
+        tape.record_outcomes(selection, step, restarted)
+        if len(restarted):
+            self.actor.restart(restarted)

@@ -8,12 +8,9 @@ import torch
 
 from marlenv._warnings import Warner
 from marlenv.env.base import EnvBase, usable_device
-from marlenv.env.engine import Engine
-from marlenv.layout.layout import Layout
+from marlenv.env.driver import Driver
 from marlenv.layout.options import GroupMapLike, InfoSpacesLike, Options
-from marlenv.layout.seeds import seeds_for
-from marlenv.pool.base import Buffers
-from marlenv.pool.local import LocalPool
+from marlenv.pool.single import SinglePool
 from marlenv.sim.api import is_env
 from marlenv.tasks import recipes
 
@@ -35,7 +32,7 @@ class PettingZooEnv(EnvBase):
         return_state: Add the env's global `state()` as `"state"`.
         done_on_any: End the episode when the first agent finishes.
         observe: In AEC, `"acting"` observes only the agent whose turn it is. The others are zeros.
-        max_episode_steps: Truncate episodes after this many rows.
+        max_episode_steps: Truncate episodes after this many steps.
         info_spaces: Info keys to keep besides those seen while building, such as
             `{"won": bool}`. False turns infos off.
         probe_steps: Random steps to take while building, to find more info keys.
@@ -85,23 +82,17 @@ class PettingZooEnv(EnvBase):
         )
         device, kwargs = usable_device(device), recipes.task_arguments(task_kwargs, kwargs)
         recipe = recipes.resolve(task, parallel, kwargs)
-        pool = LocalPool(Warner())
-        try:
-            layout = Layout(pool.build(0, recipe, options, seeds_for(seed, [0], 1)[0], probing=True), options)
-            pool.attach(0, layout, Buffers(layout, 1))
-        except BaseException:
-            if not is_env(task):  # The user's own env is theirs to try again with.
-                pool.close()
-            raise
-        self._env = pool.envs[0]
+        pool = SinglePool(recipe, options, seed, Warner(), borrowed=is_env(task))
+        self._env = pool.host.block.unwrapped()
         remake = functools.partial(PettingZooEnv, task, parallel, device=device, task_kwargs=kwargs, **vars(options))
-        super().__init__(Engine(pool, layout, (), device), recipe.name, seed, remake)
+        super().__init__(Driver(pool, recipe, False, device), seed, remake)
 
     @property
     def unwrapped(self) -> Any:
         """The PettingZoo env beneath all its wrappers."""
-        return self._env.unwrapped
+        return self._env
 
     def render(self) -> Any:
         """What the env's `render` returns. Build it with `render_mode=` for that."""
-        return self._engine.pool.call([0], "call_method", "render", (), {})[0]
+        with self._driver.claim():
+            return self._driver.pool.ask("call", self._driver.everyone.ids, name="render", args=(), kwargs={})[0]

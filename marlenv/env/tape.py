@@ -1,134 +1,122 @@
-"""The tape: it records rows as the envs step, and turns them into one TensorDict at the end.
+"""The tape: it records the envs' frames as they step, and turns them into one TensorDict at the end."""
 
-A step costs one copy of the envs' rows. Each frame is recorded once: `"next"` is put together at
-the end from the frame that follows, or from the final frame where an episode ended.
-"""
-
-import itertools
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
 
-from marlenv.env.engine import Engine, Selection
+from marlenv.env.driver import Driver
 from marlenv.env.memory import map_ahead
+from marlenv.env.selection import Selection
+from marlenv.env.stage import Stage
 from marlenv.env.table import TensorTable
 from marlenv.env.tensors import Tensors, nest
-from marlenv.layout.layout import Layout
+from marlenv.layout.frames import as_items
 from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.pool.base import Pool
+from marlenv.pool.values import places_in
 
-_LARGE = 4096  # A leaf of this many bytes gets a column to itself, which is returned without a copy.
-_FIRST_CHUNK = 1 << 16  # Bytes to start with, when the length is not known.
+_FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
+# A leaf is written straight to its place if it fills a cache line for one env, and a page for all.
+_CACHE_LINE, _PAGE = 64, 4096
 
 
 class Tape:
-    """The rows of all envs, step by step.
+    """`[num_envs, time, ...]` arrays of every key. Large leaves go straight there, and small ones through a `Stage`.
 
     Args:
-        length: The number of steps if it is known. Otherwise the tape grows in chunks.
+        length: The most steps that there will be.
+        grows: There may be far fewer, so memory is taken piece by piece. No env may be reset meanwhile.
+        in_step: All envs are recorded together. Otherwise each call has a step for each env.
     """
 
-    def __init__(self, engine: Engine, length: int | None) -> None:
-        self._engine, self._layout = engine, engine.layout
-        self._rows, self._final_rows = engine.buffers.rows, engine.buffers.final_rows
-        self._spans = _spans(engine.layout)
-        self._sources = [self._rows[:, start:end] for start, end in self._spans]
-        self._columns: list[list[Array]] = [[] for _ in self._spans]  # The chunks of each span.
-        self._extras = TensorTable((engine.num_envs, 0))
-        self._latest: list[tuple[Array, Array]] = []  # Each span's latest chunk, time first, and its source.
-        self._start = self._end = 0  # The steps that the latest chunk holds.
-        self._add_chunk(length or max(1, _FIRST_CHUNK // self._rows.size))
-        self._following = {
-            key: np.empty((engine.num_envs, length, *leaf.shape), leaf.dtype)
-            for key, leaf in engine.layout.inputs.items()
-            if length and leaf.nbytes >= _LARGE
-        }
-        map_ahead([*(column[0] for column in self._columns), *self._following.values()])
-        self._finals = bytearray()
-        self._final_places: list[int] = []  # Env and step, in turn.
+    def __init__(self, driver: Driver[Pool], length: int, *, grows: bool = False, in_step: bool = True) -> None:
+        self._driver, self._length, self._in_step = driver, length, in_step
+        layout, num_envs = driver.layout, driver.num_envs
+        self._inputs = [*layout.inputs, *layout.actions]
+        # Joining pieces takes room, so a tape that grows leaves what it can of "next" until they are joined.
+        self._outcomes, self._late = (list(layout.rewards), list(layout.inputs)) if grows else (driver.outcome_keys, [])
+        self._direct_inputs: list[tuple[Array, Array]]
+        self._direct_outcomes: list[tuple[Array, Array, Array]]
+        least = max(_CACHE_LINE, _PAGE / num_envs) if in_step else 0
+        self._direct = {key for key, leaf in layout.leaves.items() if leaf.nbytes >= max(1, least)}
+        self._pieces: list[Arrays] = []
+        self._start = self._end = 0  # The steps that the latest piece holds.
+        self._extras = TensorTable((num_envs, 0))
+        first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
+        self._stage = Stage(driver.buffers, layout.leaves.keys() - self._direct, first)
+        self._add_piece(first)
 
-    def record(self, step: int) -> None:
-        """Record every env's input and actions."""
-        if step == self._end:
-            self._add_chunk(max(self._end - self._start, step // 4))
-        for chunk, source in self._latest:
-            chunk[step - self._start] = source
+    def record_inputs(self, selection: Selection, step: Any, extras: Tensors) -> None:
+        """Record what the envs show, their actions, and what else the policy wrote."""
+        index = slice(None) if self._in_step else selection.ids
+        if self._in_step:
+            if step == self._end:
+                self._stage.empty(self._pieces[-1], step - self._start)
+                self._add_piece(min(max(self._end - self._start, step // 4), self._length - step))
+            elif self._stage.is_full:
+                self._stage.empty(self._pieces[-1], step - self._start)
+            self._stage.add()
+        for target, current in self._direct_inputs:
+            target[index, step - self._start] = current[index]
+        if extras:
+            self._extras.put((index if selection.batch_size else 0, step), extras, len(selection.batch_size))
 
-    def record_some(self, ids: Array, steps: Array) -> None:
-        """Record some envs, each at a step of its own. The length must be known."""
-        for chunk, source in self._latest:
-            chunk[steps, ids] = source[ids]
-
-    def record_extras(self, selection: Selection, step: Any, extras: Tensors) -> None:
-        """Record what a policy wrote besides actions."""
-        envs = selection.index if selection.batch_size else 0
-        self._extras.put((envs, step), extras, len(selection.batch_size))
-
-    def record_final(self, env_id: int, step: int) -> None:
-        """Record the frame that an episode ended on, which an autoreset has set aside."""
-        self._finals += self._final_rows[env_id].data
-        self._final_places += (env_id, step)
+    def record_outcomes(self, selection: Selection, step: Any, restarted: Array) -> None:
+        """Record what a step led to. For the envs that it `restarted`, that is their final frame."""
+        index = slice(None) if self._in_step else selection.ids
+        for target, current, _ in self._direct_outcomes:
+            target[index, step - self._start] = current[index]
+        if len(restarted):
+            if self._in_step:
+                self._stage.add_finals(restarted)
+            else:
+                step = step[places_in(selection.ids, restarted)]
+            for target, _, final in self._direct_outcomes:
+                target[restarted, step - self._start] = final[restarted]
 
     def finish(self, length: int) -> TensorDict:
         """The first `length` steps. The envs must be where those steps left them."""
-        engine, layout = self._engine, self._layout
-        self._latest = []
-        arrays = self._unpack(length)
-        latest = engine.buffers.views
-        finals = layout.views(np.frombuffer(self._finals, np.uint8).reshape(-1, layout.row_size))
-        envs, steps = np.array(self._final_places, np.intp).reshape(-1, 2).T
-        for key in (*layout.inputs, *layout.rewards):
-            frames = arrays.pop(key) if key in layout.rewards else arrays[key]
-            following = self._following.pop(key) if key in self._following else np.empty_like(frames)
-            arrays[("next", *key)] = following
-            following[:, :-1] = frames[:, 1:]
-            following[:, -1] = latest[key]
-            following[envs, steps] = finals[key]
-
+        driver, arrays = self._driver, self._pieces[-1]
+        self._stage.empty(arrays, length - self._start)
+        self._direct_inputs, self._direct_outcomes = [], []
+        if len(self._pieces) > 1 or length < self._end:
+            for key in list(arrays):  # Key by key, so that the pieces are freed as they are joined.
+                arrays[key] = arrays[key][:, : length - self._start]
+                arrays[key] = np.ascontiguousarray(np.concatenate([piece.pop(key) for piece in self._pieces], 1))
+        for key in self._late:
+            following = arrays[("next", *key)] = np.empty_like(arrays[key])
+            following[:, :-1], following[:, -1] = arrays[key][:, 1:], driver.arrays[key]
         self._extras.resize(1, length)
-        tensors = engine.to_tensors(arrays) | {k: v.to(engine.device) for k, v in self._extras.tensors.items()}
-        batch_size = engine.everyone.batch_size
-        if not batch_size:
-            tensors = {key: value[0] for key, value in tensors.items()}
-        return nest(
-            tensors, (*batch_size, length), engine.group_sizes, engine.device, [*[None] * len(batch_size), "time"]
-        )
+        ordered = [*self._inputs, *(("next", *key) for key in driver.outcome_keys)]
+        env, batch_size = driver.everyone.index, driver.everyone.batch_size
+        tensors = driver.to_tensors({key: arrays[key][env] for key in ordered})
+        tensors |= {key: value[env].to(driver.device) for key, value in self._extras.tensors.items()}
+        names = [*[None] * len(batch_size), "time"]
+        return nest(tensors, (*batch_size, length), driver.group_sizes, driver.device, names)
 
-    def _add_chunk(self, length: int) -> None:
+    def _add_piece(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length
-        self._latest = []
-        for column, source in zip(self._columns, self._sources, strict=True):
-            column.append(np.empty((len(source), length, source.shape[1]), np.uint8))
-            self._latest.append((column[-1].swapaxes(0, 1), source))
         self._extras.resize(1, self._end)
+        buffers, leaves = self._driver.buffers, self._driver.layout.leaves
 
-    def _unpack(self, length: int) -> Arrays:
-        """A `[num_envs, length, ...]` array for each key. Each column is freed once it is read."""
-        layout = self._layout
-        wanted: list[Key] = [*layout.inputs, *layout.actions, *layout.rewards]
-        arrays = {}
-        for (start, end), column in zip(self._spans, self._columns, strict=True):
-            whole = len(column) == 1 and length == self._end
-            column[-1] = column[-1][:, : length - self._start]
-            for key in wanted:
-                offset, size = layout.offsets[key], layout.leaves[key].nbytes
-                if start <= offset and offset + size <= end:
-                    pieces = [layout.view(key, chunk, offset - start) for chunk in column]
-                    if whole and size == end - start:
-                        arrays[key] = pieces[0]
-                    else:
-                        shape = (len(self._rows), length, *layout.leaves[key].shape)
-                        arrays[key] = np.concatenate(pieces, 1, out=np.empty(shape, pieces[0].dtype))
-                    del pieces
-            column.clear()
-        return {key: arrays[key] for key in wanted}
+        def empty(key: Key) -> Array:
+            return np.empty((self._driver.num_envs, length, *leaves[key].shape), leaves[key].dtype)
 
-
-def _spans(layout: Layout) -> list[tuple[int, int]]:
-    """The byte ranges of a row to record apart: each large leaf, and the runs of small ones."""
-    leaves = [(layout.offsets[key], leaf.nbytes) for key, leaf in layout.leaves.items()]
-    spans = []
-    for large, run in itertools.groupby(leaves, key=lambda leaf: leaf[1] >= _LARGE):
-        ranges = [(offset, offset + size) for offset, size in run]
-        spans += ranges if large else [(ranges[0][0], ranges[-1][1])]
-    return spans
+        piece = {key: empty(key) for key in self._inputs} | {("next", *key): empty(key) for key in self._outcomes}
+        self._pieces.append(piece)
+        map_ahead(list(piece.values()))
+        self._direct_inputs = [
+            (as_items(piece[key], 2), as_items(buffers.current.arrays[key]))
+            for key in self._inputs
+            if key in self._direct
+        ]
+        self._direct_outcomes = [
+            (
+                as_items(piece[("next", *key)], 2),
+                as_items(buffers.current.arrays[key]),
+                as_items(buffers.final.arrays[key]),
+            )
+            for key in self._outcomes
+            if key in self._direct
+        ]

@@ -57,15 +57,15 @@ def _plan(
     ]
 
 
-def flatten(tensordict: Any, path: Key = ()) -> Tensors:
-    """The tensors of a TensorDict by their full keys."""
+def flatten(tensordict: Any, path: Key = (), *, strict: bool = True) -> Tensors:
+    """The tensors of a TensorDict by their full keys. Other entries are refused if `strict`, or else left out."""
     tensors = {}
     for name, value in tensordict.items():
         if isinstance(value, torch.Tensor):
             tensors[(*path, name)] = value
         elif type(value) is TensorDict or (is_tensor_collection(value) and not is_non_tensor(value)):
-            tensors |= flatten(value, (*path, name))
-        else:
+            tensors |= flatten(value, (*path, name), strict=strict)
+        elif strict:
             raise ArgumentTypeError(f"The key {(*path, name)} holds no tensor. Only tensors can be recorded.")
     return tensors
 

@@ -17,6 +17,7 @@ try:
 except ImportError as error:
     raise MissingPackageError.of("marlenv.interop.benchmarl", error, "benchmarl") from error
 
+from marlenv.env.base import driver_of
 from marlenv.env.vector import VectorEnv
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
@@ -46,7 +47,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
         self._recipe = cloudpickle.dumps(functools.partial(VectorEnv, task, **options))
         here: dict[str, Any] = options | {"num_workers": 0}
         with VectorEnv(task, 1, **here) as sample:
-            layout = sample._engine.layout
+            layout = driver_of(sample).layout
             _require_supported(layout)
             self._kinds = {leaf.kind for leaf in layout.actions.values()}
             self._max_steps = require_count(
@@ -54,7 +55,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
             )
             self._renders = options.get("render_mode") == "rgb_array"
             self._masked = bool(layout.masked_agents) or any(not own.all() for own in layout.choices.values())
-            name = name or "".join(c if c.isalnum() else "_" for c in sample._name)
+            name = name or "".join(c if c.isalnum() else "_" for c in driver_of(sample).task.name)
         super().__init__(
             name,
             {key: value if isinstance(value, int | float | str) else repr(value) for key, value in options.items()},
@@ -113,7 +114,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
 
 def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> Adapter:
     env = pickle.loads(recipe)(num_envs, seed=seed, device=device)
-    layout = env._engine.layout
+    layout = driver_of(env).layout
     views: Forms = {}
     for key, leaf in layout.inputs.items():
         nested_info = leaf.role is Role.INFO and len(key) > 2 + (leaf.group is not None)  # Its logger cannot take one.

@@ -1,6 +1,5 @@
 """Checking the actions that users give, before any env moves."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from marlenv.layout.leaves import Array, Key
 from marlenv.layout.values import dtype_range
 
 
-def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array, ids: Sequence[int]) -> Any:
+def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array, ids: Array) -> Any:
     """What to store for one action leaf. Only the actions of `acting` agents have to be valid.
 
     `acting` is the group's mask: `[n]` for one env, or `[len(ids), n]`.
@@ -54,7 +53,7 @@ def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array,
     return given if leaf.dtype.kind == "f" else np.where(np.abs(given) < 2.0**62, given, 0)
 
 
-def _who(layout: Layout, key: Key, place: Any, ids: Sequence[int]) -> str:
+def _who(layout: Layout, key: Key, place: Any, ids: Array) -> str:
     agent = f"Agent {layout.groups[key[0]][place[-1]]!r}"
     return f"{agent} of env {ids[place[0]]}" if len(place) > 1 else agent
 

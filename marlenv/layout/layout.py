@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
+from marlenv._limits import MAX_CHOICES, MAX_NESTING, require_room
 from marlenv.layout import info_keys
 from marlenv.layout.groups import make_groups
 from marlenv.layout.info_keys import Forms, Slots
@@ -95,6 +96,8 @@ class Layout:
         passing = self.with_role(*(role for role in PASSING if shown.get(role, True)))
         self.inputs = self.with_role(*_LASTING) | passing | self.with_role(Role.ENV_ID)
 
+        advice = "Make its spaces smaller, or pass a smaller max_length."
+        require_room(4 * self.row_size, "Stepping one env", advice)  # Two frames in the buffers, and two returned.
         row = np.zeros(self.row_size, np.uint8)
         views = self.views(row)
         for key, choices in self.choices.items():
@@ -171,12 +174,18 @@ class Layout:
 
     def _describe_action(self, agent: Agent) -> Leaves:
         space = self.roster.action_spaces[agent]
-        if not _has_fixed_size(space):
+        leaves = self.describe(space, f"action space of {agent!r}") if _has_fixed_size(space) else None
+        if leaves is None:
             raise ArgumentError(
                 f"The action space of {agent!r} is {space!r} ({type(space).__name__}). Actions must be Box, "
                 "Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
             )
-        return self.describe(space, f"action space of {agent!r}")
+        if any(leaf.kind == "discrete" and leaf.high.max(initial=0) >= MAX_CHOICES for leaf in leaves.values()):
+            raise ArgumentError(
+                f"The action space of {agent!r} is {space}, but a discrete action can have at most {MAX_CHOICES:,} "
+                "values, since each gets a flag in action_mask. Split it into the parts of a MultiDiscrete."
+            )
+        return leaves
 
     def _observed_space(self, agent: Agent) -> Space:
         space = self.roster.observation_spaces[agent]
@@ -227,7 +236,7 @@ def _with_zero(leaves: Leaves) -> Leaves:
     return {key: leaf.with_zero() for key, leaf in leaves.items()}
 
 
-def _has_fixed_size(space: Space) -> bool:
+def _has_fixed_size(space: Space, depth: int = 0) -> bool:
     if (entries := parts(space)) is not None:
-        return all(_has_fixed_size(part) for _, _, part in entries)
+        return depth > MAX_NESTING or all(_has_fixed_size(part, depth + 1) for _, _, part in entries)
     return isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike, NDArray
 
 from marlenv._errors import ArgumentError
+from marlenv._limits import MAX_NESTING
 
 Key = tuple[str, ...]
 Array = NDArray[Any]
@@ -115,10 +116,12 @@ def graph_parts(space: spaces.Graph) -> Iterator[tuple[str, Space]]:
     yield "edge_links", spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int64)
 
 
-def describe(space: Space, max_length: int | None, what: str) -> Leaves:
+def describe(space: Space, max_length: int | None, what: str, depth: int = 0) -> Leaves:
     """The leaves that hold one value of `space`. `what` names the space in errors."""
+    if depth > MAX_NESTING:
+        raise ArgumentError(f"The {what} nests spaces more than {MAX_NESTING} deep. Make it flatter.")
     if (entries := parts(space)) is not None:
-        return nested({name: describe(part, max_length, what) for name, _, part in entries})
+        return nested({name: describe(part, max_length, what, depth + 1) for name, _, part in entries})
     if isinstance(space, spaces.Box):
         return {(): Leaf.of("box", space.shape, space.dtype, space.low, space.high)}
     if isinstance(space, spaces.MultiBinary):
@@ -140,8 +143,10 @@ def describe(space: Space, max_length: int | None, what: str) -> Leaves:
             "Pass max_length=, the most items that it can have."
         )
     if isinstance(space, spaces.Sequence):
-        return _sequence(describe(space.feature_space, max_length, what), max_length)
-    return nested({name: _sequence(describe(item, max_length, what), max_length) for name, item in graph_parts(space)})
+        return _sequence(describe(space.feature_space, max_length, what, depth + 1), max_length)
+    return nested(
+        {name: _sequence(describe(item, max_length, what, depth + 1), max_length) for name, item in graph_parts(space)}
+    )
 
 
 def nested(children: Mapping[str, Leaves]) -> Leaves:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
+from marlenv._limits import MAX_LENGTH
 
 
 class MarlGroupMapType(enum.Enum):
@@ -61,7 +62,7 @@ class Options:
         if self.max_episode_steps is not None:
             self.max_episode_steps = require_count("max_episode_steps", self.max_episode_steps)
         if self.max_length is not None:
-            self.max_length = require_count("max_length", self.max_length)
+            self.max_length = require_count("max_length", self.max_length, maximum=MAX_LENGTH)
 
     @classmethod
     def take_from(cls, keywords: dict[str, Any]) -> "Options":

@@ -1,13 +1,16 @@
 """Random actions: uniform over the legal ones, from one stream for each env."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
-from marlenv.layout import seeds
 from marlenv.layout.layout import Layout, mask_key
-from marlenv.layout.leaves import Array, Arrays, Leaf
+from marlenv.layout.leaves import Array, Arrays, Key, Leaf
+from marlenv.layout.seeds import ACTIONS
+from marlenv.layout.streams import UniformStreams
 
 Draw = Callable[[Array, Any], Array]
 """Turns uniform noise and, for a discrete leaf, a mask of legal values into a value of a leaf."""
@@ -15,43 +18,44 @@ Draw = Callable[[Array, Any], Array]
 _HUGE = 2.0**53  # An integer Box with a bound beyond this is as good as unbounded.
 
 
-class Sampler:
-    """Draws actions for a number of envs.
+class Sampler(Protocol):
+    """Draws actions for a number of envs. Each draw takes the same amount from an env's stream."""
 
-    Every draw takes the same amount from an env's stream, so an env's actions do not depend on
-    which other envs are drawn with it.
-    """
+    def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
+        """Fill `actions` by what `masks` allows. Both have a row for each of `ids`."""
+
+    def seed(self, ids: Array, seeds: Array) -> None:
+        """See `Streams.seed`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """See `Streams.state_dict`."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """See `Streams.load_state_dict`."""
+
+
+class NumpySampler(UniformStreams):
+    """The `Sampler` that needs nothing but NumPy."""
 
     def __init__(self, layout: Layout, num_envs: int) -> None:
-        shapes = {key: layout.choices.get(key, leaf).shape for key, leaf in layout.actions.items()}
-        ends = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes.values())])
-        noise = np.empty((num_envs, ends[-1]))
-        self._rows = list(noise)
-        self._streams = [seeds.stream(None, seeds.ACTIONS) for _ in range(num_envs)]
+        shapes = noise_shapes(layout)
+        ends = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
+        super().__init__(num_envs, ACTIONS, ends[-1])
         self._parts = [
-            (key, mask_key(key), noise[:, start:end].reshape(num_envs, *shapes[key]), make_draw(leaf))
-            for (key, leaf), start, end in zip(layout.actions.items(), ends, ends[1:], strict=False)
+            (key, mask_key(key), slice(start, end), shapes[key], make_draw(leaf))
+            for (key, leaf), (start, end) in zip(layout.actions.items(), itertools.pairwise(ends), strict=True)
         ]
 
-    def seed(self, env_id: int, seed: int) -> None:
-        """Restart one env's stream."""
-        self._streams[env_id] = seeds.stream(seed, seeds.ACTIONS)
+    def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
+        """See `Sampler.draw`."""
+        noise = self.take(ids)
+        for key, mask, columns, shape, draw in self._parts:
+            actions[key][...] = draw(noise[:, columns].reshape(len(ids), *shape), masks.get(mask))
 
-    def bind(self, ids: Sequence[int], index: Any, masks: Arrays, actions: Arrays) -> Callable[[], None]:
-        """A function that draws into `actions`, by what `masks` holds when it is called.
 
-        Both have the rows of the envs `ids`, which `index` selects from those of all envs.
-        """
-        streams, rows = self._streams, [(env_id, self._rows[env_id]) for env_id in ids]
-        parts = [(actions[key], draw, noise, masks.get(mask)) for key, mask, noise, draw in self._parts]
-
-        def fill() -> None:
-            for env_id, row in rows:
-                streams[env_id].random(out=row)
-            for action, draw, noise, legal in parts:
-                action[...] = draw(noise[index], legal)
-
-        return fill
+def noise_shapes(layout: Layout) -> dict[Key, tuple[int, ...]]:
+    """The noise that each action leaf of one env takes, in the order in which it is drawn."""
+    return {key: layout.choices.get(key, leaf).shape for key, leaf in layout.actions.items()}
 
 
 def make_draw(leaf: Leaf) -> Draw:
@@ -82,5 +86,5 @@ def make_draw(leaf: Leaf) -> Draw:
 
 def _pick(noise: Array, legal: Array) -> Array:
     # Each legal value is as likely as any other to have the most noise.
-    picked: Array = np.where(legal, noise, -1.0).argmax(-1)
+    picked: Array = (noise * legal).argmax(-1)
     return picked

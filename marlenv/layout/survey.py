@@ -19,6 +19,7 @@ class Roster:
         reward_sizes: How many numbers are in a reward, for the agents that get more than one.
         joint_masks: The agents whose mask is over combinations of action parts, and stays where the env put it.
         pays_in_last: The rewards of this AEC env can be read from `last()` alone.
+        batched: The env is a `BatchedEnv`.
     """
 
     parallel: bool
@@ -29,6 +30,7 @@ class Roster:
     reward_sizes: dict[Agent, int] = field(default_factory=dict)
     joint_masks: set[Agent] = field(default_factory=set)
     pays_in_last: bool = False
+    batched: bool = False
 
     def require_same(self, other: "Roster", env_id: int) -> None:
         """Refuse `other`, the roster of env `env_id`, unless it equals this one."""

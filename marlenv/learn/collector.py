@@ -8,11 +8,11 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
-from marlenv.env.base import EnvBase
-from marlenv.env.policy import PolicyLike
+from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
+from marlenv.env.actor import PolicyLike
+from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.runner import Runner
-from marlenv.env.vector import VectorEnv
+from marlenv.pool.vector import VectorPool
 
 
 class Collector:
@@ -43,19 +43,17 @@ class Collector:
         asynchronous: bool = False,
         exploration_type: InteractionType | str = "random",
     ) -> None:
-        if not isinstance(env, EnvBase):
-            raise ArgumentTypeError(f"env must be a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
-        self._env, self._engine, self._policy = env, env._engine, policy
-        frames, num_envs = require_count("frames_per_batch", frames_per_batch), self._engine.num_envs
+        self._driver = driver_of(env)
+        frames, num_envs = require_count("frames_per_batch", frames_per_batch), self._driver.num_envs
         self._steps, rest = divmod(frames, num_envs)
         if rest:
             raise ArgumentError(
                 f"frames_per_batch={frames} is no multiple of the {num_envs} envs. Try {frames - rest + num_envs}."
             )
         self._batches = None if total_frames is None else -(-require_count("total_frames", total_frames) // frames)
-        self._asynchronous = asynchronous
+        self._asynchronous = require_flag("asynchronous", asynchronous)
         self._exploration = _interaction_type(exploration_type)
-        self._runner = Runner(self._engine, policy)
+        self._runner = Runner(self._driver, policy)
         self._runner.require_room(self._steps)
         self._moves: int | None = None  # The env's count when the last batch was complete.
         self._episodes = 0
@@ -75,24 +73,25 @@ class Collector:
             yield self._collect()
 
     def _collect(self) -> TensorDict:
-        env, engine = self._env, self._engine
-        runner = Runner(engine, self._policy)  # The policy may have changed device.
-        everyone = env._select(None)
-        if self._moves == engine.moves:
-            runner.state = self._runner.state
-            runner.restart_finished()
-        else:
-            engine.reset(everyone.ids)
-        self._runner, self._moves = runner, None
-        with torch.no_grad(), set_interaction_type(self._exploration):
-            if self._asynchronous and isinstance(env, VectorEnv):
-                batch = runner.run_apart(env._pool, self._steps)
+        driver, runner = self._driver, self._runner
+        with driver.claim():
+            driver.require_idle(driver.everyone.ids)
+            runner.actor.refresh()
+            goes_on, self._moves = self._moves == driver.moves, None
+            if goes_on:
+                runner.restart_finished()
             else:
-                batch = runner.run(self._steps, until_done=False)
-        self._moves = engine.moves
+                runner.start()
+            with torch.no_grad(), set_interaction_type(self._exploration):
+                if self._asynchronous and isinstance(driver.pool, VectorPool):
+                    batch = runner.run_apart(driver.pool, self._steps)
+                else:
+                    batch = runner.run(self._steps, until_done=False)
+            moves = driver.moves
         ids = self._number_episodes(batch["is_init"]).reshape(batch.batch_size)
-        if "collector" in engine.group_sizes:  # A group of that name has a row for each agent.
-            ids = ids[..., None].repeat_interleave(engine.group_sizes["collector"], -1)
+        if "collector" in driver.group_sizes:  # A group of that name has a row for each agent.
+            ids = ids[..., None].repeat_interleave(driver.group_sizes["collector"], -1)
+        self._moves = moves
         return batch.set(("collector", "traj_ids"), ids)
 
     def _number_episodes(self, is_init: torch.Tensor) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""Internal: many sims behind one interface, in this process or in workers. Never imports torch."""
+"""Internal: blocks of envs behind one interface, in this process, in workers or on Ray. Never imports torch."""

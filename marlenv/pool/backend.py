@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
-from marlenv.pool.base import Buffers
-from marlenv.pool.host import Host, Reply, Request
+from marlenv.pool.server import Reply, Request, Server
+
+File = Callable[[int, Reply], None]
+"""Takes a reply, with the number of the request that it answers."""
 
 
 class LinkLost(Exception):
@@ -15,22 +18,25 @@ class LinkLost(Exception):
 
 
 class Link(ABC):
-    """The way to one `Host`. Requests are answered in order."""
+    """The way to one `Server`. Requests are answered in order, and an interrupt never tears one."""
 
     pid: int | None = None
     """The worker's process id, if it is another process on this machine."""
 
     @abstractmethod
-    def send(self, request: Request) -> None:
-        """Hand over a request. Raises `LinkLost`."""
+    def send(self, number: int, request: Request) -> None:
+        """Hand over a request, without waiting for the worker to take it. Raises `LinkLost`."""
 
     @abstractmethod
-    def receive(self) -> Reply:
-        """The oldest reply, once `Backend.wait` has named this link. Raises `LinkLost`."""
+    def deliver(self, file: File) -> None:
+        """Pass on what has arrived, once `Backend.wait` has named this link. Raises `LinkLost`.
+
+        A reply is forgotten only after `file` returns, so an interrupt can repeat it but not lose it.
+        """
 
     @abstractmethod
     def kill(self) -> None:
-        """End the worker at once, and free what it held."""
+        """End the worker at once, and free what it held. Doing so again is harmless."""
 
 
 LinkType = TypeVar("LinkType", bound=Link)
@@ -40,19 +46,21 @@ class Backend(ABC, Generic[LinkType]):
     """Starts workers, and owns the buffers that their data arrives in."""
 
     buffers: Buffers
+    in_process = False
+    on_this_machine = True
 
     def allocate(self, layout: Layout, num_envs: int) -> Buffers:
         """Make the buffers."""
-        self.buffers = Buffers(layout, num_envs)
+        self.buffers = Buffers(layout, range(num_envs))
         return self.buffers
 
     @abstractmethod
-    def launch(self) -> LinkType:
-        """Start a worker, without waiting for it."""
+    def launch(self, envs: range) -> LinkType:
+        """Start a worker for these envs, without waiting for it."""
 
     @abstractmethod
     def wait(self, links: Sequence[LinkType], timeout: float) -> list[LinkType]:
-        """Sleep until some of `links` have a reply or are lost, and return those."""
+        """Sleep until some of `links` have news or are lost, and return those."""
 
     @abstractmethod
     def close(self, links: Sequence[LinkType], grace: float) -> None:
@@ -60,30 +68,34 @@ class Backend(ABC, Generic[LinkType]):
 
 
 class InlineLink(Link):
-    """A host in this process, which runs each request as it is sent."""
+    """A server in this process, which runs each request as it is sent."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._replies: deque[Reply] = deque()
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.replies: deque[tuple[int, Reply]] = deque()
 
-    def send(self, request: Request) -> None:
-        self._replies.append(self._host.handle(request))
+    def send(self, number: int, request: Request) -> None:
+        self.replies.append((number, self._server.handle(request)))
 
-    def receive(self) -> Reply:
-        return self._replies.popleft()
+    def deliver(self, file: File) -> None:
+        while self.replies:
+            file(*self.replies[0])
+            self.replies.popleft()
 
     def kill(self) -> None:
-        self._host.close()
+        self._server.close()
 
 
 class InlineBackend(Backend[InlineLink]):
     """The backend of `num_workers=0`."""
 
-    def launch(self) -> InlineLink:
-        return InlineLink(Host(lambda layout, num_envs: self.buffers))
+    in_process = True
+
+    def launch(self, envs: range) -> InlineLink:
+        return InlineLink(Server(lambda layout, envs, num_envs: self.buffers))
 
     def wait(self, links: Sequence[InlineLink], timeout: float) -> list[InlineLink]:
-        return list(links)
+        return [link for link in links if link.replies]
 
     def close(self, links: Sequence[InlineLink], grace: float) -> None:
         for link in links:

@@ -1,51 +1,95 @@
-"""What every pool offers: rows of arrays, and calls that move the envs behind them."""
+"""What every pool does, wherever its envs run: it knows which envs can step, and how their episodes start."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
+from marlenv._warnings import Warner
+from marlenv.layout.block import own_copy
+from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
+from marlenv.pool.starts import Starts
 
 
-class Buffers:
-    """Two rows for each env: its current one, and the last frame of the episode before an autoreset.
+class Pool(ABC):
+    """Envs that read their actions from `buffers` and write their frames there. Each call takes an array of ids.
 
-    Args:
-        memory: Zeroed bytes to live in, `size` of them. By default they are allocated.
+    An env counts as not ready from the start of a call that moves it until that call is complete. So
+    whatever breaks a call off, an exception or an interrupt, leaves its envs in need of a reset.
+
+    Attributes:
+        ready: Whether each env can step.
+        moves: Counts the calls that moved envs, so that a collector can tell whether others used them.
     """
 
-    def __init__(self, layout: Layout, num_envs: int, memory: Any = None) -> None:
-        shape = (2, num_envs, layout.row_size)
-        both: Array = np.zeros(shape, np.uint8) if memory is None else np.ndarray(shape, np.uint8, memory)
-        self.rows, self.final_rows = both[0], both[1]
-        self.views, self.final_views = layout.views(self.rows), layout.views(self.final_rows)
-        if ("env_id",) in self.views:
-            self.views[("env_id",)][...] = np.arange(num_envs)
+    def __init__(self, layout: Layout, buffers: Buffers, warner: Warner, *, restart: bool = False) -> None:
+        self.layout, self.buffers, self.warner = layout, buffers, warner
+        self.num_envs = len(buffers.current.rows)
+        self.starts = Starts(self.num_envs, warner, reseed=layout.options.reseed, restart=restart)
+        self.ready = np.zeros(self.num_envs, bool)
+        self.moves = 0
 
-    @staticmethod
-    def size(layout: Layout, num_envs: int) -> int:
-        """The bytes that the buffers take."""
-        return 2 * num_envs * layout.row_size
+    @property
+    def in_flight(self) -> Array:
+        """The envs whose step was started by an earlier call, and is yet to be finished."""
+        return NO_IDS
 
+    def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
+        """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
+        self._begin(ids)
+        self._reset(ids, options)
+        self.starts.started(ids, options, automatic=automatic)
+        self.ready[ids] = True
 
-class Pool(Protocol):
-    """Envs that read their actions from `buffers` and write their frames there."""
+    def step(self, ids: Array, autoreset: bool) -> Array:
+        """Step on the actions in the buffers, and return the ids that were reset.
 
-    buffers: Buffers
-
-    def reset(self, ids: Sequence[int], seeds: Sequence[int | None], options: Any) -> None:
-        """Start a new episode in each of `ids`."""
-
-    def step(self, ids: Sequence[int], autoreset: bool) -> list[int]:
-        """Step each of `ids`, and return those whose episode ended.
-
-        With `autoreset`, their last frame moves to `buffers.final_rows` and they start again.
+        With `autoreset`, an env whose episode ends has its last frame moved to `buffers.final`, and starts again.
         """
+        self._begin(ids)
+        return self._conclude(ids, self._step(ids, autoreset), autoreset)
 
-    def call(self, ids: Sequence[int], method: str, *args: Any) -> list[Any]:
-        """The result of `LocalPool.<method>(env_id, *args)` for each of `ids`."""
+    def set_options(self, ids: Array, options: Array) -> None:
+        """Give each env its entry of `options` for the resets that have none of their own."""
+        options = own_copy(options)
+        self._set_options(ids, options)
+        self.starts.options.assign(ids, options)
 
+    @abstractmethod
+    def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
+        """What `Block.<method>` gives for each env."""
+
+    @abstractmethod
+    def require_usable(self) -> None:
+        """Refuse a process that may not touch the envs."""
+
+    @abstractmethod
     def close(self) -> None:
         """Close every env."""
+
+    @abstractmethod
+    def _reset(self, ids: Array, options: Any) -> None:
+        """Have the hosts reset these envs, with the seeds of `starts`."""
+
+    @abstractmethod
+    def _step(self, ids: Array, autoreset: bool) -> Array:
+        """Have the hosts step these envs. Returns the ids whose episode ended."""
+
+    @abstractmethod
+    def _set_options(self, ids: Array, options: Array) -> None:
+        """Hand standing options to the hosts."""
+
+    def _begin(self, ids: Array) -> None:
+        self.moves += 1
+        self.ready[ids] = False
+
+    def _conclude(self, ids: Array, ended: Array, autoreset: bool) -> Array:
+        if len(ended) and not autoreset:
+            self.ready[ids] = ~self.buffers.current.arrays[("done",)][ids, 0]
+            return NO_IDS
+        if len(ended):
+            self.starts.started(ended, automatic=True)
+        self.ready[ids] = True
+        return ended

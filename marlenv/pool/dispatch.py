@@ -1,148 +1,171 @@
-"""Routing requests to the workers that hold their envs, and noticing workers that do not answer."""
+"""Routing requests to the workers that hold their envs, and noticing workers that do not answer.
 
+A request is sent first and noted second, and its reply carries its number. An interrupt between the two
+leaves a reply that nobody waits for, which is dropped. No later reply can be mistaken for another.
+"""
+
+import functools
+import itertools
 import math
 import os
 import time
 import weakref
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from marlenv._warnings import Warner
-from marlenv.pool.backend import Backend, Link, LinkLost
-from marlenv.pool.host import Failure
+import numpy as np
 
-Results = dict[int, Any]
-"""By env id, what a request returned or its `Failure`."""
+from marlenv._warnings import Warner
+from marlenv.layout.leaves import Array
+from marlenv.pool.backend import Backend, Link, LinkLost
+from marlenv.pool.server import Failure, Reply, Request
+from marlenv.pool.values import places_by_label
 
 _GRACE = 3.0  # Seconds for workers to close their envs.
 _HEARTBEAT = 0.5  # The longest sleep between looks at whether the workers are alive.
-_WINDOW = 32  # Steps under way at one worker. With no limit, both ends could block on full pipes.
+_START_UP = ("build", "attach")  # The timeout does not cover these.
 
 
-@dataclass(frozen=True)
-class _Job:
-    ids: list[int]
-    results: Results
-    timeout: float
+@dataclass(eq=False)
+class Worker:
+    """One link, and the jobs that wait for it by the number of their request."""
 
-
-@dataclass
-class _Worker:
     index: int
-    ids: range
+    envs: range
     link: Link
-    jobs: deque[_Job] = field(default_factory=deque)
+    jobs: dict[int, "Job"] = field(default_factory=dict)
     since: float = 0.0  # When it could start on its oldest job.
-    failure: Failure | None = None
+    fate: str | None = None  # How it was lost.
+
+
+@dataclass(eq=False)
+class Job:
+    """One worker's share of a call: the envs `ids`, which lie at `places` among those of the call."""
+
+    worker: Worker
+    ids: Array
+    places: Any
+    timeout: float = math.inf
+    reply: Reply | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has its reply, or will never get one."""
+        return self.reply is not None or self.worker.fate is not None
+
+    @property
+    def result(self) -> Any:
+        """What the request returned, if it did."""
+        return self.reply and self.reply.result
+
+    @property
+    def failures(self) -> list[Failure]:
+        """What went wrong so far, by the envs' ids outside the block."""
+        worker = self.worker
+        if self.reply is None:
+            return [Failure(self.ids, f"Worker {worker.index} {worker.fate}.", lost=worker.envs)] if worker.fate else []
+        return [
+            replace(failure, ids=self.ids if failure.ids is None else failure.ids + worker.envs.start)
+            for failure in self.reply.failures
+        ]
 
 
 class Dispatcher:
-    """Spreads envs over workers in contiguous blocks."""
+    """Spreads envs over workers, a block each."""
 
-    def __init__(self, backend: Backend[Any], num_envs: int, num_workers: int, timeout: float | None) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: Backend[Any], num_envs: int, num_workers: int, timeout: float | None, warner: Warner
+    ) -> None:
+        self.workers: list[Worker] = []
+        self._backend, self._warner = backend, warner
         self._timeout = math.inf if timeout is None else timeout
-        self._warner = Warner()
-        self._workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _close, backend, self._workers, os.getpid())
+        self._numbers = itertools.count()
+        self.close = weakref.finalize(self, _close, backend, self.workers, os.getpid())
         size, larger = divmod(num_envs, num_workers)
         starts = [index * size + min(index, larger) for index in range(num_workers + 1)]
-        for index in range(num_workers):
-            self._workers.append(_Worker(index, range(starts[index], starts[index + 1]), backend.launch()))
-        self._worker_of = [worker for worker in self._workers for _ in worker.ids]
+        self._worker_of = np.repeat(np.arange(num_workers, dtype=np.int16), np.diff(starts))
+        for index, envs in enumerate(itertools.starmap(range, itertools.pairwise(starts))):
+            self.workers.append(Worker(index, envs, backend.launch(envs)))
 
-    @property
-    def pids(self) -> list[int]:
-        """The process ids of the workers on this machine."""
-        return [worker.link.pid for worker in self._workers if worker.link.pid is not None]
+    def shares(self, ids: Array) -> list[Job]:
+        """A job for each worker that holds some of `ids`, yet to be sent."""
+        if len(self.workers) == 1:
+            return [Job(self.workers[0], ids, slice(None))] if len(ids) else []
+        owners = self._worker_of[ids]
+        return [Job(self.workers[owners[places[0]]], ids[places], places) for places in places_by_label(owners)]
 
-    def block_of(self, env_id: int) -> range:
-        """The envs that share a worker with this one."""
-        return self._worker_of[env_id].ids
-
-    def submit(self, method: str, arguments: dict[int, tuple[Any, ...]], results: Results) -> None:
-        """Start `Host.<method>` for each env. `results` fills as `pump` is called."""
-        shares: dict[int, dict[int, tuple[Any, ...]]] = {}
-        for env_id, args in arguments.items():
-            shares.setdefault(self._worker_of[env_id].index, {})[env_id] = args
-        for index, share in shares.items():
-            worker = self._workers[index]
-            while len(worker.jobs) >= (_WINDOW if method == "step" else 1):
-                self.pump()
-            if worker.failure is None:
-                try:
-                    worker.link.send((method, share))
-                except LinkLost as lost:
-                    self._lose(worker, str(lost))
-            if worker.failure is not None:
-                results.update(dict.fromkeys(share, worker.failure))
+    def submit(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
+        """Start a call. The arguments in `each` have an entry for every id, or are None."""
+        jobs = self.shares(ids)
+        for job in jobs:
+            worker, number = job.worker, next(self._numbers)
+            if worker.fate is not None:
+                continue
+            arguments = {name: None if entries is None else entries[job.places] for name, entries in each.items()}
+            if method in _START_UP:
+                arguments["envs"] = worker.envs
+            else:
+                job.timeout = self._timeout
+            try:
+                worker.link.send(number, Request(method, job.ids - worker.envs.start, arguments | shared))
+            except LinkLost as lost:
+                self._lose(worker, str(lost))
                 continue
             if not worker.jobs:
                 worker.since = time.monotonic()
-            worker.jobs.append(_Job(list(share), results, math.inf if method in ("build", "attach") else self._timeout))
+            worker.jobs[number] = job
+        return jobs
 
-    def run(self, method: str, arguments: dict[int, tuple[Any, ...]], *, patient: bool) -> Results:
-        """Submit and wait. Unless `patient`, return as soon as a worker is lost."""
-        results: Results = {}
-        self.submit(method, arguments, results)
-        while len(results) < len(arguments):
-            if not patient and any(w.failure and not results.keys().isdisjoint(w.ids) for w in self._workers):
+    def finish(self, jobs: list[Job], *, patient: bool) -> list[Failure]:
+        """Wait for `jobs`, and return their failures. Unless `patient`, stop as soon as a worker is lost."""
+        while not all(job.is_over for job in jobs):
+            if not patient and any(job.reply is None and job.is_over for job in jobs):
                 break
             self.pump()
-        return results
+        return [failure for job in jobs for failure in job.failures]
 
     def pump(self, timeout: float = math.inf) -> bool:
-        """Wait a while for replies, and file them. Says whether there were any."""
-        busy = {worker.link: worker for worker in self._workers if worker.jobs}
+        """Wait a while for replies, and file them. Says whether there was any news."""
+        busy = {worker.link: worker for worker in self.workers if worker.jobs and worker.fate is None}
         if not busy:
             return False
-        deadline = min(worker.since + worker.jobs[0].timeout for worker in busy.values())
-        ready = self._backend.wait(list(busy), max(0, min(timeout, _HEARTBEAT, deadline - time.monotonic())))
+        deadlines = {worker: worker.since + next(iter(worker.jobs.values())).timeout for worker in busy.values()}
+        pause = min(timeout, _HEARTBEAT, min(deadlines.values()) - time.monotonic())
+        ready = self._backend.wait(list(busy), max(0, pause))
         for link in ready:
-            self._receive(busy[link])
+            try:
+                link.deliver(functools.partial(self._file, busy[link]))
+            except LinkLost as lost:
+                self._lose(busy[link], str(lost))
+            busy[link].since = time.monotonic()
         if not ready:
-            for worker in busy.values():
-                if time.monotonic() >= worker.since + worker.jobs[0].timeout:
-                    self._lose(worker, f"gave no answer within worker_timeout={self._timeout:g} s, and was ended")
+            for worker in (worker for worker, deadline in deadlines.items() if time.monotonic() >= deadline):
+                self._lose(worker, f"gave no answer within worker_timeout={self._timeout:g} s, and was ended")
         return bool(ready)
 
-    def relaunch(self, ids: Iterable[int]) -> set[int]:
-        """Start new workers for those of `ids` that lost theirs. Returns all the envs they must hold."""
-        orphans: set[int] = set()
-        for env_id in ids:
-            worker = self._worker_of[env_id]
-            if worker.failure is not None:
-                worker.link, worker.failure = self._backend.launch(), None
-                orphans.update(worker.ids)
-        return orphans
+    def relaunch(self, worker: Worker) -> None:
+        """Start a new worker, without envs, in the place of a lost one."""
+        worker.link.kill()
+        self.workers[worker.index] = Worker(worker.index, worker.envs, self._backend.launch(worker.envs))
 
-    def _receive(self, worker: _Worker) -> None:
-        try:
-            reply = worker.link.receive()
-        except LinkLost as lost:
-            self._lose(worker, str(lost))
-            return
-        except BaseException as error:  # Such as Ctrl-C, with the reply half read.
-            self._lose(worker, f"was ended, because its reply could not be read ({error!r})")
-            raise
-        job = worker.jobs.popleft()
-        worker.since = time.monotonic()
-        job.results.update(dict.fromkeys(job.ids, reply.otherwise) | reply.results)
-        for note in reply.notes:
-            self._warner.warn(*note)
+    def _file(self, worker: Worker, number: int, reply: Reply) -> None:
+        if job := worker.jobs.get(number):
+            job.reply = reply
+            del worker.jobs[number]
+        for warning in reply.warnings:
+            self._warner.warn(*warning)
 
     @staticmethod
-    def _lose(worker: _Worker, how: str) -> None:
-        worker.failure = Failure(f"Worker {worker.index} {how}.", worker_lost=True)
+    def _lose(worker: Worker, how: str) -> None:
+        worker.fate = how
+        worker.jobs.clear()
         worker.link.kill()
-        while worker.jobs:
-            job = worker.jobs.popleft()
-            job.results.update(dict.fromkeys(job.ids, worker.failure))
 
 
-def _close(backend: Backend[Any], workers: list[_Worker], owner: int) -> None:
+def _close(backend: Backend[Any], workers: list[Worker], owner: int) -> None:
     if os.getpid() == owner:  # Not in a fork of the parent.
-        backend.close([worker.link for worker in workers if worker.failure is None], _GRACE)
+        for worker in workers:
+            worker.fate = worker.fate or "was closed"
+        backend.close([worker.link for worker in workers], _GRACE)
         workers.clear()

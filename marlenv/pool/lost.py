@@ -1,21 +1,22 @@
 """The frame that an env reports for a step on which it was lost."""
 
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import MASK, Array
+from marlenv.layout.frames import Frames
+from marlenv.layout.leaves import Array, Role
+
+_CLEARED = (Role.IS_INIT, Role.ACTS, Role.INFO, Role.INFO_MASK, Role.REWARD)
 
 
-def mark_failed(layout: Layout, rows: Array) -> None:
-    """Turn `rows`, the last good frames of some envs, into truncated steps that pay nothing."""
-    views = layout.views(rows)
-    for key, view in views.items():
-        grouped = key[0] in layout.groups
-        if layout.offsets[key] < len(layout.blank) and not (grouped and key[1] == MASK):
-            view[...] = 0
-        elif grouped and key[1] == "observation":
-            view[~views[key[0], "alive"]] = 0
+def mark_failed(frames: Frames, ids: Array) -> None:
+    """Turn the last good frames of these envs into truncated steps that pay nothing."""
+    layout, arrays = frames.layout, frames.arrays
+    for key in layout.with_role(*_CLEARED):
+        arrays[key][ids] = 0
+    for key in layout.with_role(Role.OBSERVATION):
+        places, agents = (~arrays[key[0], "alive"][ids]).nonzero()
+        arrays[key][ids[places], agents] = 0
     for group in layout.groups:
-        views[group, "truncated"] |= ~views[group, "done"]
-        views[group, "done"][...] = True
-        views[group, "alive"][...] = False
+        arrays[group, "truncated"][ids] |= ~arrays[group, "done"][ids]
+        arrays[group, "done"][ids] = True
+        arrays[group, "alive"][ids] = False
     for name in ("done", "truncated", "failed"):
-        views[(name,)][...] = True
+        arrays[(name,)][ids] = True

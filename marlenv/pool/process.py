@@ -6,11 +6,10 @@ module again. They share one file that has no name, so it cannot outlive the pro
 
 import contextlib
 import mmap
-import multiprocessing
-import multiprocessing.connection
 import os
-import pickle
+import selectors
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,50 +19,65 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from marlenv._errors import TooLargeError
+from marlenv._limits import require_room
+from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
-from marlenv.pool.backend import Backend, Link, LinkLost
-from marlenv.pool.base import Buffers
-from marlenv.pool.host import Reply, Request, pack
+from marlenv.pool.backend import Backend, File, Link, LinkLost
+from marlenv.pool.channel import Channel
+from marlenv.pool.server import Request, pack, unpack
 
+_WORKER_BYTES = 25e6  # The least that a worker takes for itself: Python, NumPy and Gymnasium.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from marlenv.pool.worker import main; main(*map(int, sys.argv[1:3]))"
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class ProcessLink(Link):
     """One worker process. Its standard input is a lifeline: it exits when that closes."""
 
-    def __init__(self, memory: IO[bytes]) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
+    def __init__(self, memory: IO[bytes], folder: str) -> None:
+        ours, theirs = socket.socketpair()
+        self.channel, self._killed = Channel(ours), False
         with theirs:
             handles, settings = _inherit(theirs.fileno(), memory.fileno())
-            command = [sys.executable, "-c", _START, *map(str, handles), *map(str, sys.path)]
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, **settings)
+            path = [os.path.join(folder, entry) for entry in map(str, sys.path)]
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, handles), *path],
+                stdin=subprocess.PIPE,
+                cwd=folder if os.path.isdir(folder) else None,
+                **settings,
+            )
         self.pid = self.process.pid
         _LINKS.add(self)
 
-    def send(self, request: Request) -> None:
+    def send(self, number: int, request: Request) -> None:
         message = pack(request)
         try:
-            self.connection.send_bytes(message)
+            self.channel.send(number, message)
         except OSError:
             raise self._lost() from None
 
-    def receive(self) -> Reply:
+    def deliver(self, file: File) -> None:
+        exited = self.process.returncode is not None and not self.channel.has_message
         try:
-            if self.process.returncode is not None and not self.connection.poll():
-                raise EOFError
-            message = self.connection.recv_bytes()
+            self.channel.deliver(lambda number, message: file(number, unpack(message)))
+            self.channel.flush()
         except (EOFError, OSError):
-            raise self._lost() from None
-        return pickle.loads(message)  # type: ignore[no-any-return]
+            exited = True
+        if exited:
+            raise self._lost()
 
     def kill(self) -> None:
+        if sys.platform != "win32" and not self._killed:
+            with contextlib.suppress(OSError):  # The worker leads a group, with the processes that its envs started.
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self._killed = True
         self.process.kill()
         self.let_go()
         self.process.wait()
 
     def let_go(self) -> None:
-        """Close this process's ends of the pipes."""
-        self.connection.close()
+        """Close this process's ends of the socket and the lifeline."""
+        self.channel.socket.close()
         if self.process.stdin is not None:
             self.process.stdin.close()
 
@@ -72,16 +86,19 @@ class ProcessLink(Link):
             self.process.wait(0.5)
         code = self.process.returncode
         if code is None:
-            return LinkLost(f"(pid {self.pid}) closed its pipe")
+            return LinkLost(f"(pid {self.pid}) closed its socket")
         cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
         return LinkLost(f"(pid {self.pid}) died with {cause}")
 
 
 class ProcessBackend(Backend[ProcessLink]):
-    """Workers write into shared memory, and only ids and results travel through their pipes."""
+    """Workers write into shared memory, and only ids and results travel through their sockets."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_workers: int) -> None:
+        require_room(num_workers * _WORKER_BYTES, f"num_workers={num_workers:,}", "Use about one for each core.")
+        _fill_standard_streams()
         self._memory = _nameless_file()
+        self._folder = os.getcwd()  # Where a restarted worker finds what the first ones found.
 
     def allocate(self, layout: Layout, num_envs: int) -> Buffers:
         size = Buffers.size(layout, num_envs)
@@ -91,7 +108,7 @@ class ProcessBackend(Backend[ProcessLink]):
             for start in range(0, size, len(zeros)):
                 self._memory.write(zeros[: size - start])
             self._memory.flush()
-            self.buffers = Buffers(layout, num_envs, mmap.mmap(self._memory.fileno(), size))
+            self.buffers = Buffers(layout, range(num_envs), mmap.mmap(self._memory.fileno(), size))
         except OSError as error:
             raise TooLargeError(
                 f"There is no room for {size / 1e6:.0f} MB of shared memory ({error}). "
@@ -99,14 +116,19 @@ class ProcessBackend(Backend[ProcessLink]):
             ) from error
         return self.buffers
 
-    def launch(self) -> ProcessLink:
-        return ProcessLink(self._memory)
+    def launch(self, envs: range) -> ProcessLink:
+        return ProcessLink(self._memory, self._folder)
 
     def wait(self, links: Sequence[ProcessLink], timeout: float) -> list[ProcessLink]:
-        ready = multiprocessing.connection.wait([link.connection for link in links], timeout)
-        if ready:
-            return [link for link in links if link.connection in ready]
-        # A child of the env may hold a dead worker's pipe open.
+        if ready := [link for link in links if link.channel.has_message]:
+            return ready
+        with _Selector() as selector:
+            for link in links:
+                writing = selectors.EVENT_WRITE if link.channel.has_unsent else 0
+                selector.register(link.channel.socket, selectors.EVENT_READ | writing, link)
+            if ready := [key.data for key, _ in selector.select(timeout)]:
+                return ready
+        # A child of the env may hold a dead worker's socket open.
         return [link for link in links if link.process.poll() is not None]
 
     def close(self, links: Sequence[ProcessLink], grace: float) -> None:
@@ -114,7 +136,7 @@ class ProcessBackend(Backend[ProcessLink]):
         try:
             for link in links:
                 with contextlib.suppress(OSError):
-                    link.connection.send_bytes(b"")
+                    link.channel.socket.shutdown(socket.SHUT_RDWR)
             for link in links:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     link.process.wait(max(0, deadline - time.monotonic()))
@@ -126,6 +148,13 @@ class ProcessBackend(Backend[ProcessLink]):
             vars(self).pop("buffers", None)
 
 
+def _fill_standard_streams() -> None:
+    """Open any standard stream that is closed, so that no socket or memory of ours takes its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def _nameless_file() -> IO[bytes]:
     """A file in memory where the system has those, whatever the size of /dev/shm, else on disk."""
     if hasattr(os, "memfd_create"):
@@ -135,7 +164,7 @@ def _nameless_file() -> IO[bytes]:
 
 
 def _inherit(connection: int, file: int) -> tuple[list[int], dict[str, Any]]:
-    """The numbers by which a child knows a pipe and a file, and the `Popen` settings that pass them.
+    """The numbers by which a child knows a socket and a file, and the `Popen` settings that pass them.
 
     The settings also keep Ctrl-C from reaching the child: the parent decides when it ends.
     """

@@ -1,114 +1,165 @@
-"""The backend of Ray actors. They share no memory, so rows travel with requests and replies."""
+"""The backend of Ray actors. They share no memory, so frames travel with requests and replies."""
 
 import os
-import pickle
 import socket
 import sys
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from marlenv._errors import ArgumentError, MissingPackageError
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array
-from marlenv.pool.backend import Backend, Link, LinkLost
-from marlenv.pool.base import Buffers
-from marlenv.pool.host import Host, Reply, Request, pack
+from marlenv._errors import ArgumentError, EnvStateError, MissingPackageError
+from marlenv._warnings import Warner
+from marlenv.layout.frames import NO_IDS, Buffers
+from marlenv.layout.leaves import Array, Arrays
+from marlenv.pool.backend import Backend, File, Link, LinkLost
+from marlenv.pool.server import Request, Server, pack, unpack
 
 try:
     import ray
 except ImportError as error:
     raise MissingPackageError.of("backend='ray'", error, "ray") from error
 
+_WRITE_FRAMES = ("reset", "step", "restore")
+_SLOW_START = 10.0  # Seconds after which an actor that has not started gets a warning.
+_LEAST_PATIENCE = 60.0  # Seconds that it gets to start, however short `worker_timeout` is.
+
+Moved = tuple[Array, list[Array]]
+"""Some envs, and what `Frames.take` gave for them."""
+
 
 class Actor:
-    """A host with buffers of its own."""
+    """A server with buffers of its own."""
 
     def __init__(self, path: list[str]) -> None:
         sys.path.extend(entry for entry in path if entry not in sys.path)
-        self._host = Host(Buffers)
+        self._server = Server(lambda layout, envs, num_envs: Buffers(layout, envs))
 
     def locate(self) -> tuple[str, int]:
         """The machine and process that the actor runs in."""
         return socket.gethostname(), os.getpid()
 
-    def serve(self, message: bytes, ids: list[int], actions: Array | None) -> tuple[bytes, Any, Any]:
-        """Run a request. The rows of `ids` go back with the reply, and the final rows of those reset."""
-        buffers = self._host.buffers
-        if buffers is None or not ids:
-            return self._host.serve(message), None, None
-        if actions is not None:
-            buffers.rows[ids, buffers.rows.shape[1] - actions.shape[1] :] = actions
-        reply = self._host.serve(message)
-        restarted = [i for i in ids if actions is not None and buffers.views[("is_init",)][i, 0]]
-        return reply, buffers.rows[ids], (restarted, buffers.final_rows[restarted])
+    def serve(self, message: bytes, ids: Array, actions: Arrays) -> tuple[bytes, list[Moved]]:
+        """Run a request. The current frames of `ids` go back with the reply, and the final ones of those reset."""
+        buffers = self._server.buffers
+        if buffers is None or not len(ids):
+            return self._server.serve(message), []
+        for key, action in actions.items():
+            buffers.current.arrays[key][ids] = action
+        reply = self._server.serve(message)
+        restarted = ids[buffers.current.arrays[("is_init",)][ids, 0]] if actions else NO_IDS
+        return reply, [(ids, buffers.current.take(ids)), (restarted, buffers.final.take(restarted))]
 
     def close(self) -> None:
         """Close the envs."""
-        self._host.close()
+        self._server.close()
 
 
 class RayLink(Link):
     """One actor."""
 
-    def __init__(self, backend: "RayBackend", actor: Any) -> None:
-        self.actor = actor
-        self.pending: deque[tuple[Any, list[int]]] = deque()
-        self._backend = backend
-        self._location = actor.locate.remote()
+    def __init__(self, backend: "RayBackend", actor: Any, envs: range) -> None:
+        self.actor, self.launched = actor, time.monotonic()
+        self.pending: deque[tuple[int, Any]] = deque()
+        self.location = actor.locate.remote()  # Until the actor has started.
+        self._backend, self._first = backend, envs.start
 
-    def send(self, request: Request) -> None:
-        method, arguments = request
-        ids = list(arguments) if method in ("reset", "step") else []
-        actions = self._backend.buffers.rows[ids, self._backend.frame_size :] if method == "step" else None
-        self.pending.append((self.actor.serve.remote(pack(request), ids, actions), ids))
+    def send(self, number: int, request: Request) -> None:
+        self._require_ray()
+        ids, actions = request.ids if request.method in _WRITE_FRAMES else NO_IDS, {}
+        if request.method == "step":
+            frames = self._backend.buffers.current
+            actions = {key: frames.arrays[key][ids + self._first] for key in frames.layout.actions}
+        self.pending.append((number, self.actor.serve.remote(pack(request), ids, actions)))
 
-    def receive(self) -> Reply:
-        future, ids = self.pending.popleft()
-        try:
-            message, rows, finals = ray.get(future)
-            if self._location is not None:
-                (machine, pid), self._location = ray.get(self._location), None
-                self.pid = pid if machine == socket.gethostname() else None
-        except ray.exceptions.RayError as error:
-            raise LinkLost(f"(a Ray actor) died: {error}") from None
-        if rows is not None:
-            self._backend.buffers.rows[ids] = rows
-            self._backend.buffers.final_rows[finals[0]] = finals[1]
-        return pickle.loads(message)  # type: ignore[no-any-return]
+    def deliver(self, file: File) -> None:
+        self._require_ray()
+        if self.location is not None:
+            self._locate()
+            return
+        number, future = self.pending[0]
+        message, moved = _get(future)
+        if moved:
+            buffers = self._backend.buffers
+            for frames, (ids, taken) in zip((buffers.current, buffers.final), moved, strict=True):
+                frames.put(ids + self._first, taken)
+        file(number, unpack(message))
+        self.pending.popleft()
 
     def kill(self) -> None:
-        if ray.is_initialized():
+        if self._backend.is_running:
             ray.kill(self.actor)
+
+    def _require_ray(self) -> None:
+        if not self._backend.is_running:
+            raise LinkLost("(a Ray actor) went when Ray was shut down")
+
+    def _locate(self) -> None:
+        if not ray.wait([self.location], timeout=0)[0]:
+            raise LinkLost(f"was never started. {self._backend.shortage()}")
+        machine, pid = _get(self.location)
+        self.pid, self.location = pid if machine == socket.gethostname() else None, None
 
 
 class RayBackend(Backend[RayLink]):
     """Uses the Ray that is running in this process, or else whatever `ray.init()` finds or starts."""
 
-    frame_size: int
+    on_this_machine = False
 
-    def __init__(self, actor_options: Mapping[str, Any]) -> None:
+    def __init__(self, actor_options: Mapping[str, Any], timeout: float | None) -> None:
         try:
             self._actor_class: Any = ray.remote(Actor).options(**actor_options)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"Ray refused actor_options: {error}") from error
         if not ray.is_initialized():
             ray.init()
+        self._options, self._warner = dict(actor_options), Warner()
+        self._patience = float("inf") if timeout is None else max(timeout, _LEAST_PATIENCE)
+        self._path = [os.path.abspath(entry) for entry in sys.path]
+        self._session = _session()
 
-    def allocate(self, layout: Layout, num_envs: int) -> Buffers:
-        self.frame_size = layout.frame_size
-        return super().allocate(layout, num_envs)
+    @property
+    def is_running(self) -> bool:
+        """Whether the Ray that the actors were started on is still there."""
+        return bool(ray.is_initialized()) and _session() == self._session
 
-    def launch(self) -> RayLink:
-        return RayLink(self, self._actor_class.remote(list(map(str, sys.path))))
+    def shortage(self) -> str:
+        """What to tell a user whose actors do not start."""
+        return (
+            f"Each actor asks for actor_options={self._options}, and Ray has {ray.available_resources()} free. "
+            "Ask for less, use fewer workers, or add nodes."
+        )
+
+    def launch(self, envs: range) -> RayLink:
+        if not self.is_running:
+            raise EnvStateError("Ray was shut down, and took the envs with it. Make a new VectorEnv.")
+        return RayLink(self, self._actor_class.remote(self._path), envs)
 
     def wait(self, links: Sequence[RayLink], timeout: float) -> list[RayLink]:
-        oldest = {link.pending[0][0]: link for link in links}
-        ready, _ = ray.wait(list(oldest), timeout=timeout)
-        return [oldest[future] for future in ready]
+        if not self.is_running:
+            return list(links)
+        oldest = {link.location or link.pending[0][1]: link for link in links}
+        if ready := ray.wait(list(oldest), timeout=timeout)[0]:
+            return [oldest[future] for future in ready]
+        waited = {link: time.monotonic() - link.launched for link in links if link.location is not None}
+        if max(waited.values(), default=0) > _SLOW_START:
+            self._warner.warn("placing", f"Ray has not yet placed {len(waited)} of the workers. {self.shortage()}")
+        return [link for link, seconds in waited.items() if seconds > self._patience]
 
     def close(self, links: Sequence[RayLink], grace: float) -> None:
-        if links and ray.is_initialized():
-            ray.wait([link.actor.close.remote() for link in links], num_returns=len(links), timeout=grace)
+        if (started := [link for link in links if link.location is None]) and self.is_running:
+            ray.wait([link.actor.close.remote() for link in started], num_returns=len(started), timeout=grace)
         for link in links:
             link.kill()
+
+
+def _session() -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_job_id(), context.get_node_id()
+
+
+def _get(future: Any) -> Any:
+    try:
+        return ray.get(future)
+    except ray.exceptions.RayError as error:
+        raise LinkLost(f"(a Ray actor) died: {error}") from None

@@ -2,40 +2,37 @@
 
 import contextlib
 import mmap
-import multiprocessing.connection
 import os
+import socket
 import sys
 import threading
-from typing import Any
 
+from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
-from marlenv.pool.base import Buffers
-from marlenv.pool.host import Host
+from marlenv.pool.channel import answer
+from marlenv.pool.server import Server
 
 
-def main(pipe: int, file: int) -> None:
-    """Serve requests until the parent sends an empty one or goes away."""
+def main(end: int, file: int) -> None:
+    """Serve requests until the parent hangs up or goes away."""
     del sys.argv[1:]  # Some envs parse the command line.
     _die_with_parent()
     _yield_to_parent()
-    connection: Any
     if sys.platform == "win32":
         import msvcrt
 
-        connection, file = multiprocessing.connection.PipeConnection(pipe), msvcrt.open_osfhandle(file, 0)
-    else:
-        connection = multiprocessing.connection.Connection(pipe)
-        for descriptor in (pipe, file):
-            os.set_inheritable(descriptor, False)
+        file = msvcrt.open_osfhandle(file, 0)
+    connection = socket.socket(fileno=end)
+    connection.setblocking(True)
+    connection.set_inheritable(False)
+    os.set_inheritable(file, False)
 
-    def map_buffers(layout: Layout, num_envs: int) -> Buffers:
-        return Buffers(layout, num_envs, mmap.mmap(file, Buffers.size(layout, num_envs)))
+    def map_buffers(layout: Layout, envs: range, num_envs: int) -> Buffers:
+        return Buffers(layout, range(num_envs), mmap.mmap(file, Buffers.size(layout, num_envs))).part(envs)
 
-    host = Host(map_buffers)
-    with contextlib.suppress(EOFError, ConnectionError):
-        while message := connection.recv_bytes():
-            connection.send_bytes(host.serve(message))
-    host.close()
+    server = Server(map_buffers)
+    answer(connection, server.serve)
+    server.close()
 
 
 def _yield_to_parent() -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from marlenv._errors import EnvDataError
 from marlenv._warnings import Warner
-from marlenv.layout import seeds
 from marlenv.layout.layout import FLAGS, Layout
 from marlenv.layout.leaves import Array, under
 from marlenv.layout.options import Agent
@@ -51,7 +50,6 @@ class Sim(ABC):
         if options.info_spaces is not False:
             self._write_info = InfoWriter(layout.root_info_slots, views, warner, at_root=True, skip_mask=False)
 
-        self._episode_seeds = seeds.stream(None, seeds.EPISODES) if options.reseed else None
         self._outlines = {agent: outline(space) for agent, space in layout.roster.action_spaces.items()}
         self._looks_left: float = _WATCHED_STEPS
         self._steps = 0
@@ -61,12 +59,6 @@ class Sim(ABC):
 
     def reset(self, seed: int | None = None, options: Any = None) -> None:
         """Start an episode."""
-        if self._episode_seeds is not None:
-            if seed is None:
-                seed = seeds.draw_seed(self._episode_seeds)
-            else:
-                self._episode_seeds = seeds.stream(seed, seeds.EPISODES)
-        self._looks_left = self._looks_left or 1
         self._frame.fill(0)
         self._steps, self._live, self._finished, self._listed = 0, {}, [], None
         self._clear()

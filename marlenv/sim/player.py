@@ -7,7 +7,8 @@ import numpy as np
 from marlenv._warnings import Warner
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
-from marlenv.layout.sampling import Sampler
+from marlenv.layout.sampling import NumpySampler
+from marlenv.layout.seeds import EPISODES, as_seeds, draw_seed, stream
 from marlenv.sim.aec import AECSim
 from marlenv.sim.base import Sim
 from marlenv.sim.parallel import ParallelSim
@@ -25,16 +26,19 @@ class RandomPlayer:
         self.row = row = np.zeros(layout.row_size, np.uint8)
         self.layout, self.views = layout, layout.views(row)
         self.sim = plain_sim(env, layout, row, warner or Warner(lambda topic, message: None))
-        self._sampler = Sampler(layout, 1)
-        self._draw_actions = self._sampler.bind([0], 0, self.views, self.views)
+        self._sampler, self._ids = NumpySampler(layout, 1), np.arange(1)
+        self._episode_seeds = stream(None, EPISODES)
 
     def reset(self, seed: int | None) -> None:
         """Start an episode. A seed covers the actions too."""
         if seed is not None:
-            self._sampler.seed(0, seed)
+            self._sampler.seed(self._ids, as_seeds([seed]))
+            self._episode_seeds = stream(seed, EPISODES)
+        elif self.layout.options.reseed:
+            seed = draw_seed(self._episode_seeds)
         self.sim.reset(seed)
 
     def step(self) -> bool:
         """Take one step, and say whether it ended the episode."""
-        self._draw_actions()
+        self._sampler.draw(self._ids, self.views, self.views)
         return self.sim.step()

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError
+from marlenv.env.base import driver_of
 from marlenv.env.dicts import encode_actions
 from marlenv.env.single import PettingZooEnv
 from marlenv.layout.actions import checked_action
@@ -24,23 +25,23 @@ class Game:
 
     def __init__(self, task: Any, options: dict[str, Any]) -> None:
         self.env = PettingZooEnv(task, **options)
-        self.engine = self.env._engine
+        self.driver = driver_of(self.env)
         self.players = {
             agent: Player(self, group, index)
-            for group, members in self.engine.layout.groups.items()
+            for group, members in self.driver.layout.groups.items()
             for index, agent in enumerate(members)
         }
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         """Start a new game."""
-        self.engine.seed(seed, [0])
-        self.engine.reset([0], options)
+        self.driver.seed(seed, self.driver.everyone.ids)
+        self.driver.reset(self.driver.everyone.ids, options)
         for player in self.players.values():
             player.reward.fill(0)
 
     def step(self) -> None:
         """Step on the actions that the players have put."""
-        self.engine.step([0], autoreset=False)
+        self.driver.step(self.driver.everyone.ids, autoreset=False)
         for player in self.players.values():
             player.reward += player.views[("reward",)][: player.reward.size]
 
@@ -53,9 +54,9 @@ class Player:
     """
 
     def __init__(self, game: Game, group: str, index: int) -> None:
-        self._layout = layout = game.engine.layout
+        self._layout = layout = game.driver.layout
         self.group, self.index, self.agent = group, index, layout.groups[group][index]
-        self.views = {key: view[0, index, ...] for key, view in under(game.engine.buffers.views, group).items()}
+        self.views = {key: view[0, index, ...] for key, view in under(game.driver.arrays, group).items()}
         self.reward = np.zeros(layout.roster.reward_sizes.get(self.agent, 1))
         self._only_me = np.arange(len(layout.groups[group])) == index
         self._observe = make_reader(layout.observation_spaces[self.agent], under(self.views, "observation"))
@@ -91,7 +92,7 @@ class Player:
         for key in under(self._layout.actions, self.group):
             given = arrays.get(key)
             shared = None if given is None else np.broadcast_to(given, (len(self._only_me), *given.shape))
-            checked = checked_action(self._layout, (self.group, *key), shared, self._only_me, [0])
+            checked = checked_action(self._layout, (self.group, *key), shared, self._only_me, np.arange(1))
             self.views[key][...] = checked[self.index]
 
     def legal(self) -> Array:
@@ -139,7 +140,7 @@ class PlayerEnv(gymnasium.Env[Any, Any]):
         if agent not in game.players:
             raise ArgumentError(f"There is no agent {agent!r}. The agents are {list(game.players)}.")
         self._game, self._player = game, game.players[agent]
-        layout, inner = game.engine.layout, game.env.unwrapped
+        layout, inner = game.driver.layout, game.env.unwrapped
         self.observation_space = copy.deepcopy(layout.observation_spaces[agent])
         self.action_space = copy.deepcopy(layout.roster.action_spaces[agent])
         if self._player.reward.size > 1:  # Summed over the steps between two turns, a reward has no known bounds.

@@ -18,7 +18,7 @@ class Opponents:
     """Chooses the actions of everyone but one agent. Those without a policy play at random."""
 
     def __init__(self, game: Game, learner: Agent, policies: Any) -> None:
-        self._engine = game.engine
+        self._driver = game.driver
         others = [player for agent, player in game.players.items() if agent != learner]
         if isinstance(policies, torch.nn.ModuleDict):
             policies = dict(policies.items())
@@ -31,7 +31,7 @@ class Opponents:
         for player in others:
             names_it = [name for name in (player.agent, str(player.agent), player.group) if name in policies]
             if names_it and policies[names_it[0]] is not None:
-                self._policies[player] = BoundPolicy(policies[names_it[0]], game.engine.device)
+                self._policies[player] = BoundPolicy(policies[names_it[0]], game.driver.device)
         self._states: dict[Player, Tensors] = {}
         self._generator_state: torch.Tensor | None = None
 
@@ -45,18 +45,18 @@ class Opponents:
 
     def act(self) -> None:
         """Put an action for every agent in the env's row."""
-        engine = self._engine
-        engine.load_random_actions(engine.everyone)
+        driver = self._driver
+        driver.load_random_actions(driver.everyone)
         for player, policy in self._policies.items():
             if player.acts:
                 own = {
                     key: view[None].copy()
                     for key, view in player.views.items()
-                    if (player.group, *key) in engine.layout.inputs
+                    if (player.group, *key) in driver.layout.inputs
                 }
                 state = self._states.setdefault(player, {})
                 with torch.no_grad(), self._own_generator():
-                    written = policy(engine.to_tensors(own) | state, (1,), {})
+                    written = policy(driver.to_tensors(own) | state, (1,), {})
                 state.update({key[1:]: value for key, value in written.items() if key[0] == "next"})
                 player.put_arrays(
                     {key: to_array(value)[0, ...] for key, value in written.items() if key[0] == "action"}

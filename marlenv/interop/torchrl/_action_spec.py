@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, OneHot
 
-from marlenv.env.engine import Engine
+from marlenv.env.driver import Driver
 from marlenv.env.tensors import Tensors, nest
 from marlenv.layout.layout import mask_key
 from marlenv.layout.leaves import Key
+from marlenv.pool.base import Pool
 
 Specs = dict[Key, Any]
 
@@ -32,10 +33,10 @@ class ActionSpec(Composite):  # type: ignore[misc]
     _matched: tuple[Specs, dict[Key, Key]] = {}, {}
 
     @classmethod
-    def of(cls, plain: Composite, engine: Engine) -> "ActionSpec":
+    def of(cls, plain: Composite, driver: Driver[Pool]) -> "ActionSpec":
         """`plain`, tied to the env whose actions it describes."""
         spec = cls(dict(plain.items()), shape=plain.shape, device=plain.device)
-        spec._origin = _Origin(engine, _leaves(spec))
+        spec._origin = _Origin(driver, _leaves(spec))
         return spec
 
     def rand(self, shape: Any = None) -> Any:
@@ -44,19 +45,19 @@ class ActionSpec(Composite):  # type: ignore[misc]
         Without a shape they come from torch's generator, and only the illegal ones are drawn again.
         """
         origin = self._origin
-        engine = origin.engine() if origin else None
-        if origin is None or engine is None or not engine.is_open or shape:
+        driver = origin.driver() if origin else None
+        if origin is None or driver is None or not driver.is_open or shape:
             return super().rand(shape)
         specs = _leaves(self)
         sources = self._sources(origin, specs)
-        legal = {} if self.follows_masks else _narrowed(engine, {sources[key]: specs[key] for key in sources})
+        legal = {} if self.follows_masks else _narrowed(driver, {sources[key]: specs[key] for key in sources})
         drawn = {key: spec.rand() for key, spec in specs.items() if shape is None or key not in sources}
         if shape is None:
-            legal = engine.read(engine.mask_keys, engine.everyone) | legal
+            legal = driver.read(driver.mask_keys, driver.everyone) | legal
         if shape is not None or not all(
             _is_legal(drawn[key], specs[key], legal.get(mask_key(source))) for key, source in sources.items()
         ):
-            actions = engine.random_actions(engine.everyone, legal)
+            actions = driver.random_actions(driver.everyone, legal)
             for key, source in sources.items():
                 drawn[key] = _recast(torch.from_numpy(actions[source]), origin.specs[source], specs[key])
         ndim = len(self.shape)
@@ -97,8 +98,8 @@ class ActionSpec(Composite):  # type: ignore[misc]
 class _Origin:
     """The env behind a spec, and the leaves of its action spec before any transform."""
 
-    def __init__(self, engine: Engine, specs: Specs) -> None:
-        self.engine, self.specs = weakref.ref(engine), specs
+    def __init__(self, driver: Driver[Pool], specs: Specs) -> None:
+        self.driver, self.specs = weakref.ref(driver), specs
         self.padding = {key: spec.mask for key, spec in specs.items() if isinstance(spec, Categorical | OneHot)}
 
     def sources(self, specs: Specs) -> dict[Key, Key]:
@@ -144,10 +145,10 @@ def _holds(spec: Any, own: Any) -> bool:
     return bool(own.to(spec.device) == spec)
 
 
-def _narrowed(engine: Engine, specs: Specs) -> Tensors:
+def _narrowed(driver: Driver[Pool], specs: Specs) -> Tensors:
     """Where a transform such as `ActionMask` has put a mask on a spec, what both it and the env allow."""
     given = {mask_key(key): spec.mask for key, spec in specs.items() if getattr(spec, "mask", None) is not None}
-    masks = engine.read([key for key in engine.mask_keys if key in given], engine.everyone)
+    masks = driver.read([key for key in driver.mask_keys if key in given], driver.everyone)
     for key, legal in masks.items():
         if given[key].shape == legal.shape:
             both = legal & given[key].to(legal.device)

@@ -10,10 +10,10 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentTypeError
 from marlenv._warnings import show
-from marlenv.env.base import EnvBase
-from marlenv.env.engine import Selection
+from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.pickling import pickled_as
-from marlenv.env.tensors import Tensors, per_row
+from marlenv.env.selection import Selection
+from marlenv.env.tensors import Tensors, per_row, to_array
 from marlenv.interop.torchrl._action_spec import ActionSpec
 from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
@@ -32,7 +32,7 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
     if not isinstance(env, EnvBase):
         raise ArgumentTypeError(f"to_torchrl takes a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
     return Adapter(
-        env, {key: (leaf, None) for key, leaf in env._engine.layout.inputs.items()}, group_flags_are_done=False
+        env, {key: (leaf, None) for key, leaf in driver_of(env).layout.inputs.items()}, group_flags_are_done=False
     )
 
 
@@ -46,10 +46,10 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         self, env: EnvBase, views: Forms, actions: Leaves | None = None, *, group_flags_are_done: bool
     ) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size, allow_done_after_reset=group_flags_are_done)
-        self._source, self._engine = env, env._engine
+        self._source, self._driver = env, driver_of(env)
         self._remake = functools.partial(Adapter, env, views, actions, group_flags_are_done=group_flags_are_done)
         self.group_map = env.group_map
-        engine, layout = self._engine, self._engine.layout
+        driver, layout = self._driver, self._driver.layout
         leaves = {key: leaf for key, (leaf, _) in views.items()}
         self._conversions = {key: convert for key, (_, convert) in views.items() if convert}
         own = {key: layout.leaves[key] for key in views}
@@ -69,10 +69,10 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             for key, leaf in own.items()
             if leaf.role is Role.ENDING and (leaf.group is None or group_flags_are_done)
         }
-        self.full_observation_spec = composite(engine, {key: leaf for key, leaf in leaves.items() if key not in flags})
-        self.full_action_spec = ActionSpec.of(composite(engine, actions or layout.actions), engine)
-        self.full_reward_spec = composite(engine, layout.rewards)
-        self.full_done_spec = composite(engine, flags)
+        self.full_observation_spec = composite(driver, {key: leaf for key, leaf in leaves.items() if key not in flags})
+        self.full_action_spec = ActionSpec.of(composite(driver, actions or layout.actions), driver)
+        self.full_reward_spec = composite(driver, layout.rewards)
+        self.full_done_spec = composite(driver, flags)
         self._input_keys = list(leaves)
         self._outcome_keys = [*self._input_keys, *layout.rewards]
         self.is_closed = False
@@ -96,31 +96,36 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         self._source.set_seed(seed)
 
     def _reset(self, tensordict: TensorDictBase | None = None, *, seed: Any = None, options: Any = None) -> TensorDict:
-        engine = self._engine
-        ids = self._chosen(tensordict, "_reset").ids
-        engine.seed(seed, ids)
-        engine.reset(ids, options)
-        return self._nest(self._present(engine.read(self._input_keys, engine.everyone), {}))
+        driver = self._driver
+        with driver.claim():
+            ids = self._chosen(tensordict, "_reset").ids
+            driver.seed(seed, ids)
+            driver.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
+            return self._nest(self._present(driver.read(self._input_keys, driver.everyone), {}))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        engine, chosen = self._engine, self._chosen(tensordict, "_step")
-        engine.require_ready(chosen.ids)
-        partial = chosen is not engine.everyone
-        given = tensordict[chosen.ids] if partial and self.batch_size else tensordict
+        with self._driver.claim():
+            return self._step_chosen(tensordict)
+
+    def _step_chosen(self, tensordict: TensorDictBase) -> TensorDict:
+        driver, chosen = self._driver, self._chosen(tensordict, "_step")
+        driver.require_ready(chosen.ids)
+        partial = chosen is not driver.everyone
+        given = tensordict[torch.from_numpy(chosen.ids)] if partial and self.batch_size else tensordict
         were_alive = self._alive()
-        if chosen.ids:
-            engine.load_actions({key: given.get(key, None) for key in engine.layout.actions}, chosen)
-            engine.step(chosen.ids, autoreset=False)
-        outcome = engine.read(self._outcome_keys, engine.everyone)
+        if len(chosen.ids):
+            driver.load_actions({key: given.get(key, None) for key in driver.layout.actions}, chosen)
+            driver.step(chosen.ids, autoreset=False)
+        outcome = driver.read(self._outcome_keys, driver.everyone)
         if partial:  # The other envs stay as they are, and earn nothing.
-            idle = ~tensordict["_step"].reshape(self.batch_size).to(engine.device)
-            for key in engine.layout.rewards:
+            idle = ~tensordict["_step"].reshape(self.batch_size).to(driver.device)
+            for key in driver.layout.rewards:
                 outcome[key][idle] = 0
         return self._nest(self._present(outcome, were_alive))
 
     def _nest(self, tensors: Tensors) -> TensorDict:
-        """A frame on this env's device, which `to` may have made another than the engine's."""
-        frame = self._engine.nest(tensors, self.batch_size)
+        """A frame on this env's device, which `to` may have made another than the driver's."""
+        frame = self._driver.nest(tensors, self.batch_size)
         return frame if frame.device == self.device else frame.to(self.device)
 
     def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
@@ -132,20 +137,20 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             is_alive = alive[group, "alive"]
             observed = is_alive | were_alive.get((group, "alive"), False)
             if group in self._idle_means_unobserved:
-                observed &= self._engine.read([(group, "mask")], self._engine.everyone)[group, "mask"] | ~is_alive
+                observed &= self._driver.read([(group, "mask")], self._driver.everyone)[group, "mask"] | ~is_alive
             tensors[key] *= per_row(observed, tensors[key])
         return tensors
 
     def _alive(self) -> Tensors:
         """Who is alive, in the groups that have one-hot observations."""
-        return self._engine.read([(group, "alive") for group in self._one_hot_views.values()], self._engine.everyone)
+        return self._driver.read([(group, "alive") for group in self._one_hot_views.values()], self._driver.everyone)
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Selection:
         """The envs that one of TorchRL's masks picks."""
         mask: torch.Tensor | None = None if tensordict is None else tensordict.get(key, None)
         if mask is None or mask.all():
-            return self._engine.everyone
-        return Selection.of(mask.reshape(-1).nonzero()[:, 0].tolist())
+            return self._driver.everyone
+        return Selection.of(to_array(mask).reshape(-1).nonzero()[0])
 
 
 def _remade(remake: Callable[[], Adapter], device: torch.device) -> Any:

@@ -9,6 +9,7 @@ import pettingzoo
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.env import single
+from marlenv.env.base import driver_of
 from marlenv.env.tensors import Tensors
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
@@ -78,7 +79,7 @@ class PettingZooWrapper(Adapter):
             **kwargs,
         )
         source.reset()
-        layout = source._engine.layout
+        layout = driver_of(source).layout
         has_action_mask = {
             group: not layout.masked_agents.isdisjoint(members) for group, members in layout.groups.items()
         }
@@ -111,8 +112,8 @@ class PettingZooWrapper(Adapter):
 
     def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
         tensors = super()._present(tensors, were_alive)
-        if self.done_on_any and not self._engine.unready:
-            views = self._engine.buffers.views
+        if self.done_on_any and self._driver.all_ready():
+            views = self._driver.arrays
             for flag in FLAGS:
                 if any(np.count_nonzero(views[group, flag]) for group in self.group_map):
                     tensors[(flag,)].fill_(True)

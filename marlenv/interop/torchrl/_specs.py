@@ -7,27 +7,28 @@ import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, OneHot, Unbounded
 
-from marlenv.env.engine import Engine
+from marlenv.env.driver import Driver
 from marlenv.env.specs import Spec
 from marlenv.layout.leaves import Key, Leaf, under
+from marlenv.pool.base import Pool
 
 
-def composite(engine: Engine, leaves: Mapping[Key, Leaf]) -> Composite:
+def composite(driver: Driver[Pool], leaves: Mapping[Key, Leaf]) -> Composite:
     """The spec of a TensorDict with these leaves, in which groups have their agent dimension."""
 
     def build(below: Mapping[Key, Leaf], shape: tuple[int, ...], group_sizes: Mapping[str, int]) -> Any:
         if () in below:
-            return _leaf_spec(below[()], Spec(below[()], engine.everyone.batch_size, engine.device))
+            return _leaf_spec(below[()], Spec(below[()], driver.everyone.batch_size, driver.device))
         children = {
             name: build(under(below, name), (*shape, group_sizes[name]) if name in group_sizes else shape, {})
             for name in dict.fromkeys(key[0] for key in below)
         }
-        return Composite(children, shape=torch.Size(shape), device=engine.device)
+        return Composite(children, shape=torch.Size(shape), device=driver.device)
 
-    specs = build(leaves, engine.everyone.batch_size, engine.group_sizes)
-    for key, choices in engine.layout.choices.items():
+    specs = build(leaves, driver.everyone.batch_size, driver.group_sizes)
+    for key, choices in driver.layout.choices.items():
         if key in leaves and not choices.all() and type(specs[key]) in (Categorical, OneHot):  # Keep draws off padding.
-            specs[key].update_mask(torch.tensor(choices, device=engine.device))
+            specs[key].update_mask(torch.tensor(choices, device=driver.device))
     return specs
 
 

@@ -1,0 +1,80 @@
+"""The stage, where small leaves wait on their way to the tape.
+
+The tape keeps each env's steps together, so writing one flag of each env would touch a cache line for each.
+The stage takes a run of steps as the buffers hold them, a copy for each span, and then turns them all at once.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from marlenv.layout.frames import Buffers, as_items
+from marlenv.layout.leaves import Array, Arrays, Key
+
+_BYTES = 4 << 20  # What stays in the cache.
+_LEAST_STEPS = 32  # What makes turning cheap. A short tape gets fewer, so that the stage stays a small part of it.
+_FREE = 1 << 14  # Bytes that are too few to count beside any tape.
+_SKEW = 64  # Bytes between steps. Without them, a power of two of envs would put all steps in one set of the cache.
+
+
+class Stage:
+    """A run of steps of some leaves, for a tape of about `length` steps."""
+
+    def __init__(self, buffers: Buffers, keys: Iterable[Key], length: int) -> None:
+        self._layout, self._spans = buffers.current.layout, buffers.current.spans(keys)
+        self._current = [buffers.current.items(span) for span in self._spans]
+        self._final = [buffers.final.items(span) for span in self._spans]
+        step_size = max(1, sum(items.nbytes for items in self._current))
+        self._room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 5), 1))
+        self._steps = [
+            np.empty((self._room + 1, len(items) + -(-_SKEW // items.itemsize)), items.dtype)[:, : len(items)]
+            for items in self._current
+        ]
+        self._copies = list(zip(self._steps, self._current, strict=True))
+        self._count = 0
+        self._finals: list[tuple[int, Array, list[Array]]] = []  # A step, the envs that ended on it, their spans.
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it must be emptied before the next `add`."""
+        return self._count == self._room
+
+    def add(self) -> None:
+        """Keep the envs' current frames and actions."""
+        for steps, current in self._copies:
+            steps[self._count] = current
+        self._count += 1
+
+    def add_finals(self, ids: Array) -> None:
+        """Keep the frames that the latest step ended these envs' episodes on."""
+        self._finals.append((self._count - 1, ids, [final[ids] for final in self._final]))
+
+    def empty(self, tape: Arrays, end: int) -> None:
+        """Write the steps into `tape`, up to `end`. Each one's `"next"` is the frame after it, or its final one."""
+        count, start = self._count, end - self._count
+        if not count:
+            return
+        self.add()
+        finals, self._finals, self._count = self._finals, [], 0
+        if finals:
+            steps, envs, spans = zip(*finals, strict=True)
+            places = np.concatenate(envs), np.repeat(steps, list(map(len, envs))) + start
+        for number, span in enumerate(self._spans):
+            frames = self._leaves(span, self._steps[number][: count + 1].T)
+            ends = self._leaves(span, np.concatenate([own[number] for own in spans])) if finals else {}
+            for key in span:
+                if key in tape:
+                    as_items(tape[key], 2)[:, start:end] = frames[key][:, :-1]
+                if ("next", *key) in tape:
+                    following = as_items(tape[("next", *key)], 2)
+                    following[:, start:end] = frames[key][:, 1:]
+                    if finals:
+                        following[places] = ends[key]
+
+    def _leaves(self, span: list[Key], items: Array) -> Arrays:
+        """The items of each leaf within those of a span."""
+        offsets, leaves, raw = self._layout.offsets, self._layout.leaves, items[..., None].view(np.uint8)
+        return {
+            key: as_items(raw[..., offsets[key] - offsets[span[0]] :][..., : leaves[key].nbytes], items.ndim)
+            for key in span
+        }

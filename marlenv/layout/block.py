@@ -1,0 +1,56 @@
+"""What a block is: a run of envs that one call resets or steps. Ids count from the block's first env."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from marlenv.layout.frames import Frames
+from marlenv.layout.leaves import Array
+from marlenv.layout.survey import Survey
+
+OnError = Callable[[Array, Exception], None]
+"""Hears of the envs that an exception came from. Unless it raises, the block goes on with the others."""
+
+Maker = Callable[[], Any]
+
+
+class Block(Protocol):
+    """Envs that read their actions from `Frames`, and write there what follows.
+
+    An exception that leaves a method counts against all the ids of that call.
+    """
+
+    def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey | None:
+        """Make these envs, or make them again, and say what they are like. None if one failed."""
+
+    def attach(self, ids: Array, frames: Frames) -> None:
+        """Give built envs their place. It stays as it is until their first reset."""
+
+    def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
+        """Start new episodes. `options` gives the options for one reset."""
+
+    def step(self, ids: Array) -> Array:
+        """Take one step, and return the ids whose episode ended."""
+
+    def get_attr(self, ids: Array, name: str) -> list[Any]:
+        """An attribute of each env."""
+
+    def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
+        """Set an attribute of each env. `for_all` says that all envs of all blocks are getting it."""
+
+    def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """What a method returns for each env."""
+
+    def unwrapped(self) -> Any:
+        """The first env, beneath all its wrappers."""
+
+    def close(self) -> None:
+        """Close the envs."""
+
+
+def own_copy(value: Any) -> Any:
+    """A copy where one can be made, so that envs share nothing here that they would not in workers."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value

@@ -1,0 +1,121 @@
+"""NumPy's default generator, for thousands of envs at once.
+
+A `Generator` serves one env, and takes microseconds to seed and to call. Here each env's generator is a row of
+five uint64: the halves of PCG64's state, those of its increment, and a spare 32-bit draw. The numbers are the same.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from marlenv.layout.leaves import Array
+
+WORDS = 5
+HIGH, LOW, STEP_HIGH, STEP_LOW, SPARE = range(WORDS)
+MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
+HAS_SPARE = np.uint64(1 << 32)
+LOW_HALF = np.uint64(0xFFFFFFFF)
+
+_TIMES_HIGH, _TIMES_LOW = map(np.uint64, divmod(MULTIPLIER, 1 << 64))
+_1, _11, _32, _58, _63 = map(np.uint64, (1, 11, 32, 58, 63))
+_FEW = 12  # Up to this many, NumPy's own seeding is quicker.
+
+
+def hashed(entropy: Sequence[Array], count: int) -> list[Array]:
+    """What `SeedSequence(entropy).generate_state(count)` gives, where each word is an array over envs."""
+    absorb, emit = _hasher(0x43B0D7E5, 0x931E8875), _hasher(0x8B51F9DD, 0x58F38DED)
+    words = [word.astype(np.uint32) for word in entropy] + [np.zeros(1, np.uint32)] * (4 - len(entropy))
+    pool = [absorb(word) for word in words[:4]]
+    for source in range(len(words)):
+        for target in range(4):
+            if source != target:
+                stirred = absorb(pool[source] if source < 4 else words[source])
+                pool[target] = _folded(np.uint32(0xCA01F9DD) * pool[target] - np.uint32(0x4973F715) * stirred)
+    return [emit(pool[index % 4]) for index in range(count)]
+
+
+def seeded(seeds: Array, spawn_key: tuple[int, ...] = ()) -> Array:
+    """A generator for each seed, like `default_rng(SeedSequence(seed, spawn_key=spawn_key))`."""
+    if seeds.dtype == object or len(seeds) <= _FEW:
+        sequences = (np.random.SeedSequence(seed, spawn_key=spawn_key) for seed in seeds.tolist())
+        return np.array([row_of(np.random.PCG64(one)) for one in sequences], np.uint64).reshape(-1, WORDS)
+    entropy = [seeds, seeds >> 32, *(np.array([word]) for word in (0, 0, *spawn_key))]
+    halves = [word.astype(np.uint64) for word in hashed(entropy, 8)]
+    high, low, step_high, step_low = (halves[index] | halves[index + 1] << _32 for index in range(0, 8, 2))
+    step_high, step_low = step_high << _1 | step_low >> _63, step_low << _1 | _1
+    high, low = _advanced(*_sum(high, low, step_high, step_low), step_high, step_low)
+    return np.stack([high, low, step_high, step_low, np.zeros_like(low)], 1)
+
+
+def row_of(generator: np.random.PCG64) -> list[int]:
+    """The row of a generator that holds no spare draw."""
+    state = generator.state["state"]
+    return [*divmod(state["state"], 1 << 64), *divmod(state["inc"], 1 << 64), 0]
+
+
+def uniform(generators: Array, ids: Array, count: int) -> Array:
+    """`[len(ids), count]` draws from [0, 1), like `Generator.random`."""
+    return (_raw(generators, ids, count) >> _11) * 2.0**-53
+
+
+def below(generators: Array, ids: Array, limits: Array) -> Array:
+    """One draw for each env from 0 up to its limit, like `Generator.integers`. Limits go from 1 to 2**32."""
+    drawn, limits = np.zeros(len(ids), np.int64), limits.astype(np.uint64)
+    waiting = np.flatnonzero(limits > _1)
+    while len(waiting):  # Lemire's method: scale a 32-bit draw, and reject the few that would bias it.
+        limit = limits[waiting]
+        scaled = _half(generators, ids[waiting]) * limit
+        drawn[waiting] = scaled >> _32
+        waiting = waiting[scaled & LOW_HALF < HAS_SPARE % limit]
+    return drawn
+
+
+def _half(generators: Array, ids: Array) -> Array:
+    """32 bits for each env: its spare ones, or else the lower half of a new draw."""
+    half: Array = generators[ids, SPARE]
+    lacking = half == 0
+    raw = _raw(generators, ids[lacking], 1)[:, 0]
+    half[lacking] = raw
+    generators[ids, SPARE] = 0
+    generators[ids[lacking], SPARE] = raw >> _32 | HAS_SPARE
+    return half & LOW_HALF
+
+
+def _raw(generators: Array, ids: Array, count: int) -> Array:
+    high, low, step_high, step_low, _ = generators.take(ids, 0).T.copy()
+    raw = np.empty((len(ids), count), np.uint64)
+    for column in raw.T:
+        high, low = _advanced(high, low, step_high, step_low)
+        mixed, turn = high ^ low, high >> _58
+        column[...] = mixed >> turn | mixed << (-turn & _63)
+    generators[ids, HIGH], generators[ids, LOW] = high, low
+    return raw
+
+
+def _advanced(high: Array, low: Array, step_high: Array, step_low: Array) -> tuple[Array, Array]:
+    """`state * MULTIPLIER + increment`, in 128 bits."""
+    upper, lower = low >> _32, low & LOW_HALF
+    middle = upper * (_TIMES_LOW & LOW_HALF) + (lower * (_TIMES_LOW & LOW_HALF) >> _32)
+    other = lower * (_TIMES_LOW >> _32) + (middle & LOW_HALF)
+    carry = upper * (_TIMES_LOW >> _32) + (middle >> _32) + (other >> _32)
+    return _sum(high * _TIMES_LOW + low * _TIMES_HIGH + carry, low * _TIMES_LOW, step_high, step_low)
+
+
+def _sum(high: Array, low: Array, other_high: Array, other_low: Array) -> tuple[Array, Array]:
+    total = low + other_low
+    return high + other_high + (total < low), total
+
+
+def _hasher(constant: int, multiplier: int) -> Callable[[Array], Array]:
+    """A hash of 32-bit words whose constant moves on with each call."""
+
+    def hash_word(word: Array) -> Array:
+        nonlocal constant
+        before, constant = constant, constant * multiplier % (1 << 32)
+        return _folded((word ^ np.uint32(before)) * np.uint32(constant))
+
+    return hash_word
+
+
+def _folded(word: Array) -> Array:
+    return word ^ word >> np.uint32(16)  # type: ignore[no-any-return]

@@ -1,0 +1,101 @@
+"""A random stream for each env, so that what an env draws does not depend on which others draw with it."""
+
+from typing import Any
+
+import numpy as np
+
+from marlenv.layout.leaves import Array
+from marlenv.layout.seeds import SEED_LIMIT, as_seeds, fresh_seeds, replaced, stream
+
+_AHEAD_DRAWS = 64
+_AHEAD_BYTES = 32 << 20  # For all envs together, unless a single draw of each takes more.
+
+
+class Streams:
+    """Where each env is in its stream. Its seed and the number of draws taken say all."""
+
+    def __init__(self, num_envs: int, purpose: int) -> None:
+        self._purpose = purpose
+        self._seeds = fresh_seeds(num_envs)
+        self._taken = np.zeros(num_envs, np.int64)
+
+    def seed(self, ids: Array, seeds: Array) -> None:
+        """Start these envs' streams again."""
+        self._seeds = replaced(self._seeds, ids, seeds)
+        self._taken[ids] = 0
+        self._moved(ids)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The seeds and positions, as lists."""
+        return {"seeds": self._seeds.tolist(), "taken": self._taken.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to what `state_dict` gave."""
+        self._seeds, self._taken = as_seeds(state["seeds"]), np.array(state["taken"], np.int64)
+        self._moved(np.arange(len(self._seeds)))
+
+    def _moved(self, ids: Array) -> None:
+        """Drop whatever was worked out from these envs' old positions."""
+        raise NotImplementedError
+
+
+class UniformStreams(Streams):
+    """Gives `width` numbers from [0, 1) at a draw. NumPy makes many draws ahead, with one call for each env."""
+
+    _dtype: Any = np.float64
+
+    def __init__(self, num_envs: int, purpose: int, width: int) -> None:
+        super().__init__(num_envs, purpose)
+        self._width = width
+        self._depth = int(np.clip(_AHEAD_BYTES // max(1, num_envs * width * 8), 1, _AHEAD_DRAWS))
+        self._ahead = np.empty((num_envs * self._depth, width), self._dtype)
+        self._ends = np.arange(1, num_envs + 1) * self._depth  # Where each env's share of `_ahead` ends.
+        self._drawn = np.zeros(num_envs, np.int64)
+        self._generators = np.full(num_envs, None)
+
+    def take(self, ids: Array) -> Array:
+        """The next draw of each of these envs, as `[len(ids), width]`."""
+        taken = self._taken[ids]
+        left = self._drawn[ids] - taken
+        if np.count_nonzero(left) < len(ids):
+            self._refill(ids[left == 0])
+            left[left == 0] = self._depth
+        self._taken[ids] = taken + 1
+        return self._ahead.take(self._ends[ids] - left, 0)
+
+    def _refill(self, ids: Array) -> None:
+        # A generator is put back only once its draws are counted, so an interrupt cannot make it skip any.
+        generators, self._generators[ids] = self._generators[ids], None
+        shares = self._ahead.reshape(len(self._ends), self._depth, self._width)
+        for place, env_id in enumerate(ids.tolist()):
+            if generators[place] is None:
+                generators[place] = stream(int(self._seeds[env_id]), self._purpose)
+                self._skip(generators[place], int(self._taken[env_id]))
+            self._fill(generators[place], shares[env_id])
+        self._drawn[ids] += self._depth
+        self._generators[ids] = generators
+
+    def _moved(self, ids: Array) -> None:
+        self._generators[ids], self._drawn[ids] = None, self._taken[ids]
+
+    def _skip(self, generator: Any, draws: int) -> None:
+        generator.bit_generator.advance(draws * self._width)
+
+    def _fill(self, generator: np.random.Generator, share: Array) -> None:
+        generator.random(out=share)
+
+
+class SeedStreams(UniformStreams):
+    """Gives one seed at a draw."""
+
+    _dtype = np.int64
+
+    def __init__(self, num_envs: int, purpose: int) -> None:
+        super().__init__(num_envs, purpose, 1)
+
+    def _skip(self, generator: Any, draws: int) -> None:
+        generator.bit_generator.advance(draws // 2)  # A seed takes half of a 64-bit word.
+        generator.integers(SEED_LIMIT, size=draws % 2)
+
+    def _fill(self, generator: np.random.Generator, share: Array) -> None:
+        share[...] = generator.integers(SEED_LIMIT, size=share.shape)

@@ -1,0 +1,78 @@
+"""Numbered messages over a socket."""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Callable, Iterator
+
+_HEADER = struct.Struct("<QQ")  # The number of the message, and its length.
+_CHUNK = 1 << 16
+
+
+class Channel:
+    """The parent's end. It never blocks, and keeps every byte wherever an interrupt lands.
+
+    Python handles a signal only between its own instructions. In `list.extend(map(call, ...))` there is none
+    between the system call and the keeping of its result, and all other changes here are single assignments.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(False)
+        self.socket = end
+        self._outbox: tuple[memoryview, list[int]] = memoryview(b""), []  # The bytes, and the sizes sent of them.
+        self._inbox: list[bytes] = []
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether `flush` has work left."""
+        return len(self._unsent()) > 0
+
+    @property
+    def has_message(self) -> bool:
+        """Whether a whole message has been read."""
+        size = sum(map(len, self._inbox)) - _HEADER.size
+        return size >= 0 and size >= _HEADER.unpack_from(b"".join(self._inbox[: _HEADER.size]))[1]
+
+    def send(self, number: int, message: bytes) -> None:
+        """Queue a message, and write as much as the socket takes."""
+        self._outbox = memoryview(b"".join([self._unsent(), _HEADER.pack(number, len(message)), message])), []
+        self.flush()
+
+    def flush(self) -> None:
+        """Write as much as the socket takes."""
+        with contextlib.suppress(BlockingIOError):
+            while unsent := self._unsent():
+                self._outbox[1].extend(map(self.socket.send, [unsent]))
+
+    def deliver(self, take: Callable[[int, bytes], None]) -> None:
+        """Read what has come, and pass on each whole message. Raises `EOFError` after the last."""
+        with contextlib.suppress(BlockingIOError):
+            while not self.has_message:
+                self._inbox.extend(map(self.socket.recv, [_CHUNK]))
+                if not self._inbox[-1]:
+                    raise EOFError
+        while self.has_message:
+            data = b"".join(self._inbox)
+            number, size = _HEADER.unpack_from(data)
+            take(number, data[_HEADER.size : _HEADER.size + size])
+            self._inbox = [data[_HEADER.size + size :]]
+
+    def _unsent(self) -> memoryview:
+        data, sent = self._outbox
+        return data[sum(sent) :]
+
+
+def answer(end: socket.socket, serve: Callable[[bytes], bytes]) -> None:
+    """Be the worker's end: reply to each message under its number, until the parent hangs up."""
+    with contextlib.suppress(ConnectionError):
+        for number, message in _messages(end):
+            reply = serve(message)
+            end.sendall(_HEADER.pack(number, len(reply)) + reply)
+
+
+def _messages(end: socket.socket) -> Iterator[tuple[int, bytes]]:
+    with end.makefile("rb") as stream:
+        while len(header := stream.read(_HEADER.size)) == _HEADER.size:
+            number, size = _HEADER.unpack(header)
+            if len(message := stream.read(size)) == size:
+                yield number, message

@@ -1,0 +1,135 @@
+"""The far end of a link: it runs requests on a host, and replies with the result, the failures and the warnings."""
+
+import contextlib
+import pickle
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from marlenv._errors import ArgumentTypeError, EnvDataError, MarlEnvError
+from marlenv._warnings import Warner
+from marlenv.layout.frames import Buffers
+from marlenv.layout.leaves import Array
+from marlenv.pool.host import Host
+
+_PICKLING = "Whatever goes to or comes from a worker must be picklable, and importable there."
+
+
+class Request(NamedTuple):
+    """A call of `Host.<method>`, or else of `Block.<method>`, for some envs of one block."""
+
+    method: str
+    ids: Array
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    """Why a request failed for some envs.
+
+    Attributes:
+        ids: The envs. In a reply, None stands for all those of the request.
+        refusal: The error itself, if it was marlenv turning down an argument.
+        cause: The exception, if it was raised in this process.
+        lost: The envs that a worker took with it, when it died or fell silent.
+    """
+
+    ids: Any
+    message: str
+    refusal: MarlEnvError | None = None
+    cause: Exception | None = None
+    lost: range = range(0)
+
+    @classmethod
+    def of(cls, ids: Array | None, error: Exception) -> "Failure":
+        """The failure for an exception."""
+        refusal = error if isinstance(error, MarlEnvError) and not isinstance(error, EnvDataError) else None
+        trace = "".join(traceback.format_exception(error))
+        return cls(ids, f"{type(error).__name__}: {error}\n\n{trace}", refusal, error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Failure, (self.ids, self.message, self.refusal)  # An env's exception may not survive a pickle.
+
+
+@dataclass
+class Reply:
+    """The outcome of a request."""
+
+    result: Any = None
+    failures: list[Failure] = field(default_factory=list)
+    warnings: list[tuple[Hashable, str]] = field(default_factory=list)
+
+
+class Server:
+    """Serves one block.
+
+    Args:
+        find_buffers: Gives the block's buffers, for a `layout`, the block's `envs` and `num_envs` in all.
+    """
+
+    def __init__(self, find_buffers: Callable[..., Buffers]) -> None:
+        self.buffers: Buffers | None = None
+        self._find_buffers = find_buffers
+        # The callbacks hold these lists and not the server, so that it is freed as soon as it is dropped.
+        failures: list[Failure] = []
+        warnings: list[tuple[Hashable, str]] = []
+        self._failures, self._warnings = failures, warnings
+        self._host = Host(
+            Warner(lambda *warning: warnings.append(warning)),
+            lambda ids, error: failures.append(Failure.of(ids, error)),
+        )
+
+    def handle(self, request: Request) -> Reply:
+        """Run a request."""
+        method, ids, arguments = request
+        self._failures.clear()
+        result = None
+        try:
+            if method == "attach":
+                self.buffers = self.buffers or self._find_buffers(**arguments)
+                arguments = {"buffers": self.buffers}
+            result = getattr(self._host if hasattr(Host, method) else self._host.block, method)(ids, **arguments)
+        except Exception as error:
+            self._failures.append(Failure.of(None, error))
+        reply = Reply(result, self._failures[:], self._warnings[:])
+        self._warnings.clear()
+        return reply
+
+    def serve(self, message: bytes) -> bytes:
+        """`handle`, between pickles."""
+        try:
+            return cloudpickle.dumps(self.handle(pickle.loads(message)))  # type: ignore[no-any-return]
+        except Exception as error:
+            return pickle.dumps(_unpicklable(error))
+
+    def close(self) -> None:
+        """Close the envs, even if some fail to."""
+        with contextlib.suppress(Exception):
+            self._host.close()
+
+
+def pack(request: Request) -> bytes:
+    """A request as bytes. Lambdas and classes of a script or notebook travel by value."""
+    try:
+        return cloudpickle.dumps(request)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise ArgumentTypeError(
+            f"Workers need a task, and arguments, that can be pickled, but: {error}. "
+            "Create what cannot be pickled inside the function that makes the env."
+        ) from error
+
+
+def unpack(message: bytes) -> Reply:
+    """The reply that `Server.serve` gave."""
+    try:
+        return pickle.loads(message)  # type: ignore[no-any-return]
+    except Exception as error:
+        return _unpicklable(error)
+
+
+def _unpicklable(error: Exception) -> Reply:
+    error.add_note(_PICKLING)
+    return Reply(failures=[Failure.of(None, error)])

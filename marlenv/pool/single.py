@@ -1,0 +1,59 @@
+"""The pool of one env in this process, whose exceptions reach the user as they are."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from marlenv._warnings import Warner
+from marlenv.layout.frames import Buffers
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.options import Options
+from marlenv.layout.seeds import SeedLike, seeds_for
+from marlenv.pool.base import Pool
+from marlenv.pool.host import Host
+from marlenv.pool.values import objects
+from marlenv.tasks.recipes import Task
+
+
+class SinglePool(Pool):
+    """Calls its host directly, since a request would cost a tenth of a cheap move.
+
+    Args:
+        borrowed: The env is the user's own object, and theirs to try again with if building fails.
+    """
+
+    def __init__(self, task: Task, options: Options, seed: SeedLike, warner: Warner, *, borrowed: bool = False) -> None:
+        self.host, ids = Host(warner, _raise), np.arange(1)
+        try:
+            survey = self.host.build(ids, objects([task]), seeds_for(seed, ids, 1), range(1), 1, options)
+            assert survey is not None  # A failure has raised.
+            layout = Layout(survey, options)
+            super().__init__(layout, Buffers(layout, range(1)), warner)
+            self.host.attach(ids, self.buffers)
+        except BaseException:
+            if not borrowed:
+                self.host.close()
+            raise
+
+    def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
+        return getattr(self.host.block, method)(ids, **arguments)  # type: ignore[no-any-return]
+
+    def require_usable(self) -> None:
+        """A fork may use it: it has a copy of its own."""
+
+    def close(self) -> None:
+        self.host.close()
+
+    def _reset(self, ids: Array, options: Any) -> None:
+        self.host.reset(ids, self.starts.seeds(ids), options)
+
+    def _step(self, ids: Array, autoreset: bool) -> Array:
+        return self.host.step(ids, self.starts.seeds(ids) if autoreset else None, autoreset)
+
+    def _set_options(self, ids: Array, options: Array) -> None:
+        self.host.set_options(ids, options)
+
+
+def _raise(_ids: Array, error: Exception) -> NoReturn:
+    raise error

@@ -1,0 +1,80 @@
+"""What each env's next episode starts from: its seed and its reset options."""
+
+from typing import Any
+
+import numpy as np
+
+from marlenv._warnings import Warner
+from marlenv.layout.leaves import Array
+from marlenv.layout.seeds import EPISODES, NO_SEED, RESTARTS, replaced
+from marlenv.layout.streams import SeedStreams
+from marlenv.pool.values import ValueByEnv
+
+_DERIVED, _FROM_USER, _FROM_RESTART = range(3)
+
+
+class Starts:
+    """Knows each env's next seed in advance, so that a worker can reset an env without asking for one.
+
+    Attributes:
+        options: The standing options of each env.
+    """
+
+    def __init__(self, num_envs: int, warner: Warner, *, reseed: bool, restart: bool) -> None:
+        self.options = ValueByEnv(num_envs)
+        self._warner = warner
+        self._seeds: Array = np.full(num_envs, NO_SEED)
+        self._sources = np.full(num_envs, _DERIVED, np.int8)
+        self._handed_out = np.zeros(num_envs, bool)  # A seed that is given while a step is under way is not.
+        self._had_own_options = np.zeros(num_envs, bool)
+        self._any_seed, self._any_own_options = reseed, False
+        self._streams: dict[str, SeedStreams] = {}
+        if restart:
+            self._streams["restarts"] = SeedStreams(num_envs, RESTARTS)
+        if reseed:
+            self._streams["episodes"] = SeedStreams(num_envs, EPISODES)
+
+    def give(self, ids: Array, seeds: Array) -> None:
+        """Seed these envs' next resets."""
+        if "restarts" in self._streams:
+            self._streams["restarts"].seed(ids, seeds)
+        self._replace(ids, seeds, _FROM_USER)
+
+    def restart_seeds(self, ids: Array) -> Array:
+        """Seeds to build these envs again with."""
+        return self._streams["restarts"].take(ids)[:, 0]
+
+    def seeds(self, ids: Array, rebuilt: Array | None = None) -> Array | None:
+        """The seeds for these envs' next resets, or None if none has one. Those `rebuilt` get a new one."""
+        if rebuilt is not None and len(needy := rebuilt[self._sources[rebuilt] != _FROM_USER]):
+            self._replace(needy, self.restart_seeds(needy), _FROM_RESTART)
+        if not self._any_seed:
+            return None
+        if "episodes" in self._streams and len(waiting := ids[self._seeds[ids] == NO_SEED]):
+            self._replace(waiting, self._streams["episodes"].take(waiting)[:, 0], _DERIVED)
+        self._handed_out[ids] = True
+        return self._seeds[ids]
+
+    def started(self, ids: Array, options: Any = None, *, automatic: bool) -> None:
+        """Note that these envs were reset, with the seeds that were handed out and with `options`."""
+        if self._any_seed:
+            used = ids[self._handed_out[ids]]
+            if "episodes" in self._streams and len(given := used[self._sources[used] != _DERIVED]):
+                self._streams["episodes"].seed(given, self._seeds[given])
+            self._replace(used, np.array(NO_SEED), _DERIVED)
+            self._any_seed = "episodes" in self._streams or bool(self._sources.any())
+        if options is not None or self._any_own_options:
+            dropped = automatic and (self._had_own_options[ids] & ~self.options.is_set(ids)).any()
+            self._had_own_options[ids] = options is not None
+            self._any_own_options = bool(self._had_own_options.any())
+            if dropped:
+                self._warner.warn(
+                    "options",
+                    "The options given to reset served that reset alone, and a later episode has now started "
+                    "without them. To give options to every reset, call env.set_options(options).",
+                )
+
+    def _replace(self, ids: Array, seeds: Array, source: int) -> None:
+        self._any_seed = True
+        self._seeds = replaced(self._seeds, ids, seeds)
+        self._sources[ids], self._handed_out[ids] = source, False

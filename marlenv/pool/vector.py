@@ -1,0 +1,202 @@
+"""The pool of a `VectorEnv`: blocks on any backend, stepped together or apart."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marlenv._errors import EnvStateError
+from marlenv._limits import require_room
+from marlenv._warnings import Warner
+from marlenv.layout.frames import NO_IDS, Buffers
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.options import Options
+from marlenv.pool.backend import Backend
+from marlenv.pool.base import Pool
+from marlenv.pool.dispatch import Dispatcher, Job
+from marlenv.pool.lost import mark_failed
+from marlenv.pool.server import Failure, Reply
+from marlenv.pool.supervisor import Supervisor, failed_ids
+from marlenv.pool.values import objects
+
+_EPISODE_LOST = Failure(None, "The episode was lost when its worker was restarted.")
+
+
+class VectorPool(Pool):
+    """A `Pool` whose envs fail with `WorkerError`, or with `restart` are built again.
+
+    Args:
+        tasks: The `Task` of each env.
+        seeds: The seed to build each env with.
+    """
+
+    def __init__(
+        self,
+        tasks: Array,
+        options: Options,
+        seeds: Array,
+        backend: Backend[Any],
+        *,
+        num_workers: int,
+        timeout: float | None,
+        restart: bool,
+    ) -> None:
+        num_envs, ids, warner = len(tasks), np.arange(len(tasks)), Warner()
+        self._dispatcher = Dispatcher(backend, num_envs, num_workers, timeout, warner)
+        neighbours = num_envs if backend.on_this_machine else -(-num_envs // num_workers)
+        self._supervisor = Supervisor(self._dispatcher, tasks, options, neighbours, restart)
+        self._owner = None if backend.in_process else os.getpid()
+        self._sent: list[Job] = []  # The steps that `recv` is yet to finish.
+        try:
+            layout = Layout(self._supervisor.survey(ids, seeds), options, env_id=True, failed=restart)
+            require_room(Buffers.size(layout, num_envs), f"num_envs={num_envs:,}", "Use fewer envs.")
+            super().__init__(layout, backend.allocate(layout, num_envs), warner, restart=restart)
+            self._supervisor.require_success(self._supervisor.attach(ids, layout))
+        except BaseException:
+            self.close()
+            raise
+        # A dying worker may leave its frames half written.
+        self._last_good = Buffers(layout, range(num_envs)).current if restart else None
+
+    @property
+    def pids(self) -> list[int]:
+        """The process ids of the workers on this machine."""
+        return [worker.link.pid for worker in self._dispatcher.workers if worker.link.pid is not None]
+
+    @property
+    def in_flight(self) -> Array:
+        return np.concatenate([job.ids for job in self._sent]) if self._sent else NO_IDS
+
+    def send(self, ids: Array) -> None:
+        """Start a step with autoreset."""
+        self._begin(ids)
+        self._sent += self._start_step(ids, autoreset=True)
+
+    def recv(self, min_envs: int, timeout: float | None) -> tuple[Array, Array]:
+        """Wait for `min_envs` steps. Returns all the envs that are ready, in order, and those that were reset."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._has_arrived(min_envs) and (left := deadline - time.monotonic()) > 0:
+            self._dispatcher.pump(left)
+        while self._dispatcher.pump(0):
+            pass
+        arrived = [job for job in self._sent if job.is_over]
+        waiting = [job for job in self._sent if not job.is_over]
+        if not self._supervisor.restart and (failures := [failure for job in arrived for failure in job.failures]):
+            self._sent = waiting + [rest for job in arrived if len((rest := _without_failures(job)).ids)]
+            raise self._supervisor.error(failures)  # It takes the failed envs only. The others wait for the next call.
+        self._sent = waiting
+        ids = np.sort(np.concatenate([NO_IDS, *(job.ids for job in arrived)]))
+        return ids, self._conclude(ids, self._finish_step(ids, arrived, autoreset=True), autoreset=True)
+
+    def abandon(self) -> None:
+        """Give up the steps in flight. Their envs need a reset."""
+        self._sent = []
+
+    def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
+        results = np.full(len(ids), None)
+        for job in self._insist(method, ids, {}, **arguments):
+            if job.result is not None:
+                results[job.places] = objects(job.result)
+        return results.tolist()  # type: ignore[no-any-return]
+
+    def set_attr(self, ids: Array, name: str, value: Any) -> None:
+        """Set an attribute of these envs, which they keep if they are restarted."""
+        for_all = len(ids) == self.num_envs
+        self._insist("set_attr", ids, {}, name=name, value=value, for_all=for_all)
+        self._supervisor.remember(ids, name, value, for_all)
+
+    def require_usable(self) -> None:
+        if self._owner is not None and self._owner != os.getpid():
+            raise EnvStateError(
+                f"This VectorEnv and its workers belong to process {self._owner}, so a fork of that process, "
+                "such as a DataLoader's worker, cannot use them. Build another VectorEnv in the fork."
+            )
+
+    def close(self) -> None:
+        self._dispatcher.close()
+
+    def _reset(self, ids: Array, options: Any) -> None:
+        rebuilt = self._supervisor.rebuilt
+        self._mend([])
+        while len(ids):
+            seeds = self.starts.seeds(ids, rebuilt=ids[rebuilt[ids]])
+            jobs = self._dispatcher.submit("reset", ids, {"seeds": seeds}, options=options)
+            failures = self._dispatcher.finish(jobs, patient=self._supervisor.restart)
+            rebuilt[ids] = False
+            self._mend(failures)
+            ids = ids[rebuilt[ids]]  # A new worker's envs are all new, even those that the last had just reset.
+
+    def _step(self, ids: Array, autoreset: bool) -> Array:
+        return self._finish_step(ids, self._start_step(ids, autoreset), autoreset)
+
+    def _set_options(self, ids: Array, options: Array) -> None:
+        self._insist("set_options", ids, {"options": options})
+
+    def _start_step(self, ids: Array, autoreset: bool) -> list[Job]:
+        lost: list[Job] = []
+        if self._last_good is not None:
+            self._last_good.put(ids, self.buffers.current.take(ids))
+            self._mend([])
+            if (rebuilt := self._supervisor.rebuilt[ids]).any():
+                ids, lost = ids[~rebuilt], self._dispatcher.shares(ids[rebuilt])
+                for job in lost:
+                    job.reply = Reply(failures=[_EPISODE_LOST])
+        seeds = self.starts.seeds(ids) if autoreset else None
+        return lost + self._dispatcher.submit("step", ids, {"seeds": seeds}, autoreset=autoreset)
+
+    def _finish_step(self, ids: Array, jobs: list[Job], autoreset: bool) -> Array:
+        """Wait for a step, and return the envs whose episode ended. That of a failed env has."""
+        failures = self._dispatcher.finish(jobs, patient=self._supervisor.restart)
+        ended = np.concatenate(
+            [NO_IDS, *(job.result + job.worker.envs.start for job in jobs if job.result is not None)]
+        )
+        if self._last_good is None or not failures:
+            self._mend(failures)
+            self._supervisor.succeeded(ids)
+            return ended
+        failed = failed_ids(failures)
+        self._supervisor.succeeded(np.setdiff1d(ids, failed))
+        self._mend(failures)
+        frames = self.buffers.final if autoreset else self.buffers.current
+        frames.put(failed, self._last_good.take(failed))
+        mark_failed(frames, failed)
+        if autoreset:
+            self._reset(failed, None)
+        return np.union1d(ended, failed)
+
+    def _has_arrived(self, min_envs: int) -> bool:
+        """Whether `recv` has enough steps to return, or an error to raise."""
+        arrived = [job for job in self._sent if job.is_over]
+        if len(arrived) == len(self._sent) or sum(len(job.ids) for job in arrived) >= min_envs:
+            return True
+        return not self._supervisor.restart and any(job.failures for job in arrived)
+
+    def _insist(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
+        """Make a call. With `restart`, the share of a worker that is lost meanwhile is made again in a new one."""
+        self._mend([])
+        jobs = self._dispatcher.submit(method, ids, each, **shared)
+        while self._supervisor.restart:
+            failures = [failure for failure in self._dispatcher.finish(jobs, patient=True) if failure.lost]
+            if not failures:
+                break
+            self._mend(failures)
+            for job in [job for job in jobs if job.reply is None]:
+                own = {name: entries[job.places] for name, entries in each.items()}
+                (again,) = self._dispatcher.submit(method, job.ids, own, **shared)
+                again.places, jobs[jobs.index(job)] = job.places, again
+        self._supervisor.require_success(jobs)
+        return jobs
+
+    def _mend(self, failures: list[Failure]) -> None:
+        self._supervisor.mend(failures, self.layout, self.starts)
+
+
+def _without_failures(job: Job) -> Job:
+    """What is left of a step when its failed envs are taken out."""
+    ids = np.setdiff1d(job.ids, failed_ids(job.failures))
+    ended = NO_IDS if job.result is None else np.intersect1d(job.result, ids - job.worker.envs.start)
+    return Job(job.worker, ids, None, reply=Reply(ended))

@@ -1,0 +1,136 @@
+"""The block that is a list of sims."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+
+from marlenv._errors import ArgumentError, EnvAttributeError
+from marlenv._limits import require_room
+from marlenv._warnings import Warner
+from marlenv.layout.block import Maker, OnError, own_copy
+from marlenv.layout.frames import NO_IDS, Buffers, Frames
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.options import Options
+from marlenv.layout.seeds import as_optional
+from marlenv.layout.survey import Survey
+from marlenv.sim.base import Sim
+from marlenv.sim.build import make_sim, probe
+from marlenv.sim.survey import survey_env
+from marlenv.sim.wrappers import assign, owner
+
+_SAMPLE = 64  # Envs to build before their memory is taken as a guide to that of the rest.
+
+
+class SimBlock:
+    """A `Block` of PettingZoo envs, which fail one by one.
+
+    Args:
+        envs: The ids that the envs have outside the block.
+        neighbours: How many envs share this machine's memory.
+    """
+
+    def __init__(self, envs: range, neighbours: int, options: Options, warner: Warner, on_error: OnError) -> None:
+        self._range, self._neighbours = envs, neighbours
+        self._options, self._warner, self._on_error = options, warner, on_error
+        self._envs: dict[int, Any] = {}
+        self._sims: dict[int, Sim] = {}
+        self._places: dict[int, int] = {}  # By the identity of the unwrapped env.
+
+    def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey | None:
+        merged: Survey | None = None
+        memory: list[int] = []
+        for count, (index, seed) in enumerate(zip(ids.tolist(), as_optional(seeds, len(ids)), strict=True)):
+            try:
+                if merged and count in (_SAMPLE // 2, _SAMPLE):
+                    self._require_room(merged, memory)
+                survey = self._build_one(index, makers[count], seed)
+                if merged is not None:
+                    merged.merge(survey, self._range[index])
+                merged = merged or survey
+            except Exception as error:
+                self._on_error(np.array([index]), error)
+                return None
+        return merged
+
+    def attach(self, ids: Array, frames: Frames) -> None:
+        for index in ids.tolist():
+            self._sims[index] = make_sim(self._envs[index], frames.layout, frames.rows[index], self._warner)
+
+    def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
+        own_seeds = iter(as_optional(seeds, len(ids)))
+        self._each(ids, lambda index: self._sims[index].reset(next(own_seeds), options()))
+
+    def step(self, ids: Array) -> Array:
+        ended = []
+        for index in ids.tolist():
+            try:
+                if self._sims[index].step():
+                    ended.append(index)
+            except Exception as error:
+                self._on_error(np.array([index]), error)
+        return np.array(ended) if ended else NO_IDS
+
+    def get_attr(self, ids: Array, name: str) -> list[Any]:
+        return self._each(ids, lambda index: own_copy(getattr(owner(self._envs[index], name), name)))
+
+    def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
+        self._each(ids, lambda index: assign(self._envs[index], name, own_copy(value)))
+
+    def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        def call_one(index: int) -> Any:
+            method = getattr(owner(self._envs[index], name), name)
+            if not callable(method):
+                raise EnvAttributeError(f"The env's {name!r} is not a method. Read it with get_attr.")
+            return own_copy(method(*own_copy(args), **own_copy(kwargs)))
+
+        return self._each(ids, call_one)
+
+    def unwrapped(self) -> Any:
+        return _unwrapped(self._envs[0])
+
+    def close(self) -> None:
+        self._sims.clear()
+        self._each(np.array(list(self._envs)), lambda index: self._envs.pop(index).close())
+
+    def _each(self, ids: Array, act: Callable[[int], Any]) -> list[Any]:
+        results = [None] * len(ids)
+        for place, index in enumerate(ids.tolist()):
+            try:
+                results[place] = act(index)
+            except Exception as error:
+                self._on_error(np.array([index]), error)
+        return results
+
+    def _build_one(self, index: int, make: Maker, seed: int | None) -> Survey:
+        """Make an env and reset it once to learn what it is like."""
+        self._sims.pop(index, None)
+        if index in self._envs:
+            with contextlib.suppress(Exception):  # It has already failed once.
+                self._envs.pop(index).close()
+        env = make()
+        inner = _unwrapped(env)
+        other = self._places.get(id(inner))
+        if other in self._envs and _unwrapped(self._envs[other]) is inner:
+            raise ArgumentError(
+                f"Envs {self._range[other]} and {self._range[index]} are one object. "
+                "The task must make a new one each call."
+            )
+        self._envs[index], self._places[id(inner)] = env, index
+        survey = survey_env(env, self._options, seed)
+        if self._range[index] == 0:
+            probe(env, survey, self._options, seed)
+        return survey
+
+    def _require_room(self, survey: Survey, memory: list[int]) -> None:
+        """Measure this process, and refuse to go on if the envs since the last measure are too large."""
+        memory.append(psutil.Process().memory_info().rss)
+        each = (memory[-1] - memory[0]) / (_SAMPLE // 2) + Buffers.size(Layout(survey, self._options), 1)
+        require_room(each * self._neighbours, f"num_envs={self._neighbours:,}", "Use fewer envs.")
+
+
+def _unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
