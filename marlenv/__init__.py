@@ -1,6 +1,6 @@
 """Any PettingZoo env, turn-based or simultaneous, as fixed-structure TensorDicts.
 
-The names below and the modules of `marlenv.interop` are the public API. They load on first use,
+The names below, `marlenv.jit` and the modules of `marlenv.interop` are the public API. They load on first use,
 so that workers and the command line do not pay for importing torch.
 """
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from marlenv._errors import MarlEnvError, WorkerError
+    from marlenv.batched.env import BatchedEnv
     from marlenv.env.base import EnvBase
     from marlenv.env.checks import check_env_specs
     from marlenv.env.mdp import step_mdp
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AgentTransitions",
+    "BatchedEnv",
     "Collector",
     "EnvBase",
     "EpisodeStats",
@@ -41,6 +43,7 @@ __all__ = [
 
 _MODULES = {
     "AgentTransitions": "learn.transitions",
+    "BatchedEnv": "batched.env",
     "Collector": "learn.collector",
     "EnvBase": "env.base",
     "EpisodeStats": "learn.episodes",

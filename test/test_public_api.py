@@ -11,6 +11,7 @@ from helpers import ROOT, run_python
 import marlenv
 import marlenv.interop.gymnasium
 import marlenv.interop.torchrl
+import marlenv.jit
 from marlenv.cli.main import main
 
 
@@ -29,7 +30,7 @@ def members(name, kind):
 
 
 def surface():
-    for module in (marlenv, marlenv.interop.gymnasium, marlenv.interop.torchrl):
+    for module in (marlenv, marlenv.jit, marlenv.interop.gymnasium, marlenv.interop.torchrl):
         for short in module.__all__:
             name, thing = f"{module.__name__}.{short}", getattr(module, short)
             if isinstance(thing, enum.EnumType):

@@ -13,6 +13,7 @@ from marlenv.env.selection import Selection
 from marlenv.env.tensors import Tensors, nest, to_array
 from marlenv.layout.actions import checked_action
 from marlenv.layout.frames import Buffers
+from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Key, Role
 from marlenv.layout.sampling import NumpySampler, Sampler
 from marlenv.layout.seeds import NO_SEED, SeedLike, seeds_for
@@ -39,7 +40,7 @@ class Driver(Generic[PoolType]):
         self.group_sizes = {group: len(members) for group, members in self.layout.groups.items()}
         self.mask_keys = list(self.layout.with_role(Role.LEGAL))
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
-        self.sampler: Sampler = NumpySampler(self.layout, self.num_envs)
+        self.sampler = _sampler(self.layout, self.num_envs)
         self.state_keys: set[Key] = set()
         self._pool: PoolType | None = pool
         self._everyones = {key: array[self.everyone.index] for key, array in self.arrays.items()}
@@ -101,11 +102,11 @@ class Driver(Generic[PoolType]):
 
     def all_ready(self) -> bool:
         """Whether every env can step."""
-        return np.count_nonzero(self.pool.ready) == self.num_envs
+        return int(np.count_nonzero(self.pool.ready)) == self.num_envs
 
     def unready(self, ids: Array) -> Array:
         """Those of these envs that need a reset before they can step."""
-        return ids[~self.pool.ready[ids]]  # type: ignore[no-any-return]
+        return ids[~self.pool.ready[ids]]
 
     def require_ready(self, ids: Array) -> None:
         """Refuse envs that cannot step."""
@@ -188,3 +189,11 @@ class Driver(Generic[PoolType]):
         if isinstance(index, np.ndarray):
             return {key: np.ascontiguousarray(arrays[key][index]) for key in keys}
         return {key: arrays[key][index].copy() for key in keys}
+
+
+def _sampler(layout: Layout, num_envs: int) -> Sampler:
+    if not layout.roster.compiled:
+        return NumpySampler(layout, num_envs)
+    from marlenv.batched.sampling import CompiledSampler
+
+    return CompiledSampler(layout, num_envs)

@@ -11,7 +11,6 @@ from marlenv.env.base import EnvBase, usable_device
 from marlenv.env.driver import Driver
 from marlenv.layout.options import GroupMapLike, InfoSpacesLike, Options
 from marlenv.pool.single import SinglePool
-from marlenv.sim.api import is_env
 from marlenv.tasks import recipes
 
 
@@ -21,7 +20,7 @@ class PettingZooEnv(EnvBase):
     Args:
         task: A name such as `"tictactoe_v3"`, a path such as `"my_pkg.my_env:make"` or
             `"envs/duel.py:Duel"`, a class, function or module that makes an env, or an env, which
-            is used itself.
+            is used itself. The env is PettingZoo's kind or a `BatchedEnv`.
         parallel: The API to use. None takes Parallel if the task has it. Converts where
             PettingZoo can.
         group_map: A `MarlGroupMapType`, or `{group: [agents]}`. By default `name_0` and `name_1`
@@ -82,7 +81,7 @@ class PettingZooEnv(EnvBase):
         )
         device, kwargs = usable_device(device), recipes.task_arguments(task_kwargs, kwargs)
         recipe = recipes.resolve(task, parallel, kwargs)
-        pool = SinglePool(recipe, options, seed, Warner(), borrowed=is_env(task))
+        pool = SinglePool(recipe, options, seed, Warner(), borrowed=recipes.is_built(task))
         self._env = pool.host.block.unwrapped()
         remake = functools.partial(PettingZooEnv, task, parallel, device=device, task_kwargs=kwargs, **vars(options))
         super().__init__(Driver(pool, recipe, False, device), seed, remake)

@@ -23,7 +23,6 @@ from marlenv.pool.backend import Backend, InlineBackend
 from marlenv.pool.process import ProcessBackend
 from marlenv.pool.values import objects
 from marlenv.pool.vector import VectorPool
-from marlenv.sim.api import is_env
 from marlenv.tasks import recipes
 
 
@@ -200,7 +199,7 @@ class VectorEnv(EnvBase):
 
 def _recipes(task: Any, num_envs: int, parallel: bool | None, kwargs: dict[str, Any]) -> Array:
     sources = list(task) if isinstance(task, list | tuple) else [task]
-    if any(map(is_env, sources)):
+    if any(map(recipes.is_built, sources)):
         raise ArgumentTypeError("A VectorEnv builds its own envs. Pass a name, or a function that makes an env.")
     if isinstance(task, list | tuple) and len(task) != num_envs:
         raise ArgumentError(f"task lists {len(task)} factories, but num_envs is {num_envs}. Give one for each env.")

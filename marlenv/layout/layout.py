@@ -203,7 +203,8 @@ class Layout:
                 info_keys.merge(seen[group], survey.seen.get(agent, {}).items())
         masked = {group for group, members in self.groups.items() if self.reads_mask(members[0])}
         declared = self.options.info_spaces if isinstance(self.options.info_spaces, Mapping) else {}
-        return info_keys.assign_slots(seen, survey.seen_at_root, declared, masked)
+        groups, root = info_keys.assign_slots(seen, survey.seen_at_root, declared, masked)
+        return {group: survey.declared | slots for group, slots in groups.items()}, survey.declared_at_root | root
 
     def _add_infos(self, slots: Slots, group: str | None) -> None:
         def for_all(leaf: Leaf) -> Leaf:

@@ -6,7 +6,7 @@ from typing import Any
 
 from marlenv._errors import ArgumentError
 from marlenv.layout import info_keys
-from marlenv.layout.info_keys import Forms
+from marlenv.layout.info_keys import Forms, Slots
 from marlenv.layout.leaves import Space
 from marlenv.layout.options import Agent
 
@@ -20,6 +20,7 @@ class Roster:
         joint_masks: The agents whose mask is over combinations of action parts, and stays where the env put it.
         pays_in_last: The rewards of this AEC env can be read from `last()` alone.
         batched: The env is a `BatchedEnv`.
+        compiled: It needs numba.
     """
 
     parallel: bool
@@ -31,6 +32,7 @@ class Roster:
     joint_masks: set[Agent] = field(default_factory=set)
     pays_in_last: bool = False
     batched: bool = False
+    compiled: bool = False
 
     def require_same(self, other: "Roster", env_id: int) -> None:
         """Refuse `other`, the roster of env `env_id`, unless it equals this one."""
@@ -45,12 +47,14 @@ class Roster:
 
 @dataclass
 class Survey:
-    """A roster, the agents that were given an action mask, and the info keys seen so far."""
+    """A roster, the agents that were given an action mask, the info keys seen so far, and those it declares."""
 
     roster: Roster
     masked: set[Agent] = field(default_factory=set)
     seen: dict[Agent, Forms] = field(default_factory=dict)
     seen_at_root: Forms = field(default_factory=dict)
+    declared: Slots = field(default_factory=dict)
+    declared_at_root: Slots = field(default_factory=dict)
 
     def learn(self, infos: Mapping[Any, Any]) -> None:
         """Add the keys of one `infos` dict."""

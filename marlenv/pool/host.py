@@ -3,7 +3,10 @@
 import functools
 from typing import Any
 
+from marlenv._errors import ArgumentError
 from marlenv._warnings import Warner
+from marlenv.batched.block import BatchedBlock
+from marlenv.batched.env import BatchedEnv
 from marlenv.layout.block import Block, OnError, own_copy
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
@@ -31,10 +34,21 @@ class Host:
         self, ids: Array, tasks: Array, seeds: Array, envs: range, neighbours: int, options: Options
     ) -> Survey | None:
         """Make these envs, or make them again. `envs` are all the block's ids outside it."""
+        makers = [task.make for task in tasks]
         if not hasattr(self, "block"):
-            self.block = SimBlock(envs, neighbours, options, self._warner, self._on_error)
-        self._size = len(envs)
-        return self.block.build(ids, [task.make for task in tasks], seeds)
+            try:
+                first = makers[0]()
+            except Exception as error:
+                self._on_error(ids[:1], error)
+                return None
+            self._size, makers[0] = len(envs), lambda: first
+            if not isinstance(first, BatchedEnv):
+                self.block = SimBlock(envs, neighbours, options, self._warner, self._on_error)
+            elif all(task is tasks[0] or task == tasks[0] for task in tasks):
+                self.block = BatchedBlock(first, neighbours, options, self._warner)
+            else:
+                raise ArgumentError("One batched env holds all the envs, so give one task and not a list of them.")
+        return self.block.build(ids, makers, seeds)
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         """Give built envs their place in the block's own buffers."""

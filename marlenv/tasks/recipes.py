@@ -14,6 +14,7 @@ import cloudpickle
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
+from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.sim.api import is_env, is_parallel
 from marlenv.sim.drawing import MODE, needs_render_mode
 from marlenv.tasks import catalog
@@ -44,13 +45,24 @@ class Task:
                 f"Task {self.name!r} refused its arguments: {error}. "
                 "Every keyword that is not an option of marlenv goes to the task; check the spelling."
             ) from error
+        if isinstance(env, BatchedEnv):
+            return self._require_api(env)
         if not is_env(env):
             raise ArgumentTypeError(
                 f"Task {self.name!r} gave a {type(env).__name__}, which is no PettingZoo env. "
-                "It must have the methods of pettingzoo.AECEnv or pettingzoo.ParallelEnv."
+                "It must have the methods of pettingzoo.AECEnv or pettingzoo.ParallelEnv, or be a marlenv.BatchedEnv."
             )
         _supply(env, unwrapped=env, close=_do_nothing)  # A base class would have.
         return self._convert(env)
+
+    def _require_api(self, env: BatchedEnv) -> BatchedEnv:
+        turn_based = declaration_of(env).turn_based
+        if self.parallel is not None and self.parallel == turn_based:
+            raise ArgumentError(
+                f"Task {self.name!r} is {'turn-based' if turn_based else 'simultaneous'}, and a batched env cannot be "
+                "converted. Leave parallel= out."
+            )
+        return env
 
     def _convert(self, env: Any) -> Any:
         if self.parallel is None or self.parallel == is_parallel(env):
@@ -64,6 +76,11 @@ class Task:
                 "'is_parallelizable'). Pass parallel=False."
             )
         return aec_to_parallel(env)
+
+
+def is_built(thing: object) -> bool:
+    """Whether `thing` is an env of either kind, as opposed to a way to make one."""
+    return isinstance(thing, BatchedEnv) or is_env(thing)
 
 
 def _supply(env: Any, **defaults: Any) -> None:
@@ -101,13 +118,13 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
 
     source = _load(task) if isinstance(task, str) else task
     name = task if isinstance(task, str) else getattr(source, "__name__", type(source).__name__)
-    if is_env(source):
+    if is_built(source):
         if kwargs:
             raise ArgumentError(
                 f"The env is already built, so it cannot take {sorted(kwargs)}. "
                 "Pass its class or a function that makes it, or check the spelling."
             )
-        return Task(str(source), lambda: source, {}, parallel)
+        return Task(name if isinstance(source, BatchedEnv) else str(source), lambda: source, {}, parallel)
     if isinstance(source, ModuleType):
         return Task(name, _choose(name, *catalog.module_factories(source), parallel), kwargs, parallel)
     if callable(source):

@@ -1,0 +1,1 @@
+"""Internal: one `BatchedEnv` to and from many rows. Never imports torch."""

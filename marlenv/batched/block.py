@@ -1,0 +1,102 @@
+"""The block that is one batched env."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from marlenv._errors import ArgumentError, EnvAttributeError, EnvDataError
+from marlenv._limits import require_room
+from marlenv._warnings import Warner
+from marlenv.batched.env import BatchedEnv, declaration_of
+from marlenv.batched.sim import BatchedSim
+from marlenv.layout import pcg
+from marlenv.layout.block import Maker, own_copy
+from marlenv.layout.frames import Buffers, Frames
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Array
+from marlenv.layout.options import Options
+from marlenv.layout.seeds import NO_SEED
+from marlenv.layout.survey import Survey
+from marlenv.layout.values import Misfit, brief, cast
+
+
+class BatchedBlock:
+    """A `Block` whose envs are the rows of a `BatchedEnv`. An exception fails all the envs of its call.
+
+    Args:
+        neighbours: How many envs share this machine's memory.
+    """
+
+    def __init__(self, env: BatchedEnv, neighbours: int, options: Options, warner: Warner) -> None:
+        if "num_envs" in vars(env):
+            raise ArgumentError(f"This {type(env).__name__} is in use. The task must make a new one each call.")
+        self._env, self._declaration, self._warner = env, declaration_of(env), warner
+        self._survey = self._declaration.survey(options)
+        each = sum(first.nbytes for first in self._declaration.arrays.values())
+        each += Buffers.size(Layout(self._survey, options), 1) * 3 // 2  # The env's own arrays are a third frame.
+        require_room(each * neighbours, f"num_envs={neighbours:,}", "Use fewer envs.")
+        self._sim: BatchedSim
+
+    def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey:
+        if hasattr(self, "_sim"):  # All that an env is lies in its rows.
+            for name, first in self._declaration.arrays.items():
+                getattr(self._env, name)[ids] = first
+        return self._survey
+
+    def attach(self, ids: Array, frames: Frames) -> None:
+        if not hasattr(self, "_sim"):
+            self._sim = BatchedSim(self._env, frames, self._warner)
+
+    def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
+        if seeds is not None and (given := seeds != NO_SEED).any():
+            self._env.rng[ids[given]] = pcg.seeded(seeds[given])
+        self._sim.reset(ids, options())
+
+    def step(self, ids: Array) -> Array:
+        return self._sim.step(ids)
+
+    def get_attr(self, ids: Array, name: str) -> list[Any]:
+        value = getattr(self._env, name)
+        return list(value[ids]) if self._has_rows(name) else [own_copy(value)] * len(ids)
+
+    def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
+        old = getattr(self._env, name)
+        if name in self._declaration.arrays:
+            try:
+                old[ids] = cast(value, old.shape[1:], old.dtype)
+            except Misfit:
+                raise ArgumentError(
+                    f"set_attr was given {brief(value)} for {name!r}, but one env's value is {old.dtype} of shape "
+                    f"{old.shape[1:]}. Give one such value; to give envs different ones, make a call for each."
+                ) from None
+        elif name in BatchedEnv.__annotations__:
+            raise ArgumentError(f"{name!r} is for the env itself to write. set_attr reaches the arrays it declares.")
+        elif for_all:
+            setattr(self._env, name, own_copy(value))
+        else:
+            raise ArgumentError(
+                f"{name!r} is one value for all the envs of a batched env, so it cannot be set for some. "
+                "Leave ids= out, or have the env declare it in arrays=."
+            )
+
+    def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        method = getattr(self._env, name)
+        if not callable(method):
+            raise EnvAttributeError(f"The env's {name!r} is not a method. Read it with get_attr.")
+        results = method(ids.copy(), *own_copy(args), **own_copy(kwargs))
+        if results is not None and (not isinstance(results, list | tuple | np.ndarray) or len(results) != len(ids)):
+            raise EnvDataError(f"{name}(ids) returned {brief(results)}. It must return None, or one entry for each id.")
+        return [None] * len(ids) if results is None else list(own_copy(results))
+
+    def unwrapped(self) -> Any:
+        return self._env
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _has_rows(self, name: str) -> bool:
+        provided = name in BatchedEnv.__annotations__ and name != "num_envs"
+        if provided and not isinstance(getattr(self._env, name), np.ndarray):
+            raise ArgumentError(f"The env's {name!r} is no single array. Read it from the TensorDicts.")
+        return provided or name in self._declaration.arrays

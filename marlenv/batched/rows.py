@@ -1,0 +1,55 @@
+"""Reading and writing some rows of an array, as fast as NumPy can."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from marlenv.layout.frames import as_items
+from marlenv.layout.leaves import Array
+
+ALL = slice(None)
+"""The index of a call that is for every env. Any other index is an array of ids."""
+
+_SHORT = 12  # Along a dimension this short, a call for each place beats NumPy's own reduction.
+
+
+class Rows:
+    """An array with a row for each env."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._items = as_items(array) if array.size and array[:1].flags.c_contiguous else None
+
+    def get(self, index: Any) -> Array:
+        """These rows. They are a copy, unless `index` is `ALL`."""
+        if index is ALL or self._items is None:
+            return self.array[index]  # type: ignore[no-any-return]
+        return self._items[index].view(self.array.dtype).reshape(len(index), *self.array.shape[1:])  # type: ignore[no-any-return]
+
+    def put(self, index: Any, values: Array) -> None:
+        """Write these rows."""
+        if index is ALL or self._items is None:
+            self.array[index] = values
+        else:
+            self._items[index] = as_items(np.ascontiguousarray(values, self.array.dtype))
+
+    def filler(self, value: Any) -> "functools.partial[None]":
+        """A function of an index that sets those rows to `value`."""
+        if self._items is None:
+            return functools.partial(_fill, self.array, value)
+        return functools.partial(_fill, self._items, as_items(np.full_like(self.array[:1], value, order="C")))
+
+
+def any_last(flags: Array) -> Array:
+    """`flags.any(-1)`."""
+    if not 1 < flags.shape[-1] <= _SHORT:
+        return flags.any(-1)  # type: ignore[return-value]
+    found: Array = flags[..., 0] | flags[..., 1]
+    for place in range(2, flags.shape[-1]):
+        found |= flags[..., place]
+    return found
+
+
+def _fill(array: Array, value: Any, index: Any) -> None:
+    array[index] = value

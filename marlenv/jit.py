@@ -1,0 +1,87 @@
+"""For batched envs written with numba: a decorator that caches, and each env's random generator.
+
+`random` and `integers` work inside compiled functions, on one row of `BatchedEnv.rng`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from marlenv._errors import MissingPackageError
+from marlenv.layout.leaves import Array
+from marlenv.layout.pcg import HAS_SPARE, HIGH, LOW, LOW_HALF, MULTIPLIER, SPARE, STEP_HIGH, STEP_LOW
+
+try:
+    import numba
+    from llvmlite import ir
+    from numba.extending import intrinsic
+except ImportError as error:
+    raise MissingPackageError.of("A compiled env", error, "numba") from error
+
+__all__ = ["integers", "kernel", "random"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_TIMES_HIGH, _TIMES_LOW = map(np.uint64, divmod(MULTIPLIER, 1 << 64))
+_0, _11, _32, _58, _63 = map(np.uint64, (0, 11, 32, 58, 63))
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function with `numba.njit`, and keep the result on disk wherever that can be written.
+
+    As in NumPy, a division by zero gives infinity or NaN. Indices are not checked.
+    """
+    try:
+        return numba.njit(function, cache=True, error_model="numpy")  # type: ignore[no-any-return]
+    except RuntimeError:  # The function has no file, or there is no folder for the cache.
+        return numba.njit(function, error_model="numpy")  # type: ignore[no-any-return]
+
+
+@intrinsic
+def _upper_product(_context: Any, _one: Any, _other: Any) -> Any:
+    """The upper half of the 128-bit product of two uint64, which is one instruction."""
+
+    def emit(_target: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return numba.uint64(numba.uint64, numba.uint64), emit
+
+
+@kernel
+def _advanced(high: Any, low: Any, step_high: Any, step_low: Any) -> tuple[Any, Any, Any]:
+    """PCG64's next state, and the 64 bits that it gives."""
+    new_low = low * _TIMES_LOW + step_low
+    carry = _upper_product(low, _TIMES_LOW) + np.uint64(new_low < step_low)  # type: ignore[call-arg]
+    new_high = high * _TIMES_LOW + low * _TIMES_HIGH + step_high + carry
+    mixed, turn = new_high ^ new_low, new_high >> _58
+    return new_high, new_low, mixed >> turn | mixed << ((_0 - turn) & _63)
+
+
+@kernel
+def _bits(rng: Array) -> Any:
+    rng[HIGH], rng[LOW], bits = _advanced(rng[HIGH], rng[LOW], rng[STEP_HIGH], rng[STEP_LOW])
+    return bits
+
+
+@kernel
+def random(rng: Array) -> float:
+    """The env's next draw from [0, 1), as `default_rng(seed).random()` gives."""
+    return np.int64(_bits(rng) >> _11) * 2.0**-53
+
+
+@kernel
+def integers(rng: Array, limit: int) -> int:
+    """The env's next draw from 0 to `limit - 1`, as `default_rng(seed).integers(limit)` gives, up to 2**32."""
+    size = np.uint64(limit)
+    while limit > 1:
+        half, rng[SPARE] = rng[SPARE], _0
+        if half == _0:
+            half = _bits(rng)
+            rng[SPARE] = half >> _32 | HAS_SPARE
+        scaled = (half & LOW_HALF) * size
+        if scaled & LOW_HALF >= HAS_SPARE % size:
+            return np.int64(scaled >> _32)  # type: ignore[return-value]
+    return 0

@@ -1,0 +1,70 @@
+"""Batched envs, each with the PettingZoo env that it must equal. Nothing here imports torch."""
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marlenv import BatchedEnv
+
+GOAL = 5
+RUNNERS = ["runner_0", "runner_1"]
+SQUARE = spaces.Dict(square=spaces.Box(0, GOAL, (1,)), action_mask=spaces.MultiBinary(3))
+
+
+class PlainRace(ParallelEnv):
+    """Runners leave one by one. The option "start" sets their first square, and a gust may push one on."""
+
+    def __init__(self):
+        self.metadata, self.possible_agents, self.rng = {"name": "race"}, RUNNERS, np.random.default_rng()
+
+    def observation_space(self, agent):
+        return SQUARE
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.agents = RUNNERS[:]
+        self.squares = {agent: int(self.rng.integers(2)) + (options or {}).get("start", 0) for agent in RUNNERS}
+        return {agent: self.observe(agent, False) for agent in RUNNERS}, {}
+
+    def step(self, actions):
+        gust = self.rng.random() < 0.2
+        for agent, stride in actions.items():
+            self.squares[agent] = min(GOAL, self.squares[agent] + stride + gust)
+        arrived = {agent: self.squares[agent] == GOAL for agent in actions}
+        self.agents = [agent for agent in actions if not arrived[agent]]
+        observations = {agent: self.observe(agent, stride == 2) for agent, stride in actions.items()}
+        infos = {agent: {"sprinted_home": actions[agent] == 2} for agent in actions if arrived[agent]}
+        return observations, dict.fromkeys(actions, -1), arrived, dict.fromkeys(actions, False), infos
+
+    def observe(self, agent, tired):
+        return {"square": [self.squares[agent]], "action_mask": [1, 1, not tired]}
+
+
+class Race(BatchedEnv):
+    def __init__(self, compiled=False):
+        super().__init__(
+            RUNNERS,
+            SQUARE,
+            spaces.Discrete(3),
+            arrays={"squares": np.zeros(2, int)},
+            info_spaces={"sprinted_home": bool},
+            compiled=compiled,
+        )
+
+    def reset(self, ids, options):
+        self.squares[ids] = self.integers(ids, 2, 2) + (options or {}).get("start", 0)
+        self.observation["square"][ids, :, 0] = self.squares[ids]
+        self.info_mask["sprinted_home"][ids] = False
+
+    def step(self, ids):
+        stride, running = self.action[ids], ~self.terminated[ids]
+        self.squares[ids] = np.minimum(GOAL, self.squares[ids] + stride + (self.random(ids, 1) < 0.2))
+        self.observation["square"][ids, :, 0] = self.squares[ids]
+        self.action_mask[ids, :, 2] = stride != 2
+        self.reward[ids] = -1 * running
+        self.terminated[ids] = self.info_mask["sprinted_home"][ids] = self.squares[ids] == GOAL
+        self.info["sprinted_home"][ids] = stride == 2
