@@ -45,7 +45,8 @@ class Host:
             if not isinstance(first, BatchedEnv):
                 self.block = SimBlock(envs, neighbours, options, self._warner, self._on_error)
             elif all(task is tasks[0] or task == tasks[0] for task in tasks):
-                self.block = BatchedBlock(first, neighbours, options, self._warner)
+                with tasks[0].refusing():
+                    self.block = BatchedBlock(first, neighbours, options, self._warner)
             else:
                 raise ArgumentError("One batched env holds all the envs, so give one task and not a list of them.")
         return self.block.build(ids, makers, seeds)

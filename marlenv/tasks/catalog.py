@@ -96,7 +96,7 @@ def entries() -> list[Entry]:
 
 def find(task: str) -> Entry:
     """The entry for a name such as `tictactoe_v3`, `classic/tictactoe-v3` or `tictactoe`."""
-    wanted = _underscored(task.strip())
+    wanted = underscored(task.strip())
     known = entries()
     name_of = {entry: entry.full_name if "/" in wanted else entry.name for entry in known}
     exact = [entry for entry in known if wanted in (entry.full_name, name_of[entry])]
@@ -108,10 +108,10 @@ def find(task: str) -> Entry:
     if exact:
         return exact[0]
 
-    versions = [entry for entry in known if _stem(name_of[entry]) == _stem(wanted)]
+    versions = [entry for entry in known if stem(name_of[entry]) == stem(wanted)]
     if versions:
         latest = max(versions, key=lambda entry: _version(entry.name))
-        if wanted == _stem(wanted):
+        if wanted == stem(wanted):
             return latest
         raise ArgumentError(f"No task {task!r}. Did you mean {name_of[latest]!r}?")
     if _MPE_NAME.fullmatch(wanted) and all(entry.family != "mpe" for entry in known):
@@ -127,16 +127,18 @@ def find(task: str) -> Entry:
 def _registries() -> list[dict[str, Any]]:
     """The AEC and the Parallel registry by our spelling of names. Empty on releases without them."""
     return [
-        {_underscored(name): spec for name, spec in getattr(pettingzoo, registry, {}).items()}
+        {underscored(name): spec for name, spec in getattr(pettingzoo, registry, {}).items()}
         for registry in ("aec_registry", "parallel_registry")
     ]
 
 
-def _underscored(name: str) -> str:
+def underscored(name: str) -> str:
+    """A name with its version spelled `_v3`."""
     return _VERSION.sub(r"_v\1", name)
 
 
-def _stem(name: str) -> str:
+def stem(name: str) -> str:
+    """A name without its version."""
     return _VERSION.sub("", name)
 
 

@@ -1,10 +1,11 @@
 """From whatever a user calls a task to a recipe that makes its env, here or in a worker."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,7 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageErro
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.sim.api import is_env, is_parallel
 from marlenv.sim.drawing import MODE, needs_render_mode
-from marlenv.tasks import catalog
+from marlenv.tasks import catalog, twins
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,21 @@ class Task:
     parallel: bool | None
     entry: catalog.Entry | None = None
 
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Have what a twin refuses meanwhile name its plain task."""
+        try:
+            yield
+        except ArgumentError as error:
+            if not self.name.startswith(twins.PREFIX) or ":" in self.name:
+                raise
+            raise ArgumentError(f"{error}{twins.plain_instead(self.name.removeprefix(twins.PREFIX))}") from None
+
     def make(self) -> Any:
         """Build the env, in the API that was asked for."""
         try:
-            env = self.factory(**self.kwargs)
+            with self.refusing():
+                env = self.factory(**self.kwargs)
         except ImportError as error:
             if self.entry is None:
                 raise
@@ -109,6 +121,9 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
     if parallel not in (None, True, False):
         raise ArgumentTypeError(f"parallel must be True, False or None, not {parallel!r}.")
     if isinstance(task, str) and ":" not in task:
+        if task.strip().startswith(twins.PREFIX):
+            plain, factory, kwargs = twins.find_twin(task, parallel, kwargs)
+            return Task(twins.PREFIX + plain, factory, kwargs, parallel)
         entry = catalog.find(task)
         try:
             factories = entry.factories()

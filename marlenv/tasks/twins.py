@@ -1,0 +1,53 @@
+"""Finding the twin that a name such as `"fast/tictactoe_v3"` asks for."""
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
+from marlenv.fast import TWINS
+from marlenv.tasks import catalog
+
+PREFIX = "fast/"
+
+
+def find_twin(
+    task: str, parallel: bool | None, kwargs: Mapping[str, Any]
+) -> tuple[str, catalog.Factory, dict[str, Any]]:
+    """The plain task's name, the twin's factory and its arguments. What the twin does not reproduce is refused."""
+    wanted = catalog.underscored(task.strip().rpartition("/")[2])
+    plain = next((name for name in TWINS if wanted in (name, catalog.stem(name))), None)
+    if plain is None:
+        close = [name for name in TWINS if catalog.stem(name) == catalog.stem(wanted)]
+        hint = (
+            f"Did you mean {PREFIX + close[0]!r}?"
+            if close
+            else f"Use the plain task {wanted!r}, or see `marlenv list`."
+        )
+        raise ArgumentError(f"There is no twin {task!r}. {hint}")
+    try:
+        aec, joint = catalog.module_factories(importlib.import_module(f"marlenv.fast.{catalog.stem(plain)}"))
+    except MissingPackageError:
+        raise
+    except ImportError as error:
+        raise catalog.find(plain).missing(error) from error
+
+    factory = (joint or aec) if parallel is None else joint if parallel else aec
+    if factory is None:
+        raise ArgumentError(f"Task {task!r} has no {'Parallel' if parallel else 'AEC'} form.{plain_instead(plain)}")
+    parameters = inspect.signature(factory).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return plain, factory, dict(kwargs)
+    given = {name: value for name, value in kwargs.items() if name != "render_mode" or value is not None}
+    if unknown := [name for name in given if name not in parameters]:
+        raise ArgumentTypeError(
+            f"Task {task!r} does not take {', '.join(map(repr, unknown))}. It takes "
+            f"{', '.join(parameters) or 'no arguments'}.{plain_instead(plain)}"
+        )
+    return plain, factory, given
+
+
+def plain_instead(plain: str) -> str:
+    """The sentence that ends each refusal of a twin."""
+    return f" For what the twin does not reproduce, use the plain task {plain!r}."
