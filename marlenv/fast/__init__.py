@@ -6,7 +6,7 @@ The module of a twin is named for its task, and has an `env` if it is turn-based
 TWINS = (
     "chess_v6",
     "connect_four_v3",
-    "go_v5",
+    "go_v6",
     "pistonball_v6",
     "simple_adversary_v3",
     "simple_crypto_v3",
