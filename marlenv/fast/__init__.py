@@ -14,7 +14,7 @@ TWINS = (
     "simple_reference_v3",
     "simple_speaker_listener_v4",
     "simple_spread_v4",
-    "simple_tag_v3",
+    "simple_tag_v4",
     "simple_v3",
     "simple_world_comm_v3",
     "tictactoe_v3",

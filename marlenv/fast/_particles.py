@@ -1,0 +1,201 @@
+"""What the twins of the MPE tasks share: their arguments, their spaces and the course of a step."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marlenv._errors import ArgumentError
+from marlenv.batched.env import BatchedEnv
+from marlenv.fast._particles_physics import MOVES, Body, as_points, as_table, move, steer_by_choice, steer_by_throttles
+from marlenv.fast._particles_views import View, show_messages, show_motion, show_state, table_of
+from marlenv.jit import integers, kernel, random
+from marlenv.layout.leaves import Array
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Particles(BatchedEnv):
+    """An MPE task. The fields are its arguments, as in mpe2, and its `__post_init__` calls `_declare`.
+
+    Attributes:
+        position: `[num_envs, bodies, 2]`, the agents and then the landmarks.
+        velocity: `[num_envs, agents, 2]`.
+        message: `[num_envs, agents, words]`, what each agent last said. Only tasks with speakers have it.
+        cycles: `[num_envs]`, the steps of the episode so far.
+    """
+
+    max_cycles: int = 25
+    continuous_actions: bool = False
+    dynamic_rescaling: bool = True  # It bears only on drawing.
+    benchmark_data: bool = False
+
+    def _declare(
+        self,
+        agents: Mapping[str, Body],
+        landmarks: Sequence[Body],
+        views: Sequence[View],
+        *,
+        speakers: Collection[int] = (),
+        words: int = 0,
+        arrays: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Describe the world. The agents at `speakers` say one of `words` on each step, or a blend of them."""
+        for name, default in _ONLY_AT_DEFAULT.items():
+            if (value := getattr(self, name, default)) != default:
+                raise ArgumentError(f"The twin takes only {name}={default!r}, not {value!r}.")
+        if not isinstance(self.max_cycles, Real):
+            raise ArgumentError(f"max_cycles must be a number, not {self.max_cycles!r}.")
+        self._bodies = as_table([*agents.values(), *landmarks])
+        self._solids = np.flatnonzero(self._bodies["solid"]).astype(np.uint32)
+        self._moves = [MOVES if body.thrust else 0 for body in agents.values()]
+        self._speakers, self._words = speakers, words
+        self._motion_parts = [table_of(views, kind) for kind in ("position", "velocity", "offset")]
+        self._message_parts = table_of(views, "message")
+        self._sizes = np.array([view.size for view in views])
+        own = {"position": np.zeros((len(self._bodies), 2)), "velocity": np.zeros((len(agents), 2)), "cycles": 0}
+        if speakers:
+            own["message"] = np.zeros((len(agents), words), np.float32)
+        BatchedEnv.__init__(
+            self,
+            list(agents),
+            {name: _unbounded(view.size) for name, view in zip(agents, views, strict=True)},
+            {name: self._action_space(agent) for agent, name in enumerate(agents)},
+            arrays={**own, **(arrays or {})},
+            state_space=_unbounded(int(self._sizes.sum())),
+            compiled=True,
+        )
+
+    def reset(self, ids: Array, options: Any) -> None:
+        """Start new episodes. mpe2 reads no options."""
+        ids = _unsigned(ids)
+        self.velocity[ids] = self.cycles[ids] = 0
+        if self._speakers:
+            self.message[ids] = 0
+        self._set_up(ids)
+        self._show(ids)
+
+    def step(self, ids: Array) -> None:
+        """Move, speak, pay and observe."""
+        ids = _unsigned(ids)
+        if any(self._moves):
+            direction = np.empty((len(ids), len(self._moves)), np.complex128)
+            (steer_by_throttles if self.continuous_actions else steer_by_choice)(ids, self.action, direction)
+            move(ids, direction, self._points, as_points(self.velocity), self._bodies, self._solids)
+        for speaker in self._speakers:
+            self.message[ids, speaker] = self._said(self.action[ids, speaker], self._moves[speaker])
+        self._pay(ids)
+        _count_cycle(ids, self.cycles, self.truncated, float(self.max_cycles))
+        self._show(ids)
+
+    def _set_up(self, ids: Array) -> None:
+        """Make the draws of a new episode, in mpe2's order."""
+        self._scatter(ids, range(len(self._bodies)))
+
+    @abstractmethod
+    def _pay(self, ids: Array) -> None:
+        """Write the rewards of the step."""
+
+    def _observe(self, ids: Array) -> None:
+        """Write what the views list."""
+        show_motion(ids, self.observation, self._points, as_points(self.velocity), *self._motion_parts)
+        if self._speakers:
+            show_messages(ids, self.observation, self.message, self._message_parts)
+
+    @property
+    def _points(self) -> Array:
+        return as_points(self.position)
+
+    def _scatter(self, ids: Array, bodies: range, reach: float = 1.0) -> None:
+        """Put these bodies at random places up to `reach` from the centre along each axis."""
+        _scatter(ids, self.rng, self.position, bodies.start, bodies.stop, reach)
+
+    def _choose(self, ids: Array, choices: int) -> Array:
+        """For each env, a draw from 0 to `choices - 1`."""
+        return _choose(ids, self.rng, choices)
+
+    def _show(self, ids: Array) -> None:
+        self._observe(ids)
+        if self.state is not None:
+            show_state(ids, self.state, self.observation, self._sizes)
+
+    def _action_space(self, agent: int) -> spaces.Space[Any]:
+        moves, words = self._moves[agent], self._words * (agent in self._speakers)
+        if self.continuous_actions:
+            return spaces.Box(0, 1, (moves + words,))
+        return spaces.Discrete((moves or 1) * (words or 1))
+
+    def _said(self, action: Array, moves: int) -> Array:
+        """The message in a speaker's action, where it follows the move."""
+        if self.continuous_actions:
+            return action[:, moves : moves + self._words].clip(0, 1) + np.float32(0)  # Adding 0 turns -0 into 0.
+        return np.eye(self._words, dtype=np.float32).take(action // (moves or 1), 0)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SightedParticles(Particles):
+    """A task in which mpe2 can limit what an agent sees. The twins take these arguments only at their defaults."""
+
+    num_agent_neighbors: int | None = None
+    num_landmark_neighbors: int | None = None
+    radius: float | None = None
+    knn_mode: str = "compact"
+
+
+_ONLY_AT_DEFAULT = {
+    "benchmark_data": False,
+    "curriculum": False,
+    "num_agent_neighbors": None,
+    "num_landmark_neighbors": None,
+    "radius": None,
+    "knn_mode": "compact",
+}
+
+
+def numbered(role: str, count: int, body: Body) -> dict[str, Body]:
+    """Agents that are alike, by their names."""
+    return {f"{role}_{number}": body for number in range(count)}
+
+
+def require_ratio(local_ratio: object) -> None:
+    """Refuse what is not a share. With a float32, mpe2 would blend its rewards in float32."""
+    if not (isinstance(local_ratio, int | float) and 0 <= local_ratio <= 1):
+        raise ArgumentError(f"local_ratio must be a Python float from 0 to 1, not {local_ratio!r}.")
+
+
+def _unbounded(size: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, (size,))
+
+
+def _unsigned(ids: Array) -> Array:
+    """The ids in a type that spares a kernel the test for a negative index."""
+    return ids.astype(np.uint64)
+
+
+@kernel
+def _scatter(ids: Array, rng: Array, position: Array, first: int, stop: int, reach: float) -> None:
+    for env in ids:
+        stream = rng[env]
+        for body in range(first, stop):
+            for axis in range(2):
+                position[env, body, axis] = 2 * reach * random(stream) - reach
+
+
+@kernel
+def _choose(ids: Array, rng: Array, choices: int) -> Array:
+    chosen = np.empty(len(ids), np.int64)
+    for row in range(len(ids)):
+        chosen[row] = integers(rng[ids[row]], choices)
+    return chosen
+
+
+@kernel
+def _count_cycle(ids: Array, cycles: Array, truncated: Array, max_cycles: float) -> None:
+    for env in ids:
+        cycles[env] += 1
+        if cycles[env] >= max_cycles:
+            for agent in range(truncated.shape[1]):
+                truncated[env, agent] = True

@@ -1,0 +1,105 @@
+"""What the agents of the MPE tasks observe."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+
+from marlenv.jit import kernel
+from marlenv.layout.leaves import Array
+
+
+class View:
+    """The parts of one agent's observation. Each method appends some, and returns the view.
+
+    Attributes:
+        size: The length of the observation.
+        columns: For each kind of part, the column at which that of each body starts.
+        blank_column: Where the latest blank starts.
+    """
+
+    def __init__(self, agent: int) -> None:
+        self.agent, self.size, self.blank_column = agent, 0, 0
+        self.columns: dict[str, dict[int, int]] = {"velocity": {}, "position": {}, "offset": {}, "message": {}}
+
+    def velocity(self) -> Self:
+        """The agent's own velocity."""
+        return self._append("velocity", [self.agent], 2)
+
+    def position(self) -> Self:
+        """The agent's own position."""
+        return self._append("position", [self.agent], 2)
+
+    def offsets(self, bodies: Iterable[int]) -> Self:
+        """Where these bodies are, as seen from the agent, which is itself left out."""
+        return self._append("offset", (body for body in bodies if body != self.agent), 2)
+
+    def velocities(self, agents: Iterable[int]) -> Self:
+        """The velocities of these agents, without the agent's own."""
+        return self._append("velocity", (agent for agent in agents if agent != self.agent), 2)
+
+    def message(self, speaker: int, words: int) -> Self:
+        """What an agent last said."""
+        return self._append("message", [speaker], words)
+
+    def blank(self, size: int) -> Self:
+        """Columns that are zero unless the task writes them."""
+        self.blank_column = self.size
+        self.size += size
+        return self
+
+    def _append(self, kind: str, bodies: Iterable[int], size: int) -> Self:
+        for body in bodies:
+            self.columns[kind][body] = self.size
+            self.size += size
+        return self
+
+
+def table_of(views: Sequence[View], kind: str) -> Array:
+    """The observer, the body and the column of every part of one kind."""
+    parts = [(view.agent, body, column) for view in views for body, column in view.columns[kind].items()]
+    return np.array(parts, [("observer", np.uint32), ("body", np.uint32), ("column", np.uint32)])
+
+
+@kernel
+def show_motion(
+    ids: Array,
+    observation: Array,
+    position: Array,
+    velocity: Array,
+    positions: Array,
+    velocities: Array,
+    offsets: Array,
+) -> None:
+    """Write the parts that the last three tables list."""
+    for env in ids:
+        for part in velocities:
+            observation[env, part.observer, part.column] = velocity[env, part.body].real
+            observation[env, part.observer, part.column + 1] = velocity[env, part.body].imag
+        for part in positions:
+            observation[env, part.observer, part.column] = position[env, part.body].real
+            observation[env, part.observer, part.column + 1] = position[env, part.body].imag
+        for part in offsets:
+            offset = position[env, part.body] - position[env, part.observer]
+            observation[env, part.observer, part.column] = offset.real
+            observation[env, part.observer, part.column + 1] = offset.imag
+
+
+@kernel
+def show_messages(ids: Array, observation: Array, message: Array, messages: Array) -> None:
+    """Write the parts that the table `messages` lists."""
+    for env in ids:
+        for part in messages:
+            for word in range(message.shape[2]):
+                observation[env, part.observer, part.column + word] = message[env, part.body, word]
+
+
+@kernel
+def show_state(ids: Array, state: Array, observation: Array, sizes: Array) -> None:
+    """Write the global state, which is all observations end to end."""
+    for env in ids:
+        start = 0
+        for agent in range(len(sizes)):
+            for column in range(sizes[agent]):
+                state[env, np.uint64(start + column)] = observation[env, agent, column]
+            start += sizes[agent]
