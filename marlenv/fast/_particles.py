@@ -11,7 +11,16 @@ from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
 from marlenv.batched.env import BatchedEnv
-from marlenv.fast._particles_physics import MOVES, Body, as_points, as_table, move, steer_by_choice, steer_by_throttles
+from marlenv.fast._particles_physics import (
+    MOVES,
+    Body,
+    as_points,
+    as_table,
+    move,
+    squared,
+    steer_by_choice,
+    steer_by_throttles,
+)
 from marlenv.fast._particles_views import View, show_messages, show_motion, show_state, table_of
 from marlenv.jit import integers, kernel, random
 from marlenv.layout.leaves import Array
@@ -22,7 +31,8 @@ class Particles(BatchedEnv):
     """An MPE task. The fields are its arguments, as in mpe2, and its `__post_init__` calls `_declare`.
 
     Attributes:
-        position: `[num_envs, bodies, 2]`, the agents and then the landmarks.
+        position: `[num_envs, bodies, 2]`, the agents and then the landmarks. Where a landmark is drawn as a goal, one
+            more body lies on it to mark it.
         velocity: `[num_envs, agents, 2]`.
         message: `[num_envs, agents, words]`, what each agent last said. Only tasks with speakers have it.
         cycles: `[num_envs]`, the steps of the episode so far.
@@ -117,6 +127,13 @@ class Particles(BatchedEnv):
         """For each env, a draw from 0 to `choices - 1`."""
         return _choose(ids, self.rng, choices)
 
+    def _squared_distance(self, ids: Array, one: int, other: int) -> Array:
+        """For each env, the square of the distance between two bodies."""
+        return _squared_distance(ids, self._points, one, other)
+
+    def _distance(self, ids: Array, one: int, other: int) -> Array:
+        return np.sqrt(self._squared_distance(ids, one, other))
+
     def _show(self, ids: Array) -> None:
         self._observe(ids)
         if self.state is not None:
@@ -190,6 +207,14 @@ def _choose(ids: Array, rng: Array, choices: int) -> Array:
     for row in range(len(ids)):
         chosen[row] = integers(rng[ids[row]], choices)
     return chosen
+
+
+@kernel
+def _squared_distance(ids: Array, position: Array, one: int, other: int) -> Array:
+    squares = np.empty(len(ids))
+    for row in range(len(ids)):
+        squares[row] = squared(position[ids[row], one] - position[ids[row], other])
+    return squares
 
 
 @kernel

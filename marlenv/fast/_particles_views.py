@@ -15,11 +15,12 @@ class View:
     Attributes:
         size: The length of the observation.
         columns: For each kind of part, the column at which that of each body starts.
-        blank_column: Where the latest blank starts.
+        blanks: The columns of each blank.
     """
 
     def __init__(self, agent: int) -> None:
-        self.agent, self.size, self.blank_column = agent, 0, 0
+        self.agent, self.size = agent, 0
+        self.blanks: list[slice] = []
         self.columns: dict[str, dict[int, int]] = {"velocity": {}, "position": {}, "offset": {}, "message": {}}
 
     def velocity(self) -> Self:
@@ -44,7 +45,7 @@ class View:
 
     def blank(self, size: int) -> Self:
         """Columns that are zero unless the task writes them."""
-        self.blank_column = self.size
+        self.blanks.append(slice(self.size, self.size + size))
         self.size += size
         return self
 

@@ -6,6 +6,19 @@ from twins import prove
 COUNTS = {  # For each task, the least and the most of each count that is drawn.
     "simple_spread_v4": {"N": (1, 5)},
     "simple_tag_v4": {"num_good": (1, 3), "num_adversaries": (0, 4), "num_obstacles": (0, 3)},
+    "simple_v3": {},
+    "simple_adversary_v3": {"N": (1, 5)},
+    "simple_crypto_v3": {},
+    "simple_push_v3": {},
+    "simple_reference_v3": {},
+    "simple_speaker_listener_v4": {},
+    "simple_world_comm_v3": {
+        "num_good": (1, 3),
+        "num_adversaries": (0, 4),
+        "num_obstacles": (0, 2),
+        "num_food": (1, 3),
+        "num_forests": (0, 3),
+    },
 }
 
 
