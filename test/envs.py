@@ -215,3 +215,30 @@ class Dice(Together):
         if self.fault == "spin":
             10**10**10
         raise ZeroDivisionError("the dice fell off the table")
+
+
+class Counter(Together):
+    """Never ends. Shows its step number and its last action, so that a shifted step cannot go unseen."""
+
+    def __init__(self, delay=0.0):
+        super().__init__(["a_0"], length=np.inf, observation_space=Box(0, 2**24, (2,)), action_space=Discrete(100))
+        self.see = lambda agent, t: [t, self.received.pop()[agent] if t else 0]
+        self.delay, self.blob = delay, None
+
+    def step(self, actions):
+        if self.delay:
+            time.sleep(self.delay)
+        return super().step(actions)
+
+
+def levels(parallel=True):
+    """Shows the level in its reset's options, which it takes out of them."""
+
+    def see(agent, t):
+        if not t and agent == "a_0":
+            env.level = env.options.pop("level", env.level) if env.options is not None else 0
+        return [env.level, t]
+
+    env = in_api(parallel, see=see)
+    env.level = 0
+    return env

@@ -142,7 +142,8 @@ def test_an_env_that_keeps_failing_ends_in_an_error(fault, at):
 )
 def test_workers_go_with_their_parent(stop, fault, tmp_path):
     code = f"""
-import os, time, envs
+import os, signal, time, envs
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what it runs in the background.
 from marlenv import VectorEnv
 once = {str(tmp_path / "struck")!r}
 with VectorEnv(envs.Dice, 2, num_workers=2, fault={fault!r}, at={fault and 1}, once=once) as venv:

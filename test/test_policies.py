@@ -1,0 +1,115 @@
+"""Everyday policies and scripts that could go wrong without a word."""
+
+import warnings
+
+import pytest
+import torch
+from envs import Together
+from helpers import refused
+
+from marlenv import Collector, PettingZooEnv, VectorEnv, step_mdp
+
+SEATS = {"x": ["player_0"], "o": ["player_1"]}
+
+
+def first_legal(agents):
+    return agents.set("action", agents["action_mask"].int().argmax(-1))
+
+
+def counts_own_turns(agents):
+    first_legal(agents)
+    if agents["mask"].any():
+        agents["next", "count"] = agents.get("count", torch.zeros(agents.batch_size)) + 1
+    return agents
+
+
+def for_whole_env(td):
+    counts_own_turns(td["x"]), first_legal(td["o"])
+    return td
+
+
+@pytest.mark.parametrize("policy", [{"x": counts_own_turns}, for_whole_env])
+def test_state_outlasts_a_step_on_which_it_is_not_written(policy):
+    env = PettingZooEnv("connect_four_v3", group_map=SEATS, seed=0)
+    data = env.rollout(5, policy)
+    assert data["next", "x", "count"].flatten().tolist() == [1, 1, 2, 2, 3]
+    assert "next" not in data["x"].keys()
+    assert env.rollout(2, policy, tensordict=step_mdp(data[-1]))["next", "x", "count"].flatten().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_state_outlasts_it_in_a_hand_written_loop_too(apart):
+    venv = VectorEnv("connect_four_v3", 1, group_map=SEATS)
+    td = venv.reset()
+    for _ in range(5):
+        td = (venv.send(for_whole_env(td)) or venv.recv() if apart else venv.step_and_maybe_reset(for_whole_env(td)))[1]
+    assert td["x", "count"].item() == 3
+
+
+def test_a_groups_policy_is_told_of_a_reset_without_that_being_recorded():
+    data = VectorEnv(Together, 3).rollout(
+        6, {"a": lambda agents: first_legal(agents).set("told", agents["is_init"])}, break_when_any_done=False
+    )
+    assert torch.equal(data["a", "told"], data["is_init"][:, :, None].expand(3, 6, 2, 1))
+    assert "is_init" not in data["a"].keys()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("edit", "count"),
+    [
+        (lambda agents: agents.set("action_mask", agents["action_mask"] & (torch.arange(3) > 0)), 1),
+        (lambda agents: agents["observation"].add_(1), 1),
+        (lambda agents: agents.update(agents.clone()), 0),
+        (lambda agents: agents.set("observation", agents["observation"].double()), 0),
+    ],
+)
+def test_an_input_with_other_values_gets_one_warning(edit, count, mode):
+    def policy(agents):
+        edit(agents)
+        return first_legal(agents)
+
+    with warnings.catch_warnings(record=True, action="always") as caught, mode():
+        PettingZooEnv(Together).rollout(9, {"a": policy}, break_when_any_done=False)
+    assert ["other values" in str(warning.message) for warning in caught] == [True] * count
+
+
+def test_a_stale_input_gets_one_warning_and_the_latest_none():
+    env = PettingZooEnv("connect_four_v3", seed=0)
+    data = env.rollout(4)
+    with warnings.catch_warnings(action="error"):
+        env.rollout(1, tensordict=step_mdp(data[-1]))
+    with pytest.warns(UserWarning, match="tensordict=") as caught:
+        rollouts = [env.rollout(1, tensordict=step_mdp(data[1])) for _ in range(2)]
+    assert (len(caught), rollouts[0]["player", "observation", "observation"][0, 0].sum()) == (1, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("reseed", lambda: PettingZooEnv(Together, reseed="no")),
+        ("use_mask", lambda: VectorEnv(Together, 1, use_mask="False")),
+        ("break_when_any_done", lambda: PettingZooEnv(Together).rollout(1, break_when_any_done="no")),
+        ("asynchronous", lambda: Collector(PettingZooEnv(Together), frames_per_batch=1, asynchronous="no")),
+    ],
+)
+def test_a_string_is_no_flag(name, use):
+    with refused(TypeError, name, "True or False"):
+        use()
+
+
+def test_ray_without_workers_gets_a_warning():
+    with pytest.warns(UserWarning, match="num_workers"):
+        assert VectorEnv(Together, 1, backend="ray").worker_pids == []
+
+
+def test_by_agent_looks_past_what_is_no_tensor():
+    env = PettingZooEnv(Together)
+    assert env.by_agent(env.reset().set_non_tensor("note", "hello"), "alive") == {"a_0": True, "a_1": True}
+
+
+def test_set_attr_reaches_past_a_converters_copy():
+    with VectorEnv("simple_spread", 1) as venv:
+        venv.set_attr("render_mode", "rgb_array")
+        venv.reset()
+        assert venv.render().std() > 0

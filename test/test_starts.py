@@ -1,0 +1,92 @@
+"""What an episode starts from: reset options and seeds, also where marlenv does the resetting."""
+
+import os
+import signal
+import warnings
+
+import pytest
+from envs import Dice, levels
+from helpers import both_apis, refused
+
+from marlenv import Collector, PettingZooEnv, VectorEnv
+
+
+def levels_of(data):
+    """The level of each episode of four steps."""
+    return data["next", "a", "observation"][..., 3::4, 1, 0].int().tolist()
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_goes_unseen():
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        yield
+
+
+@both_apis
+def test_standing_options_reach_every_reset_that_has_none(parallel):
+    env, options = PettingZooEnv(lambda: levels(parallel)), {"level": 5}
+    env.set_options(options)
+    options["level"] = 6
+    assert levels_of(next(iter(Collector(env, frames_per_batch=12)))) == [5, 5, 5]
+    td = env.reset(options={"level": 1})
+    assert levels_of(env.rollout(8, tensordict=td, break_when_any_done=False)) == [1, 5]
+    env.set_options(None)
+    assert levels_of(env.rollout(4)) == [0]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_each_env_has_options_of_its_own(num_workers):
+    with VectorEnv(levels, 4, num_workers=num_workers) as venv:
+        venv.set_options({"level": 2})
+        venv.set_options([{"level": 1}, None], ids=[3, 0])
+        batch = next(iter(Collector(venv, frames_per_batch=32, asynchronous=True)))
+        assert levels_of(batch) == [[0, 0], [2, 2], [2, 2], [1, 1]]
+        with refused(ValueError, "2 entries for 4 envs"):
+            venv.set_options([None, None])
+
+
+def test_standing_options_survive_a_restart():
+    with VectorEnv(levels, 2, num_workers=1, on_failure="restart") as venv:
+        venv.set_options([{"level": 7}, None])
+        os.kill(venv.worker_pids[0], signal.SIGKILL)
+        assert levels_of(venv.rollout(8, break_when_any_done=False)) == [[7, 7], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "go_on",
+    [
+        lambda env, td: env.rollout(12, tensordict=td, break_when_any_done=False),
+        lambda env, td: env.rollout(1),
+        lambda env, td: list(Collector(env, frames_per_batch=4, total_frames=12)),
+        lambda env, td: [env.step_and_maybe_reset(env.rand_action(td)) for _ in range(9)],
+    ],
+)
+def test_options_that_served_one_reset_get_one_warning(go_on):
+    env = PettingZooEnv(levels)
+    with pytest.warns(UserWarning, match="set_options") as caught:
+        go_on(env, env.reset(options={"level": 5}))
+    assert len(caught) == 1
+
+
+def test_a_reset_that_the_user_asks_for_without_options_is_no_surprise():
+    env = PettingZooEnv(levels)
+    env.reset(options={"level": 5})
+    assert levels_of(env.rollout(8, tensordict=env.reset(), break_when_any_done=False)) == [0, 0]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_set_seed_reaches_each_envs_next_autoreset(num_workers):
+    with VectorEnv(Dice, 2, num_workers=num_workers) as venv:
+        batches = iter(Collector(venv, frames_per_batch=8))
+        next(batches)
+        venv.set_seed([99, 2**70])
+        next(batches), next(batches)
+        assert venv.get_attr("seeds") == [[None, None, 99, None], [None, None, 2**70, None]]
+
+
+def test_a_seed_given_while_a_step_is_in_flight_waits_for_the_reset_after():
+    with VectorEnv(Dice, 1, length=1, seed=3, reseed=True) as venv:
+        venv.send(venv.rand_action(venv.reset()))
+        venv.set_seed(99)
+        venv.step_and_maybe_reset(venv.rand_action(venv.recv()[1]))
+        assert venv.get_attr("seeds")[0][-1] == 99
