@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from marlenv.learn.advantages import gae
     from marlenv.learn.collector import Collector
     from marlenv.learn.episodes import EpisodeStats
+    from marlenv.learn.evaluation import evaluate
+    from marlenv.learn.league import League
     from marlenv.learn.sequences import agent_sequences
+    from marlenv.learn.tournaments import tournament
     from marlenv.learn.transitions import AgentTransitions
 
 __version__ = "0.1.0"
@@ -30,6 +33,7 @@ __all__ = [
     "Collector",
     "EnvBase",
     "EpisodeStats",
+    "League",
     "MarlEnvError",
     "MarlGroupMapType",
     "PettingZooEnv",
@@ -37,8 +41,10 @@ __all__ = [
     "WorkerError",
     "agent_sequences",
     "check_env_specs",
+    "evaluate",
     "gae",
     "step_mdp",
+    "tournament",
 ]
 
 _MODULES = {
@@ -47,6 +53,7 @@ _MODULES = {
     "Collector": "learn.collector",
     "EnvBase": "env.base",
     "EpisodeStats": "learn.episodes",
+    "League": "learn.league",
     "MarlEnvError": "_errors",
     "MarlGroupMapType": "layout.options",
     "PettingZooEnv": "env.single",
@@ -54,8 +61,10 @@ _MODULES = {
     "WorkerError": "_errors",
     "agent_sequences": "learn.sequences",
     "check_env_specs": "env.checks",
+    "evaluate": "learn.evaluation",
     "gae": "learn.advantages",
     "step_mdp": "env.mdp",
+    "tournament": "learn.tournaments",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.

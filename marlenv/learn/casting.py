@@ -1,0 +1,137 @@
+"""One step of one group in a league: each acting agent goes to the policy that plays it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from marlenv._errors import ActionError
+from marlenv.env.driver import Driver
+from marlenv.env.policy import has_values
+from marlenv.env.selection import Selection
+from marlenv.env.tensors import Tensors, assign, to_array
+from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.learn.members import LEARNER
+from marlenv.learn.players import Player
+from marlenv.pool.base import Pool
+
+POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
+
+
+class Cast:
+    """Plays one group. A seat is one agent of one env, numbered through the selected envs.
+
+    Attributes:
+        blanks: An empty tensor like each key that the learner has written, so that a batch has it even if the
+            learner does not act.
+    """
+
+    def __init__(self, driver: Driver[Pool], group: str) -> None:
+        self._driver, self._group, self._size = driver, group, driver.group_sizes[group]
+        self._inputs = [key[1:] for key in driver.layout.inputs if key[0] == group]
+        self._actions = {key[1:]: leaf for key, leaf in driver.layout.actions.items() if key[0] == group}
+        self._unrecorded = {key[1:] for key in driver.layout.leaves if key[0] == group}
+        self._unrecorded |= {("agent",), ("is_init",), POLICY, IS_LEARNER}
+        self.blanks: Tensors = {}
+
+    def act(self, ids: Array, lineups: Array, players: Mapping[int, Player]) -> tuple[Arrays, Tensors]:
+        """The actions and the learner's other keys, by their keys in the group, each with an entry for each seat."""
+        driver, group = self._driver, self._group
+        seats = np.flatnonzero(driver.arrays[group, "mask"].take(ids, 0))
+        policies = lineups.take(seats)
+        counts = np.bincount(policies)
+        order = policies.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")  # Narrow ints sort by radix.
+        seats, policies = seats.take(order), policies.take(order)
+        rows = seats // self._size
+        envs, agents = ids.take(rows), seats - rows * self._size
+        inputs = self._gather(envs, agents) | {POLICY: policies, IS_LEARNER: policies == LEARNER}
+
+        parts: list[tuple[Array, Arrays]] = []
+        at_random, extras, end = np.zeros(len(seats), bool), {}, 0
+        for index in np.flatnonzero(counts).tolist():
+            own, player = slice(end, end := end + int(counts[index])), players[index]
+            if (policy := player.policy_for(group)) is None:
+                at_random[own] = True
+                continue
+            given = driver.to_tensors({key: array[own] for key, array in inputs.items()})
+            with torch.set_grad_enabled(index == LEARNER and torch.is_grad_enabled()):
+                written = player.play(policy, group, given, envs[own], agents[own])
+            parts.append((seats[own], self._actions_in(written, player, own.stop - own.start)))
+            if index == LEARNER:
+                extras = self._extras_in(written, player, envs[own], agents[own])
+        if at_random.any():
+            parts.append((seats[at_random], self._random(envs[at_random], agents[at_random])))
+        learners = seats[: counts[LEARNER] if len(counts) else 0]
+        return self._spread_actions(parts, lineups.size), self._spread_extras(extras, learners, lineups.size)
+
+    def _gather(self, envs: Array, agents: Array) -> Arrays:
+        """The inputs of these agents."""
+        arrays, places = self._driver.arrays, envs * self._size + agents
+        inputs = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
+        for key in self._inputs:
+            array = arrays[(self._group, *key)]
+            if array.flags.c_contiguous:  # One index is several times as fast as two.
+                inputs[key] = array.reshape(len(array) * self._size, *array.shape[2:]).take(places, 0)
+            else:
+                inputs[key] = np.ascontiguousarray(array[envs, agents])
+        return inputs
+
+    def _actions_in(self, written: Tensors, player: Player, count: int) -> Arrays:
+        actions = {}
+        for key, leaf in self._actions.items():
+            shape, action = (count, *leaf.shape[1:]), written.get(key)
+            if action is None or action.shape != shape:
+                raise ActionError(
+                    f"{player.member.name!r} was given {count} acting agents of group {self._group!r}, so it must "
+                    f"write {key} with shape {shape}, but "
+                    + ("it wrote no such key." if action is None else f"that has shape {tuple(action.shape)}.")
+                )
+            actions[key] = to_array(action)
+        return actions
+
+    def _extras_in(self, written: Tensors, learner: Player, envs: Array, agents: Array) -> Tensors:
+        driver, group = self._driver, self._group
+        for key in learner.touched:
+            if key in self._inputs and not has_values(written[key], driver.arrays[(group, *key)][envs, agents]):
+                driver.warner.warn(
+                    "changed input",
+                    f"The learner gave {(group, *key)} other values, but the env's own are what is recorded, so a "
+                    "loss will not see what it saw. Write the new values under a key of your own.",
+                )
+        state = learner.states[group].tensors
+        driver.state_keys.update((group, *key) for key in state if ("next", *key) in written)
+        extras = {
+            key: value.to(driver.device)
+            for key, value in written.items()
+            if key[0] != "next" and key not in self._unrecorded and not self.is_state(key, learner)
+        }
+        learner.require_flat(group, extras, extras, len(envs))
+        return extras
+
+    def is_state(self, key: Key, learner: Player) -> bool:
+        """Whether a key of the group is the learner's recurrent state."""
+        return key in learner.states[self._group].tensors and (self._group, *key) in self._driver.state_keys
+
+    def _random(self, envs: Array, agents: Array) -> Arrays:
+        # Only the envs that need a draw take one, so that no env's stream depends on which others step with it.
+        ids, rows = np.unique(envs, return_inverse=True)
+        drawn = self._driver.random_actions(Selection.of(ids), {})
+        return {key: drawn[(self._group, *key)][rows, agents] for key in self._actions}
+
+    def _spread_actions(self, parts: list[tuple[Array, Arrays]], seats: int) -> Arrays:
+        spread = {}
+        for key, leaf in self._actions.items():
+            # As wide as what was written, so that the check sees a fraction or an overflow.
+            dtype = np.result_type(leaf.dtype, *{actions[key].dtype for _, actions in parts})
+            spread[key] = np.zeros((seats, *leaf.shape[1:]), dtype)
+            for own, actions in parts:
+                spread[key][own] = actions[key]
+        return spread
+
+    def _spread_extras(self, extras: Tensors, own: Array, seats: int) -> Tensors:
+        for key, value in extras.items():
+            self.blanks[key] = value.new_empty((0, *value.shape[1:]))
+        spread = {key: blank.new_zeros((seats, *blank.shape[1:])) for key, blank in self.blanks.items()}
+        for key, value in extras.items():
+            assign(spread[key], torch.from_numpy(own), value)
+        return spread
