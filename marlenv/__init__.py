@@ -5,6 +5,7 @@ so that workers and the command line do not pay for importing torch.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from marlenv.env.checks import check_env_specs
     from marlenv.env.mdp import step_mdp
     from marlenv.env.single import PettingZooEnv
+    from marlenv.env.snapshot import Snapshot
     from marlenv.env.vector import VectorEnv
     from marlenv.layout.options import MarlGroupMapType
     from marlenv.learn.advantages import gae
@@ -37,6 +39,7 @@ __all__ = [
     "MarlEnvError",
     "MarlGroupMapType",
     "PettingZooEnv",
+    "Snapshot",
     "VectorEnv",
     "WorkerError",
     "agent_sequences",
@@ -57,6 +60,7 @@ _MODULES = {
     "MarlEnvError": "_errors",
     "MarlGroupMapType": "layout.options",
     "PettingZooEnv": "env.single",
+    "Snapshot": "env.snapshot",
     "VectorEnv": "env.vector",
     "WorkerError": "_errors",
     "agent_sequences": "learn.sequences",
@@ -73,6 +77,8 @@ if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any 
         if name not in _MODULES:
             raise AttributeError(f"module 'marlenv' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"marlenv.{_MODULES[name]}"), name)
+        if "torch" in sys.modules:  # From now on, `torch.load` must know snapshots.
+            importlib.import_module("marlenv.env.snapshot")
         return globals()[name]
 
     def __dir__() -> list[str]:

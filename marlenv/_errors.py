@@ -35,6 +35,14 @@ class SpecKeyError(MarlEnvError, KeyError):
     """A spec has no such key."""
 
 
+class SnapshotIndexError(MarlEnvError, IndexError):
+    """A snapshot has no such game."""
+
+
+class NotDiscreteError(MarlEnvError, AttributeError):
+    """A spec that is not discrete was asked for its number of values."""
+
+
 class MissingPackageError(MarlEnvError, ImportError):
     """An optional package is not installed."""
 

@@ -1,6 +1,8 @@
 """The block that is one batched env."""
 
-from collections.abc import Callable, Sequence
+import functools
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,16 @@ from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.sim import BatchedSim
 from marlenv.layout import pcg
 from marlenv.layout.block import Maker, own_copy
-from marlenv.layout.frames import Buffers, Frames
+from marlenv.layout.entries import Entries, Settings, pickled
+from marlenv.layout.frames import Buffers, Frames, as_items
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array
+from marlenv.layout.leaves import Array, Arrays, Role
 from marlenv.layout.options import Options
 from marlenv.layout.seeds import NO_SEED
 from marlenv.layout.survey import Survey
 from marlenv.layout.values import Misfit, brief, cast
+
+_SETTINGS = ("settings",)
 
 
 class BatchedBlock:
@@ -37,6 +42,7 @@ class BatchedBlock:
         each += Buffers.size(Layout(self._survey, options), 1) * 3 // 2  # The env's own arrays are a third frame.
         require_room(each * neighbours, f"num_envs={neighbours:,}", "Use fewer envs.")
         self._sim: BatchedSim
+        self._settings = Settings(functools.partial(getattr, env), functools.partial(setattr, env))
 
     def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey:
         if hasattr(self, "_sim"):  # All that an env is lies in its rows.
@@ -46,7 +52,7 @@ class BatchedBlock:
 
     def attach(self, ids: Array, frames: Frames) -> None:
         if not hasattr(self, "_sim"):
-            self._sim = BatchedSim(self._env, frames, self._warner)
+            self._sim, self._frames = BatchedSim(self._env, frames, self._warner), frames
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
         if seeds is not None and (given := seeds != NO_SEED).any():
@@ -73,7 +79,7 @@ class BatchedBlock:
         elif name in BatchedEnv.__annotations__:
             raise ArgumentError(f"{name!r} is for the env itself to write. set_attr reaches the arrays it declares.")
         elif for_all:
-            setattr(self._env, name, own_copy(value))
+            self._settings.assign(name, value)
         else:
             raise ArgumentError(
                 f"{name!r} is one value for all the envs of a batched env, so it cannot be set for some. "
@@ -89,11 +95,39 @@ class BatchedBlock:
             raise EnvDataError(f"{name}(ids) returned {brief(results)}. It must return None, or one entry for each id.")
         return [None] * len(ids) if results is None else list(own_copy(results))
 
+    def snapshot(self, ids: Array) -> Entries:
+        settings = np.array([pickled(self._settings.values)], object).repeat(len(ids))
+        return Entries({key: array[ids] for key, array in self._saved().items()} | {_SETTINGS: settings})
+
+    def restore(self, ids: Array, entries: Entries, for_all: bool) -> list[Mapping[str, Any]]:
+        saved, stored = self._saved(), dict(entries.arrays)
+        settings = set(stored.pop(_SETTINGS, ()))
+        ours, theirs = ({(key, one.dtype.name, one.shape[1:]) for key, one in both.items()} for both in (saved, stored))
+        if ours != theirs:
+            raise ArgumentError(f"The snapshot is of another env: only one of the two has {min(ours ^ theirs)}.")
+        values = pickle.loads(settings.pop())
+        if pickled(values) != pickled(pickle.loads(pickled(self._settings.values))):
+            if not for_all:
+                raise ArgumentError(
+                    f"The snapshot was taken with the set_attr values {brief(values)}, which hold for all the envs of "
+                    "a batched env. Restore all of them, or set those values first."
+                )
+            self._settings.become(values)
+        for key, array in saved.items():
+            as_items(array)[ids] = as_items(np.ascontiguousarray(stored[key]))
+        return [self._settings.values] * len(ids)
+
     def unwrapped(self) -> Any:
         return self._env
 
     def close(self) -> None:
         self._env.close()
+
+    def _saved(self) -> Arrays:
+        """The arrays whose rows make up a snapshot."""
+        leaves, others = self._frames.layout.leaves, (Role.ENV_ID, Role.FAILED, Role.ACTION)
+        frame = {("frame", *key): array for key, array in self._frames.arrays.items() if leaves[key].role not in others}
+        return frame | {("game", *key): array for key, array in self._sim.game.items()}
 
     def _has_rows(self, name: str) -> bool:
         provided = name in BatchedEnv.__annotations__ and name != "num_envs"

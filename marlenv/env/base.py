@@ -14,6 +14,7 @@ from marlenv.env.driver import Driver
 from marlenv.env.pickling import pickled_as
 from marlenv.env.runner import Runner
 from marlenv.env.selection import Selection, same_ids
+from marlenv.env.snapshot import Snapshot, entries_for, take_snapshot
 from marlenv.env.specs import CompositeSpec, Spec
 from marlenv.env.tensors import Tensors, flatten, require_tensordict
 from marlenv.layout.leaves import Array, Leaves, Role
@@ -28,8 +29,8 @@ class EnvBase:
     """The base of `PettingZooEnv` and `VectorEnv`. It is for type checks, not for subclassing."""
 
     def __init__(self, driver: Driver[Pool], seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
-        self._driver, self._remake = driver, remake
-        self.set_seed(seed)
+        self._driver, self._remake, self._seed = driver, remake, seed
+        driver.seed(seed, driver.everyone.ids, first=True)
 
     @property
     def batch_size(self) -> torch.Size:
@@ -176,6 +177,29 @@ class EnvBase:
             else:
                 raise ArgumentError("To go on from tensordict=, it needs a row for every env, in order.")
             return runner.run(steps, until_done=until_done)
+
+    def snapshot(self, ids: Ids = None) -> Snapshot:
+        """Save the games in progress. A PettingZoo env's episode needs a seed for that, as `reseed=True` gives.
+
+        Args:
+            ids: The envs of a `VectorEnv` to save, in this order. By default all.
+        """
+        with self._driver.claim():
+            return take_snapshot(self._driver, self._select(ids).ids)
+
+    def restore(self, snapshot: Snapshot, ids: Ids = None) -> TensorDict:
+        """Put envs into saved games, and return the inputs to go on from.
+
+        Args:
+            snapshot: One game for each env, or one for all. It must come from an env with the same name, task
+                arguments and layout options.
+            ids: The envs of a `VectorEnv` to restore. Only their rows are returned, in this order.
+        """
+        driver = self._driver
+        with driver.claim():
+            selection = self._select(ids)
+            driver.pool.restore(selection.ids, entries_for(driver, snapshot, len(selection.ids)))
+            return driver.nest(driver.inputs(selection), selection.batch_size)
 
     def set_actions(
         self, tensordict: TensorDictBase, actions: Mapping[Any, Any] | Sequence[Mapping[Any, Any]]

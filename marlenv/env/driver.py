@@ -1,5 +1,6 @@
 """The driver: a pool of envs, seen as tensors. It is all that `learn` and `interop` know of an env's insides."""
 
+import pickle
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,13 +13,14 @@ from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.env.selection import Selection
 from marlenv.env.tensors import Tensors, nest, to_array
 from marlenv.layout.actions import checked_action
+from marlenv.layout.entries import pickled
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Key, Role
 from marlenv.layout.sampling import NumpySampler, Sampler
 from marlenv.layout.seeds import NO_SEED, SeedLike, seeds_for
 from marlenv.pool.base import Pool
-from marlenv.pool.values import places_in
+from marlenv.pool.values import objects, places_in
 from marlenv.tasks.recipes import Task
 
 PoolType = TypeVar("PoolType", bound=Pool, covariant=True)
@@ -84,13 +86,13 @@ class Driver(Generic[PoolType]):
         if pool is not None:
             pool.close()
 
-    def seed(self, seed: SeedLike, ids: Array) -> None:
+    def seed(self, seed: SeedLike, ids: Array, *, first: bool = False) -> None:
         """Seed the random actions of these envs now, and the envs at their next reset."""
         if seed is not None:
             seeds = seeds_for(seed, ids, self.num_envs)
             given = seeds != NO_SEED
             self.sampler.seed(ids[given], seeds[given])
-            self.pool.starts.give(ids[given], seeds[given])
+            self.pool.starts.give(ids[given], seeds[given], first=first)
 
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """See `Pool.reset`."""
@@ -99,6 +101,20 @@ class Driver(Generic[PoolType]):
     def step(self, ids: Array, autoreset: bool) -> Array:
         """See `Pool.step`."""
         return self.pool.step(ids, autoreset)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that shapes the envs' later steps, except their games."""
+        starts = self.pool.starts
+        options = pickled(starts.options.values.tolist())
+        return {"actions": self.sampler.state_dict(), "starts": starts.state_dict(), "options": options}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to what `state_dict` gave."""
+        self.sampler.load_state_dict(state["actions"])
+        self.pool.starts.load_state_dict(state["starts"])
+        options, ids = pickle.loads(state["options"]), self.everyone.ids
+        if any(one is not None for one in options) or self.pool.starts.options.is_set(ids).any():
+            self.pool.set_options(ids, objects(options))
 
     def all_ready(self) -> bool:
         """Whether every env can step."""

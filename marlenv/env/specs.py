@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import SpecKeyError
+from marlenv._errors import NotDiscreteError, SpecKeyError
 from marlenv.env.tensors import nest, to_array
 from marlenv.layout.leaves import Key, Leaf
 from marlenv.layout.sampling import make_draw
@@ -32,7 +32,7 @@ class Spec:
     def n(self) -> int:
         """The number of values of a discrete spec. In a padded group, the most that any agent has."""
         if self._leaf.kind == "box":
-            raise AttributeError("Only discrete specs have `n`. This one has `low` and `high`.")
+            raise NotDiscreteError("Only discrete specs have `n`. This one has `low` and `high`.")
         if self._leaf.kind == "one_hot":
             return self.shape[-1]
         return int(self._leaf.high.max(initial=0)) + 1

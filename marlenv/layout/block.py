@@ -1,12 +1,15 @@
 """What a block is: a run of envs that one call resets or steps. Ids count from the block's first env."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from marlenv.layout.frames import Frames
 from marlenv.layout.leaves import Array
 from marlenv.layout.survey import Survey
+
+if TYPE_CHECKING:
+    from marlenv.layout.entries import Entries
 
 OnError = Callable[[Array, Exception], None]
 """Hears of the envs that an exception came from. Unless it raises, the block goes on with the others."""
@@ -40,6 +43,15 @@ class Block(Protocol):
 
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What a method returns for each env."""
+
+    def snapshot(self, ids: Array) -> "Entries":
+        """The games of these envs."""
+
+    def restore(self, ids: Array, entries: "Entries", for_all: bool) -> list[Mapping[str, Any]]:
+        """Put these envs into saved games. Returns the `set_attr` values that each then has.
+
+        It raises `ArgumentError` only before anything changes.
+        """
 
     def unwrapped(self) -> Any:
         """The first env, beneath all its wrappers."""

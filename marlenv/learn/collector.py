@@ -1,9 +1,9 @@
 """`Collector`: batch after batch of steps."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
@@ -12,7 +12,11 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, req
 from marlenv.env.actor import PolicyLike
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.runner import Runner
+from marlenv.env.snapshot import as_state, describe, entries_for, from_state, require_same_env, take_snapshot
+from marlenv.env.stored import stamp, unstamp
 from marlenv.pool.vector import VectorPool
+
+_STORED = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
 
 
 class Collector:
@@ -24,7 +28,7 @@ class Collector:
 
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
-        policy: As for `rollout`. A module gets its input on the device of its weights.
+        policy: As for `rollout`, a `League` included. A module gets its input on the device of its weights.
         frames_per_batch: `num_envs * T`.
         total_frames: Stop after this many steps, rounded up to whole batches. None never stops.
         asynchronous: Let each env of a `VectorEnv` fill its row at its own pace. The policy then
@@ -56,6 +60,8 @@ class Collector:
         self._runner = Runner(self._driver, policy)
         self._runner.require_room(self._steps)
         self._moves: int | None = None  # The env's count when the last batch was complete.
+        self._done = 0  # The batches that the latest iterator has yielded.
+        self._resumes = False  # The next iterator goes on from those.
         self._episodes = 0
         self._current = torch.zeros(num_envs, 1, dtype=torch.int64)  # The episode that each env is in.
 
@@ -69,8 +75,73 @@ class Collector:
         return True
 
     def __iter__(self) -> Iterator[TensorDict]:
-        for _ in itertools.count() if self._batches is None else range(self._batches):
-            yield self._collect()
+        self._done, self._resumes = self._done * self._resumes, False
+        return self._iterate(self._done)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "A Collector cannot be pickled or copied, since its env would start over. Save collector.state_dict(), "
+            "and give that to load_state_dict of a new one."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that shapes later batches, for `torch.save`: the games, the random streams and the policy's memory.
+
+        The policy's weights and torch's generator are yours to save. A PettingZoo env needs `reseed=True`.
+        """
+        driver = self._driver
+        with driver.claim():
+            ids, goes_on = driver.everyone.ids, self._moves == driver.moves
+            driver.require_idle(ids)
+            # Before a reset only an env's generator counts, and only a batched env's can be saved alone.
+            ids = ids[driver.pool.has_game(ids) & (goes_on or driver.layout.roster.batched)]
+            fields = {
+                "env": self._describe(),
+                "ids": ids.tolist(),
+                "games": as_state(take_snapshot(driver, ids)) if len(ids) else None,
+                "streams": driver.state_dict(),
+                "actor": self._runner.actor.state_dict(),
+                "goes_on": goes_on,
+                "batches": self._done,
+                "episodes": self._episodes,
+                "current": self._current.to("cpu", copy=True),
+            }
+        return stamp("Collector", fields)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go back to a `state_dict`. The next iterator yields the batches that were left then.
+
+        The env may have another seed, device, backend or number of workers. Load only files that you trust.
+        """
+        driver, state = self._driver, unstamp(state_dict, "Collector", _STORED)
+        require_same_env(self._describe(), state["env"], "state")
+        ids = np.array(state["ids"], np.intp)
+        entries = entries_for(driver, from_state(state["games"]), len(ids)) if len(ids) else None
+        with driver.claim():
+            driver.require_idle(driver.everyone.ids)
+            self._runner.actor.load_state_dict(state["actor"])
+            driver.pool.drop(driver.everyone.ids)
+            if entries is not None:
+                driver.pool.restore(ids, entries)
+            driver.load_state_dict(state["streams"])
+            self._done, self._resumes = state["batches"], True
+            self._episodes, self._current = state["episodes"], state["current"].clone()
+            self._moves = driver.moves if state["goes_on"] else None
+
+    def _describe(self) -> dict[str, Any]:
+        driver = self._driver
+        sizes = {"num_envs": driver.num_envs, "frames_per_batch": driver.num_envs * self._steps}
+        return (
+            describe(driver)
+            | sizes
+            | {"batch size": str(list(driver.everyone.batch_size)), "reseed": bool(driver.layout.options.reseed)}
+        )
+
+    def _iterate(self, done: int) -> Iterator[TensorDict]:
+        while self._batches is None or done < self._batches:
+            batch = self._collect()
+            self._done = done = done + 1
+            yield batch
 
     def _collect(self) -> TensorDict:
         driver, runner = self._driver, self._runner

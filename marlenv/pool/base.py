@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from marlenv._errors import ArgumentError, EnvStateError
 from marlenv._warnings import Warner
 from marlenv.layout.block import own_copy
+from marlenv.layout.entries import Entries
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
+from marlenv.layout.values import brief
 from marlenv.pool.starts import Starts
 
 
@@ -57,6 +60,41 @@ class Pool(ABC):
         self._set_options(ids, options)
         self.starts.options.assign(ids, options)
 
+    def has_game(self, ids: Array) -> Array:
+        """Whether each env is in an episode, or at the end of one."""
+        return self.ready[ids] | self.buffers.current.arrays[("done",)][ids, 0]  # type: ignore[no-any-return]
+
+    def snapshot(self, ids: Array) -> Entries:
+        """The games of these envs."""
+        if not len(ids):
+            raise ArgumentError("ids is empty. A snapshot needs at least one env.")
+        if len(lacking := ids[~self.has_game(ids)]):
+            raise EnvStateError(
+                f"{f'Envs {brief(lacking.tolist())} have' if self.num_envs > 1 else 'The env has'} no game to save: "
+                "the episode has not started, or was broken off by an error. Call reset() first."
+            )
+        return self._snapshot(ids)
+
+    def restore(self, ids: Array, entries: Entries) -> None:
+        """Put these envs into saved games."""
+        ready, moves, frames = self.ready[ids], self.moves, self.buffers.current.arrays
+        self._begin(ids)
+        try:
+            self._restore(ids, entries)
+        except ArgumentError:
+            self.ready[ids], self.moves = ready, moves
+            raise
+        except BaseException:
+            self.drop(ids)
+            raise
+        self.starts.restored(ids)
+        self.ready[ids] = ~frames[("done",)][ids, 0]
+
+    def drop(self, ids: Array) -> None:
+        """Leave these envs without a game, and in need of a reset."""
+        self._begin(ids)
+        self.buffers.current.arrays[("done",)][ids] = False
+
     @abstractmethod
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
         """What `Block.<method>` gives for each env."""
@@ -80,6 +118,14 @@ class Pool(ABC):
     @abstractmethod
     def _set_options(self, ids: Array, options: Array) -> None:
         """Hand standing options to the hosts."""
+
+    @abstractmethod
+    def _snapshot(self, ids: Array) -> Entries:
+        """Have the blocks save these envs' games."""
+
+    @abstractmethod
+    def _restore(self, ids: Array, entries: Entries) -> None:
+        """Have the blocks restore these games."""
 
     def _begin(self, ids: Array) -> None:
         self.moves += 1

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from marlenv._warnings import Warner
+from marlenv.layout.entries import Entries
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
@@ -53,6 +54,12 @@ class SinglePool(Pool):
 
     def _set_options(self, ids: Array, options: Array) -> None:
         self.host.set_options(ids, options)
+
+    def _snapshot(self, ids: Array) -> Entries:
+        return self.host.block.snapshot(ids)
+
+    def _restore(self, ids: Array, entries: Entries) -> None:
+        self.host.block.restore(ids, entries, for_all=True)
 
 
 def _raise(_ids: Array, error: Exception) -> NoReturn:

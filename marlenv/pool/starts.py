@@ -6,11 +6,11 @@ import numpy as np
 
 from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array
-from marlenv.layout.seeds import EPISODES, NO_SEED, RESTARTS, replaced
+from marlenv.layout.seeds import EPISODES, NO_SEED, RESTARTS, as_seeds, replaced
 from marlenv.layout.streams import SeedStreams
 from marlenv.pool.values import ValueByEnv
 
-_DERIVED, _FROM_USER, _FROM_RESTART = range(3)
+_DERIVED, _FROM_RESTART, _FROM_USER, _FROM_BUILDING = range(4)
 
 
 class Starts:
@@ -34,11 +34,11 @@ class Starts:
         if reseed:
             self._streams["episodes"] = SeedStreams(num_envs, EPISODES)
 
-    def give(self, ids: Array, seeds: Array) -> None:
-        """Seed these envs' next resets."""
+    def give(self, ids: Array, seeds: Array, *, first: bool) -> None:
+        """Seed these envs' next resets. The `first` seeds are those that the envs were built with."""
         if "restarts" in self._streams:
             self._streams["restarts"].seed(ids, seeds)
-        self._replace(ids, seeds, _FROM_USER)
+        self._replace(ids, seeds, _FROM_BUILDING if first else _FROM_USER)
 
     def restart_seeds(self, ids: Array) -> Array:
         """Seeds to build these envs again with."""
@@ -46,7 +46,7 @@ class Starts:
 
     def seeds(self, ids: Array, rebuilt: Array | None = None) -> Array | None:
         """The seeds for these envs' next resets, or None if none has one. Those `rebuilt` get a new one."""
-        if rebuilt is not None and len(needy := rebuilt[self._sources[rebuilt] != _FROM_USER]):
+        if rebuilt is not None and len(needy := rebuilt[self._sources[rebuilt] < _FROM_USER]):
             self._replace(needy, self.restart_seeds(needy), _FROM_RESTART)
         if not self._any_seed:
             return None
@@ -73,6 +73,23 @@ class Starts:
                     "The options given to reset served that reset alone, and a later episode has now started "
                     "without them. To give options to every reset, call env.set_options(options).",
                 )
+
+    def restored(self, ids: Array) -> None:
+        """Note that these envs were put into saved games, which take the place of a first episode and of its seed."""
+        if self._any_seed and "episodes" not in self._streams:
+            self._replace(ids[self._sources[ids] == _FROM_BUILDING], np.array(NO_SEED), _DERIVED)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The seeds to come, as plain values."""
+        streams = {name: streams.state_dict() for name, streams in self._streams.items()}
+        return {"seeds": self._seeds.tolist(), "sources": self._sources.tolist(), "streams": streams}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to what `state_dict` gave."""
+        self._any_seed, self._handed_out[:] = True, False
+        self._seeds, self._sources[:] = as_seeds(state["seeds"]), state["sources"]
+        for name in self._streams.keys() & state["streams"].keys():
+            self._streams[name].load_state_dict(state["streams"][name])
 
     def _replace(self, ids: Array, seeds: Array, source: int) -> None:
         self._any_seed = True

@@ -1,6 +1,7 @@
 """Building the envs of a `VectorEnv`, and turning their failures into errors or restarts."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,19 @@ class Supervisor:
         if self.restart:
             setting = objects([{"value": own_copy(value), "for_all": for_all}]).repeat(len(ids))
             self._settings.setdefault(name, ValueByEnv(len(self._tasks))).assign(ids, setting)
+
+    def restored(self, ids: Array, settings: list[Mapping[str, Any]]) -> None:
+        """Note that these envs are in saved games, each with the `set_attr` values that it had there."""
+        if not self.restart:
+            return
+        self.rebuilt[ids] = False
+        for remembered in self._settings.values():
+            remembered.assign(ids, np.full(len(ids), None))
+        by_env = ValueByEnv(len(ids))
+        by_env.assign(np.arange(len(ids)), objects(settings))
+        for places, values in by_env.shared(np.arange(len(ids))):
+            for name, value in values.items():
+                self.remember(ids[places], name, value, for_all=True)
 
     def succeeded(self, ids: Array) -> None:
         """Note that these envs completed a step."""

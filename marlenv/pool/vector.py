@@ -11,6 +11,7 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
+from marlenv.layout.entries import Entries
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
@@ -109,6 +110,9 @@ class VectorPool(Pool):
         self._insist("set_attr", ids, {}, name=name, value=value, for_all=for_all)
         self._supervisor.remember(ids, name, value, for_all)
 
+    def has_game(self, ids: Array) -> Array:
+        return super().has_game(ids) & ~self._supervisor.rebuilt[ids]  # type: ignore[no-any-return]
+
     def require_usable(self) -> None:
         if self._owner is not None and self._owner != os.getpid():
             raise EnvStateError(
@@ -135,6 +139,21 @@ class VectorPool(Pool):
 
     def _set_options(self, ids: Array, options: Array) -> None:
         self._insist("set_options", ids, {"options": options})
+
+    def _snapshot(self, ids: Array) -> Entries:
+        jobs = self._insist("snapshot", ids, {})
+        if self._supervisor.rebuilt[ids].any():
+            raise EnvStateError("A worker was lost, and the games of its envs with it. Step or reset those first.")
+        if len(jobs) == 1:
+            return jobs[0].result  # type: ignore[no-any-return]
+        return Entries.joined([job.result for job in jobs])[np.argsort(np.concatenate([job.places for job in jobs]))]
+
+    def _restore(self, ids: Array, entries: Entries) -> None:
+        for_all = len(ids) == self.num_envs
+        for job in self._insist("restore", ids, {"entries": entries}, for_all=for_all):
+            self._supervisor.restored(job.ids, job.result)
+        if self._supervisor.restart:
+            self.buffers.current.arrays[("failed",)][ids] = False
 
     def _start_step(self, ids: Array, autoreset: bool) -> list[Job]:
         lost: list[Job] = []

@@ -1,7 +1,8 @@
 """The block that is a list of sims."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ from marlenv._errors import ArgumentError, EnvAttributeError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
 from marlenv.layout.block import Maker, OnError, own_copy
+from marlenv.layout.entries import Entries, Settings
 from marlenv.layout.frames import NO_IDS, Buffers, Frames
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.seeds import as_optional
 from marlenv.layout.survey import Survey
-from marlenv.sim.base import Sim
 from marlenv.sim.build import make_sim, probe
+from marlenv.sim.replay import Recorder
 from marlenv.sim.survey import survey_env
 from marlenv.sim.wrappers import assign, owner
 
@@ -37,7 +39,8 @@ class SimBlock:
         self._range, self._neighbours = envs, neighbours
         self._options, self._warner, self._on_error = options, warner, on_error
         self._envs: dict[int, Any] = {}
-        self._sims: dict[int, Sim] = {}
+        self._sims: dict[int, Recorder] = {}
+        self._settings: dict[int, Settings] = {}
         self._places: dict[int, int] = {}  # By the identity of the unwrapped env.
 
     def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey | None:
@@ -58,7 +61,9 @@ class SimBlock:
 
     def attach(self, ids: Array, frames: Frames) -> None:
         for index in ids.tolist():
-            self._sims[index] = make_sim(self._envs[index], frames.layout, frames.rows[index], self._warner)
+            env, row = self._envs[index], frames.rows[index]
+            settings = self._settings[index] = Settings(functools.partial(_read, env), functools.partial(assign, env))
+            self._sims[index] = Recorder(make_sim(env, frames.layout, row, self._warner), frames.layout, row, settings)
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
         own_seeds = iter(as_optional(seeds, len(ids)))
@@ -75,25 +80,40 @@ class SimBlock:
         return np.array(ended) if ended else NO_IDS
 
     def get_attr(self, ids: Array, name: str) -> list[Any]:
-        return self._each(ids, lambda index: own_copy(getattr(owner(self._envs[index], name), name)))
+        return self._each(ids, lambda index: own_copy(_read(self._envs[index], name)))
 
     def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
-        self._each(ids, lambda index: assign(self._envs[index], name, own_copy(value)))
+        def set_one(index: int) -> None:
+            self._settings[index].assign(name, value)
+            self._sims[index].note_setting(name)
+
+        self._each(ids, set_one)
 
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         def call_one(index: int) -> Any:
-            method = getattr(owner(self._envs[index], name), name)
+            method = _read(self._envs[index], name)
             if not callable(method):
                 raise EnvAttributeError(f"The env's {name!r} is not a method. Read it with get_attr.")
             return own_copy(method(*own_copy(args), **own_copy(kwargs)))
 
         return self._each(ids, call_one)
 
+    def snapshot(self, ids: Array) -> Entries:
+        return Entries({("episode",): np.array([self._sims[index].save() for index in ids.tolist()], object)})
+
+    def restore(self, ids: Array, entries: Entries, for_all: bool) -> list[Mapping[str, Any]]:
+        if ("episode",) not in entries.arrays:
+            raise ArgumentError("The snapshot is of a batched env, and this is a PettingZoo env of the same name.")
+        for index, saved in zip(ids.tolist(), np.broadcast_to(entries.arrays[("episode",)], len(ids)), strict=True):
+            self._sims[index].replay(saved)
+        return [self._settings[index].values for index in ids.tolist()]
+
     def unwrapped(self) -> Any:
         return _unwrapped(self._envs[0])
 
     def close(self) -> None:
         self._sims.clear()
+        self._settings.clear()
         self._each(np.array(list(self._envs)), lambda index: self._envs.pop(index).close())
 
     def _each(self, ids: Array, act: Callable[[int], Any]) -> list[Any]:
@@ -130,6 +150,10 @@ class SimBlock:
         memory.append(psutil.Process().memory_info().rss)
         each = (memory[-1] - memory[0]) / (_SAMPLE // 2) + Buffers.size(Layout(survey, self._options), 1)
         require_room(each * self._neighbours, f"num_envs={self._neighbours:,}", "Use fewer envs.")
+
+
+def _read(env: Any, name: str) -> Any:
+    return getattr(owner(env, name), name)
 
 
 def _unwrapped(env: Any) -> Any:

@@ -1,0 +1,113 @@
+"""A `Collector` that is saved and loaded, against one that never stopped."""
+
+import copy
+import pickle
+import signal
+
+import cloudpickle
+import pytest
+import torch
+from batched_envs import Race
+from envs import Dice, levels
+from helpers import ROOT, assert_same, refused, run_python
+from test_snapshots import through_a_file
+
+from marlenv import Collector, PettingZooEnv, VectorEnv
+
+
+def assert_all_same(batches, expected):
+    assert expected
+    for batch, other in zip(batches, expected, strict=True):
+        assert_same(batch, other)
+
+
+@pytest.mark.parametrize("task", ["tictactoe_v3", "fast/tictactoe_v3"])
+def test_a_killed_script_goes_on_to_the_same_batches_and_weights(task, tmp_path):
+    script = ROOT / "test/resumable.py"
+    whole = run_python(script, task, 0, tmp_path / "whole.pt").stdout.splitlines()
+    killed = run_python(script, task, 2, tmp_path / "parts.pt", 3, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    resumed = run_python(script, task, 1, tmp_path / "parts.pt")
+    assert (killed.stdout + resumed.stdout).splitlines() == whole
+    assert len({line.split()[1] for line in whole}) >= 7
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("done", [0, 1, 3])
+@pytest.mark.parametrize(("task", "reseed"), [(Race, False), (Race, True), (Dice, True), (levels, True)])
+def test_the_first_iterator_yields_what_was_left(task, reseed, done, asynchronous):
+    def make(seed):
+        env = VectorEnv(task, 3, seed=seed, reseed=reseed)
+        return env, Collector(env, frames_per_batch=12, total_frames=72, asynchronous=asynchronous)
+
+    (env, collector), (_, other) = make(0), make(1)
+    env.set_options([{"level": 2, "start": 1}, None, None])
+    batches = iter(collector)
+    for _ in range(done):
+        next(batches)
+    state = through_a_file(collector.state_dict())
+    left = list(batches)
+    next(iter(other))
+    for resumed in (other, collector):
+        resumed.load_state_dict(state)
+        resumed.load_state_dict(resumed.state_dict())
+        assert_all_same(resumed, left)
+    assert (len(left), len(list(other))) == (6 - done, 6)
+
+
+def test_a_state_can_be_taken_after_a_failed_step(tmp_path):
+    def make():
+        env = VectorEnv(Dice, 2, reseed=True, on_failure="restart", at=2, once=tmp_path / "struck")
+        return Collector(env, frames_per_batch=4)
+
+    collector, other = make(), make()
+    assert next(iter(collector))["next", "failed"][:, -1].flatten().tolist() == [True, False]
+    other.load_state_dict(collector.state_dict())
+    resumed = next(iter(other))
+    assert_same(resumed[1], next(iter(collector))[1])
+    assert resumed["is_init"][0, 0]
+
+
+def cut_deep(state):
+    state["streams"]["actions"]["taken"].pop()
+
+
+@pytest.mark.parametrize(
+    ("task", "num_envs", "damage", "word"),
+    [
+        (Dice, 2, lambda state: state.pop("games"), "cut short"),
+        (Dice, 2, cut_deep, "cut short"),
+        (Dice, 2, lambda state: state.update(format_version=2), "Upgrade"),
+        (Dice, 4, lambda state: None, "num_envs"),
+        (Race, 2, lambda state: None, "task"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_before_anything_changes(task, num_envs, damage, word):
+    source = Collector(VectorEnv(Dice, 2, reseed=True), frames_per_batch=4)
+    next(iter(source))
+    damage(state := source.state_dict())
+    collector, calm = (Collector(VectorEnv(task, num_envs, seed=0, reseed=True), frames_per_batch=4) for _ in range(2))
+    next(iter(collector)), next(iter(calm))
+    with refused(ValueError, word):
+        collector.load_state_dict(state)
+    assert_same(next(iter(collector)), next(iter(calm)))
+
+
+@pytest.mark.parametrize("save", [pickle.dumps, cloudpickle.dumps, copy.deepcopy, through_a_file])
+def test_pickling_a_collector_is_refused_at_once(save):
+    with refused(TypeError, "state_dict"):
+        save(Collector(PettingZooEnv(Dice), frames_per_batch=1))
+
+
+def test_a_state_is_a_copy():
+    def counting(agents):
+        agents["next", "count"] = agents.get("count", torch.zeros(agents.batch_size)) + 1
+        return agents.set("action", torch.zeros(agents.batch_size, dtype=torch.int64))
+
+    collector = Collector(VectorEnv(Race, 2, seed=0), {"runner": counting}, frames_per_batch=4, asynchronous=True)
+    next(iter(collector))
+    state, expected = collector.state_dict(), next(iter(collector))
+    for _ in range(2):
+        collector.load_state_dict(state)
+        assert_same(next(iter(collector)), expected)
+    assert expected["runner", "count"][0, :, 0].tolist() == [2, 3]
