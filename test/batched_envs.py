@@ -68,3 +68,58 @@ class Race(BatchedEnv):
         self.reward[ids] = -1 * running
         self.terminated[ids] = self.info_mask["sprinted_home"][ids] = self.squares[ids] == GOAL
         self.info["sprinted_home"][ids] = stride == 2
+
+
+class Frail(Race):
+    """A race with a method, a picture, and a fault for the envs that are `doomed`."""
+
+    def __init__(self):
+        BatchedEnv.__init__(
+            self,
+            RUNNERS,
+            SQUARE,
+            spaces.Discrete(3),
+            arrays={"squares": np.zeros(2, int), "doomed": False, "handicap": 0.0},
+            info_spaces={"sprinted_home": bool},
+        )
+        self.label = "frail"
+
+    def step(self, ids):
+        if self.doomed[ids].any():
+            raise ZeroDivisionError("a runner fell")
+        super().step(ids)
+        self.reward[ids] -= self.handicap[ids, None]
+
+    def doom(self, ids):
+        self.doomed[ids] = True
+
+    def lead(self, ids, times=1):
+        return self.squares[ids].max(-1) * times
+
+    def render(self, ids):
+        return [np.full((2, 2, 3), self.squares[row].sum(), np.uint8) for row in ids]
+
+
+class Sticks(BatchedEnv):
+    """The Nim of examples/custom_env.py."""
+
+    def __init__(self, sticks=10):
+        players, seen, moves = ["player_0", "player_1"], spaces.Discrete(sticks + 1), spaces.Discrete(3, start=1)
+        super().__init__(players, seen, moves, arrays={"sticks": 0}, turn_based=True, has_action_mask=True)
+        self.start = sticks
+
+    def reset(self, ids, options):
+        self.sticks[ids] = self.start
+        self.show(ids)
+
+    def step(self, ids):
+        mover = self.turn[ids]
+        self.sticks[ids] -= self.action[ids, mover]
+        over = self.sticks[ids] == 0
+        self.reward[ids, mover], self.reward[ids, 1 - mover] = over, -1 * over
+        self.terminated[ids], self.turn[ids] = over[:, None], 1 - mover
+        self.show(ids)
+
+    def show(self, ids):
+        self.observation[ids] = self.sticks[ids, None]
+        self.action_mask[ids] = np.arange(1, 4) <= self.sticks[ids, None, None]

@@ -1,6 +1,6 @@
 """What the author of a batched env declares, checked."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,18 +32,18 @@ class Declaration:
         agents: Iterable[Agent],
         observation_space: Any,
         action_space: Any,
-        arrays: Mapping[str, Any],
+        arrays: Mapping[str, Any] | None,
         *,
         taken: set[str],
         turn_based: bool,
         has_action_mask: bool,
-        info_spaces: Mapping[Any, Any],
+        info_spaces: Mapping[Any, Any] | None,
         state_space: Space | None,
         reward_space: Space | None,
         compiled: bool,
     ) -> None:
         self.agents = list(agents) if isinstance(agents, Iterable) and not isinstance(agents, str) else []
-        if not self.agents or len(set(self.agents)) < len(self.agents):
+        if not self.agents or len({agent for agent in self.agents if isinstance(agent, Hashable)}) < len(self.agents):
             raise ArgumentError(f"agents must list each agent once, as in ['a_0', 'a_1'], not {brief(agents)}.")
         self.observation_spaces = self._by_agent("observation_space", observation_space)
         self.action_spaces = self._by_agent("action_space", action_space)
@@ -52,17 +52,16 @@ class Declaration:
         self.has_action_mask = require_flag("has_action_mask", has_action_mask) or any(
             isinstance(space, spaces.Dict) and MASK in space.spaces for space in self.observation_spaces.values()
         )
-        for name, value in (("arrays", arrays), ("info_spaces", info_spaces)):
-            if not isinstance(value, Mapping):
-                raise ArgumentTypeError(f"{name} must be a dict by name, not {brief(value)}.")
+        arrays, info_spaces = _by_name("arrays", arrays), _by_name("info_spaces", info_spaces)
         self.arrays = {name: _first_value(name, value, taken) for name, value in arrays.items()}
         self.infos = declared_slots({name: kind for name, kind in info_spaces.items() if name is not None})
-        self.root_infos = declared_slots(info_spaces.get(None, {}))
+        self.root_infos = declared_slots(_by_name("info_spaces[None]", info_spaces.get(None)))
         for key, slot in (*self.infos.items(), *self.root_infos.items()):
             _fixed(f"info {'.'.join(key)!r}", slot.space)
-        if reward_space is not None and (not isinstance(reward_space, spaces.Box) or len(reward_space.shape) != 1):
+        is_vector = isinstance(reward_space, spaces.Box) and len(reward_space.shape) == 1 and reward_space.shape[0]
+        if reward_space is not None and not is_vector:
             raise ArgumentError(f"reward_space must be a Box of shape (k,), not {reward_space!r}.")
-        self.reward_shape: tuple[int, ...] = () if reward_space is None else reward_space.shape
+        self.reward_shape: tuple[int, ...] = getattr(reward_space, "shape", ())
 
     def survey(self, options: Options) -> Survey:
         """What the layout is made from. Options that make no sense here are refused."""
@@ -105,6 +104,12 @@ def arrays_of(space: Space, path: Key = ()) -> Iterator[tuple[Key, Space]]:
         yield path, space
     for name, _, part in entries or ():
         yield from arrays_of(part, (*path, name))
+
+
+def _by_name(what: str, given: Any) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping | None):
+        raise ArgumentTypeError(f"{what} must be a dict by name, not {brief(given)}.")
+    return given or {}
 
 
 def _fixed(what: str, space: Any) -> Space:

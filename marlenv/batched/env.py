@@ -40,7 +40,7 @@ class BatchedEnv(ABC):
         num_envs: The number of rows. With workers, that is one worker's share of the envs.
         action: `[num_envs, n, ...]`, for you to read. An agent that does not act has its space's first action.
         observation: `[num_envs, n, ...]`. marlenv hides those of the agents that are not in the game.
-        reward: `[num_envs, n]` float64, or `[num_envs, n, k]`. It is zero as each step begins.
+        reward: `[num_envs, n]` float64, or `[num_envs, n, k]`. It is zero as each step begins. A reset pays nothing.
         terminated: `[num_envs, n]` bool, False at a reset. The episode ends when no agent is left.
         truncated: Likewise. An agent comes back if its flags are cleared.
         present: `[num_envs, n]` bool, True at a reset. Clear it in `reset` for an agent that joins later.
@@ -86,11 +86,11 @@ class BatchedEnv(ABC):
             agents,
             observation_space,
             action_space,
-            arrays or {},
-            taken={*dir(type(self)), *BatchedEnv.__annotations__, *vars(self)},
+            arrays,
+            taken={*dir(type(self)), *BatchedEnv.__annotations__, *vars(self), "_declaration"},
             turn_based=turn_based,
             has_action_mask=has_action_mask,
-            info_spaces=info_spaces or {},
+            info_spaces=info_spaces,
             state_space=state_space,
             reward_space=reward_space,
             compiled=compiled,
@@ -130,6 +130,12 @@ class BatchedEnv(ABC):
 
     def close(self) -> None:  # noqa: B027 - most envs hold nothing
         """Free what the env holds."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is as the env was before marlenv built it: copied arrays would be linked to no frames."""
+        arrays = vars(self)["_declaration"].arrays if "num_envs" in vars(self) else {}
+        provided = {*BatchedEnv.__annotations__, *arrays}
+        return {name: value for name, value in vars(self).items() if name not in provided}
 
     def __setattr__(self, name: str, value: Any) -> None:
         declaration = vars(self).get("_declaration")

@@ -11,6 +11,7 @@ from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.extras import Extras
 from marlenv.batched.links import AgentArrays, find_runs
 from marlenv.batched.lives import Lives, Standing
+from marlenv.batched.mistakes import explain
 from marlenv.batched.moves import Actions, LegalActions
 from marlenv.batched.rows import ALL, Rows, any_last
 from marlenv.layout import pcg
@@ -90,7 +91,7 @@ class BatchedSim:
         ids, index = self._index(ids)
         for start in self._start_rows:
             start(index)
-        self._require_none("reset", self._env.reset(ids.copy(), options))
+        self._run("reset", ids, options)
         standing = self._lives.start(index, *self._flags(index))
         if np.count_nonzero(standing.env_done):
             raise EnvDataError("The env has no live agent after reset. Leave one `present`, with neither flag set.")
@@ -101,7 +102,7 @@ class BatchedSim:
         ids, index = self._index(ids)
         self._actions.read(index)
         self._clear_reward(index)
-        self._require_none("step", self._env.step(ids.copy()))
+        self._run("step", ids)
         standing = self._lives.advance(index, *self._flags(index))
         self._pay(index, standing)
         self._show(ids, index, standing, is_init=False)
@@ -162,7 +163,12 @@ class BatchedSim:
         for leaf, agents in self._by_group[name]:
             leaf.put(index, values[:, agents].reshape(len(values), *leaf.array.shape[1:]))
 
-    def _require_none(self, method: str, result: Any) -> None:
+    def _run(self, method: str, ids: Array, *arguments: Any) -> None:
+        try:
+            result = getattr(self._env, method)(ids.copy(), *arguments)
+        except Exception as error:
+            explain(error, self._env, method, ids)
+            raise
         if result is not None:
             raise EnvDataError(
                 f"{type(self._env).__name__}.{method} returned a {type(result).__name__}, which marlenv would not "
