@@ -2,28 +2,28 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from marlenv._errors import ArgumentError
+from marlenv._errors import ArgumentError, require_flag
 from marlenv.batched.env import BatchedEnv
-from marlenv.fast._particles_physics import (
-    MOVES,
-    Body,
-    as_points,
-    as_table,
-    move,
-    squared,
-    steer_by_choice,
-    steer_by_throttles,
-)
+from marlenv.fast._particles_actions import MOVES, continuous_thrusts, discrete_thrusts, say_blend, say_word
+from marlenv.fast._particles_physics import Body, as_points, as_table, move, squared
 from marlenv.fast._particles_views import View, show_messages, show_motion, show_state, table_of
 from marlenv.jit import integers, kernel, random
 from marlenv.layout.leaves import Array
+
+_ONLY_AT_DEFAULT = {
+    "benchmark_data": False,
+    "curriculum": False,
+    "num_agent_neighbors": None,
+    "num_landmark_neighbors": None,
+    "radius": None,
+    "knn_mode": "compact",
+}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -43,6 +43,11 @@ class Particles(BatchedEnv):
     dynamic_rescaling: bool = True  # It bears only on drawing.
     benchmark_data: bool = False
 
+    position: Array = field(init=False)
+    velocity: Array = field(init=False)
+    message: Array = field(init=False)
+    cycles: Array = field(init=False)
+
     def _declare(
         self,
         agents: Mapping[str, Body],
@@ -57,10 +62,10 @@ class Particles(BatchedEnv):
         for name, default in _ONLY_AT_DEFAULT.items():
             if (value := getattr(self, name, default)) != default:
                 raise ArgumentError(f"The twin takes only {name}={default!r}, not {value!r}.")
-        if not isinstance(self.max_cycles, Real):
+        if not isinstance(self.max_cycles, int | float | np.integer):
             raise ArgumentError(f"max_cycles must be a number, not {self.max_cycles!r}.")
         self._bodies = as_table([*agents.values(), *landmarks])
-        self._solids = np.flatnonzero(self._bodies["solid"]).astype(np.uint32)
+        self._is_continuous = require_flag("continuous_actions", self.continuous_actions)
         self._moves = [MOVES if body.thrust else 0 for body in agents.values()]
         self._speakers, self._words = speakers, words
         self._motion_parts = [table_of(views, kind) for kind in ("position", "velocity", "offset")]
@@ -91,12 +96,11 @@ class Particles(BatchedEnv):
     def step(self, ids: Array) -> None:
         """Move, speak, pay and observe."""
         ids = _unsigned(ids)
+        thrusts, say = (continuous_thrusts, say_blend) if self._is_continuous else (discrete_thrusts, say_word)
         if any(self._moves):
-            direction = np.empty((len(ids), len(self._moves)), np.complex128)
-            (steer_by_throttles if self.continuous_actions else steer_by_choice)(ids, self.action, direction)
-            move(ids, direction, self._points, as_points(self.velocity), self._bodies, self._solids)
+            move(ids, thrusts(ids, self.action, self._bodies), self._points, as_points(self.velocity), self._bodies)
         for speaker in self._speakers:
-            self.message[ids, speaker] = self._said(self.action[ids, speaker], self._moves[speaker])
+            say(ids, self.action, self.message, speaker, self._moves[speaker])
         self._pay(ids)
         _count_cycle(ids, self.cycles, self.truncated, float(self.max_cycles))
         self._show(ids)
@@ -141,15 +145,9 @@ class Particles(BatchedEnv):
 
     def _action_space(self, agent: int) -> spaces.Space[Any]:
         moves, words = self._moves[agent], self._words * (agent in self._speakers)
-        if self.continuous_actions:
+        if self._is_continuous:
             return spaces.Box(0, 1, (moves + words,))
         return spaces.Discrete((moves or 1) * (words or 1))
-
-    def _said(self, action: Array, moves: int) -> Array:
-        """The message in a speaker's action, where it follows the move."""
-        if self.continuous_actions:
-            return action[:, moves : moves + self._words].clip(0, 1) + np.float32(0)  # Adding 0 turns -0 into 0.
-        return np.eye(self._words, dtype=np.float32).take(action // (moves or 1), 0)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -160,16 +158,6 @@ class SightedParticles(Particles):
     num_landmark_neighbors: int | None = None
     radius: float | None = None
     knn_mode: str = "compact"
-
-
-_ONLY_AT_DEFAULT = {
-    "benchmark_data": False,
-    "curriculum": False,
-    "num_agent_neighbors": None,
-    "num_landmark_neighbors": None,
-    "radius": None,
-    "knn_mode": "compact",
-}
 
 
 def numbered(role: str, count: int, body: Body) -> dict[str, Body]:

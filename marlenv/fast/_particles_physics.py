@@ -13,20 +13,19 @@ import numpy as np
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
-MOVES = 5
-"""Stay, left, right, down and up."""
+BATCH = 128
+"""The kernels that cost most loop over this many envs innermost, which is quick while their rows stay in the cache."""
 
-_DIRECTIONS = np.array([0, complex(-1, 0), complex(1, 0), complex(0, -1), complex(0, 1)])
 _TIME_STEP, _KEPT_SPEED = 0.1, 0.75
 _STIFFNESS, _SOFTNESS = 100.0, 0.001
 
 # A contact force fades with the gap between two bodies. Past the first gap it underflows to zero. Past the second it
-# is below 1e-35, so it is rounded away when it is added to a force or a velocity above `_NOTICEABLE`.
-_NO_FORCE_GAP, _FAINT_FORCE_GAP, _NOTICEABLE = 0.75, 0.08, 1e-12
+# is below 1e-27, so it is rounded away when it is added to a force or a velocity above `_NOTICEABLE`.
+_NO_FORCE_GAP, _FAINT_FORCE_GAP, _NOTICEABLE = 0.75, 0.06, 1e-6
 
 
 class Body(NamedTuple):
-    """An agent or a landmark. A body with no `thrust` stays where it is, and only `solid` bodies push each other."""
+    """An agent or a landmark. An agent with no `thrust` cannot move itself, and only `solid` bodies push each other."""
 
     radius: float = 0.05
     solid: bool = False
@@ -57,7 +56,8 @@ def length(vector: complex) -> float:
 
 
 @kernel
-def _times(vector: complex, factor: float) -> complex:
+def times(vector: complex, factor: float) -> complex:
+    """A vector scaled by a factor."""
     return complex(vector.real * factor, vector.imag * factor)
 
 
@@ -67,37 +67,13 @@ def _over(vector: complex, divisor: float) -> complex:
 
 
 @kernel
-def steer_by_choice(ids: Array, action: Array, direction: Array) -> None:
-    """Write the direction that each agent's discrete action asks for."""
-    for row in range(len(ids)):
-        for agent in range(direction.shape[1]):
-            direction[row, agent] = _DIRECTIONS[np.uint64(action[ids[row], agent]) % np.uint64(MOVES)]
-
-
-@kernel
-def _clipped(throttle: float) -> np.float32:
-    return np.float32(min(max(throttle, 0.0), 1.0))
-
-
-@kernel
-def steer_by_throttles(ids: Array, action: Array, direction: Array) -> None:
-    """Likewise for continuous actions. mpe2 clips them, and subtracts them in float32."""
-    for row in range(len(ids)):
-        env = ids[row]
-        for agent in range(direction.shape[1]):
-            across = _clipped(action[env, agent, 2]) - _clipped(action[env, agent, 1])
-            upward = _clipped(action[env, agent, 4]) - _clipped(action[env, agent, 3])
-            direction[row, agent] = complex(across + 0.0, upward + 0.0)  # Adding 0 turns -0 into 0.
-
-
-@kernel
 def _contact_force(offset: complex, touching: float) -> complex:
     """The push on a body at `offset` from another, which it would touch at the distance `touching`."""
     distance = length(offset)
     depth = (touching - distance) / _SOFTNESS
     tail = math.exp(-abs(depth))
     overlap = max(depth, 0.0) + (tail if tail < 2.0**-54 else math.log1p(tail))  # This is logaddexp(0, depth).
-    return _times(_over(_times(offset, _STIFFNESS), distance), overlap * _SOFTNESS)
+    return times(_over(times(offset, _STIFFNESS), distance), overlap * _SOFTNESS)
 
 
 @kernel
@@ -108,33 +84,53 @@ def _is_under_way(force: complex, velocity: complex) -> bool:
 
 
 @kernel
-def move(ids: Array, direction: Array, position: Array, velocity: Array, bodies: Array, solids: Array) -> None:
-    """Let one time step pass. `solids` lists the solid bodies."""
-    agents = velocity.shape[1]
-    force = np.empty(agents, np.complex128)
+def _add_contacts(ids: Array, agent: int, force: Array, position: Array, velocity: Array, bodies: Array) -> None:
+    """Add the pushes of other bodies to the force on a solid agent, in the envs where they can change its motion.
+
+    The envs that need a push worked out are listed without a branch, which could not be predicted.
+    """
+    affected, pushed = np.empty(len(ids), np.bool_), np.empty(len(ids), np.uint64)
     for row in range(len(ids)):
-        env = ids[row]
-        for agent in range(agents):
-            body, here = bodies[agent], position[env, agent]
-            total = _times(direction[row, agent], body.thrust)
-            if body.solid:
-                close = 0  # This counts the agent itself.
-                for index in range(len(solids)):
-                    other = solids[index]
-                    reach = body.radius + bodies[other].radius + _FAINT_FORCE_GAP
-                    close += squared(here - position[env, other]) < reach * reach
-                if close > 1 or not _is_under_way(total, velocity[env, agent]):
-                    for index in range(len(solids)):
-                        other = solids[index]
-                        offset, touching = here - position[env, other], body.radius + bodies[other].radius
-                        if np.int64(other) != agent and squared(offset) < (touching + _NO_FORCE_GAP) ** 2:
-                            total += _contact_force(offset, touching)
-            force[agent] = total
-        for agent in range(agents):
-            body, old = bodies[agent], velocity[env, agent]
-            if body.thrust:
-                position[env, agent] += _times(old, _TIME_STEP)  # mpe2 moves a body before it accelerates it.
-                new = _times(old, _KEPT_SPEED) + _times(force[agent], _TIME_STEP)
-                if body.top_speed < math.inf and length(new) > body.top_speed:
-                    new = _times(_over(new, length(new)), body.top_speed)
-                velocity[env, agent] = new
+        affected[row] = not _is_under_way(force[row, agent], velocity[ids[row], agent])
+    for other in range(len(bodies)):
+        if other != agent and bodies[other].solid:
+            near = (bodies[agent].radius + bodies[other].radius + _FAINT_FORCE_GAP) ** 2
+            for row in range(len(ids)):
+                affected[row] |= squared(position[ids[row], agent] - position[ids[row], other]) < near
+    rows, count = np.empty(len(ids), np.uint64), 0
+    for row in range(len(ids)):
+        rows[count] = row
+        count += affected[row]
+    for other in range(len(bodies)):
+        if other != agent and bodies[other].solid:
+            touching, pushes = bodies[agent].radius + bodies[other].radius, 0
+            for index in range(count):
+                env, pushed[pushes] = ids[rows[index]], rows[index]
+                pushes += squared(position[env, agent] - position[env, other]) < (touching + _NO_FORCE_GAP) ** 2
+            for index in range(pushes):
+                env = ids[pushed[index]]
+                force[pushed[index], agent] += _contact_force(position[env, agent] - position[env, other], touching)
+
+
+@kernel
+def _accelerated(velocity: complex, force: complex, top_speed: float) -> complex:
+    new = times(velocity, _KEPT_SPEED) + times(force, _TIME_STEP)
+    if squared(new) > 0.99 * top_speed * top_speed and length(new) > top_speed:  # The first test spares most roots.
+        return times(_over(new, length(new)), top_speed)
+    return new
+
+
+@kernel
+def move(all_ids: Array, forces: Array, position: Array, velocity: Array, bodies: Array) -> None:
+    """Let one time step pass. `forces` holds the agents' own thrusts, in the order of the ids, and is used up."""
+    for start in range(0, len(all_ids), BATCH):
+        ids, force = all_ids[start : start + BATCH], forces[start : start + BATCH]
+        for agent in range(velocity.shape[1]):
+            if bodies[agent].solid:
+                _add_contacts(ids, agent, force, position, velocity, bodies)
+        for agent in range(velocity.shape[1]):
+            top_speed = bodies[agent].top_speed
+            for row in range(len(ids)):
+                env = ids[row]
+                position[env, agent] += times(velocity[env, agent], _TIME_STEP)  # mpe2 moves before it accelerates.
+                velocity[env, agent] = _accelerated(velocity[env, agent], force[row, agent], top_speed)

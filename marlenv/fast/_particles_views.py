@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from marlenv.fast._particles_physics import BATCH
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -63,8 +64,17 @@ def table_of(views: Sequence[View], kind: str) -> Array:
 
 
 @kernel
+def _show_vectors(ids: Array, observation: Array, vectors: Array, parts: Array) -> None:
+    for part in parts:
+        observer, body, x, y = part.observer, part.body, part.column, part.column + np.uint32(1)
+        for env in ids:
+            vector = vectors[env, body]
+            observation[env, observer, x], observation[env, observer, y] = vector.real, vector.imag
+
+
+@kernel
 def show_motion(
-    ids: Array,
+    all_ids: Array,
     observation: Array,
     position: Array,
     velocity: Array,
@@ -73,17 +83,15 @@ def show_motion(
     offsets: Array,
 ) -> None:
     """Write the parts that the last three tables list."""
-    for env in ids:
-        for part in velocities:
-            observation[env, part.observer, part.column] = velocity[env, part.body].real
-            observation[env, part.observer, part.column + 1] = velocity[env, part.body].imag
-        for part in positions:
-            observation[env, part.observer, part.column] = position[env, part.body].real
-            observation[env, part.observer, part.column + 1] = position[env, part.body].imag
+    for start in range(0, len(all_ids), BATCH):
+        ids = all_ids[start : start + BATCH]
+        _show_vectors(ids, observation, position, positions)
+        _show_vectors(ids, observation, velocity, velocities)
         for part in offsets:
-            offset = position[env, part.body] - position[env, part.observer]
-            observation[env, part.observer, part.column] = offset.real
-            observation[env, part.observer, part.column + 1] = offset.imag
+            observer, body, x, y = part.observer, part.body, part.column, part.column + np.uint32(1)
+            for env in ids:
+                offset = position[env, body] - position[env, observer]
+                observation[env, observer, x], observation[env, observer, y] = offset.real, offset.imag
 
 
 @kernel

@@ -1,6 +1,6 @@
 """The twin of simple_crypto: Alice tells Bob a secret, with a key that the eavesdropper Eve does not have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class SimpleCrypto(Particles):
     Attributes:
         secret: `[num_envs]`, the word to guess.
     """
+
+    secret: Array = field(init=False)
 
     def __post_init__(self) -> None:
         eve = View(_EVE).message(_ALICE, _WORDS)
