@@ -57,3 +57,44 @@ def forfeit(reward: Array, terminated: Array, game: int, offender: int) -> None:
     """End the game on an illegal move, which is not played. As in `TerminateIllegalWrapper`, nobody wins."""
     reward[game, offender] = -1
     terminated[game, 0] = terminated[game, 1] = True
+
+
+@kernel
+def show_pieces(board: Array, flat: Array, game: int, squares: int) -> None:
+    """Show each player its own pieces and then the other's, square by square.
+
+    A square of `board` is 0 if it is free, or 1 plus its owner. `flat` is the observations with one dimension for each
+    game. With that, and with `squares` a constant, the loop compiles to vector instructions.
+    """
+    for player in range(2):
+        for square in range(squares):
+            place = 2 * (player * squares + square)
+            flat[game, place] = board[game, square] == 1 + player
+            flat[game, place + 1] = board[game, square] == 2 - player
+
+
+@kernel
+def offer_free(board: Array, action_mask: Array, game: int, mover: int, actions: int) -> None:
+    """Make an action legal for the mover, and for nobody else, if the square of the same number is free."""
+    for action in range(actions):
+        action_mask[game, mover, action] = board[game, action] == 0
+    for action in range(actions):
+        action_mask[game, 1 - mover, action] = False
+
+
+@kernel
+def is_full(board: Array, game: int, actions: int) -> bool:
+    """Whether `offer_free` would offer nothing."""
+    full = True
+    for action in range(actions):
+        full &= board[game, action] != 0
+    return full
+
+
+@kernel
+def squares_held(board: Array, game: int, player: int, squares: int) -> int:
+    """A bit for each square, set where the player has a piece."""
+    bits = 0
+    for square in range(squares):
+        bits |= (board[game, square] == 1 + player) << square
+    return bits

@@ -1,35 +1,34 @@
-"""The twin of `tictactoe_v3`. A player's marks are nine bits, one for each action."""
+"""The twin of `tictactoe_v3`. Squares have the numbers of their actions, and hold 0 or 1 plus their owner."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._duel import Duel, draw, forfeit, is_legal, win
+from marlenv.fast._duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, squares_held, win
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
 SQUARES = 9
-FULL = (1 << SQUARES) - 1
 LINES = (0o007, 0o070, 0o700, 0o111, 0o222, 0o444, 0o421, 0o124)  # An octal digit is three squares in a row.
 
 
 class TicTacToe(Duel):
     """Tic-tac-toe. Nothing is drawn, so `screen_height` has no effect."""
 
-    marks: Array
+    board: Array
 
     def __init__(self, screen_height: int | None = 1000) -> None:
-        board = spaces.Box(0, 1, (3, 3, 2), np.int8)
-        super().__init__(["player_1", "player_2"], board, SQUARES, {"marks": np.zeros(2, np.uint16)})
+        planes = spaces.Box(0, 1, (3, 3, 2), np.int8)
+        super().__init__(["player_1", "player_2"], planes, SQUARES, {"board": np.zeros(SQUARES, np.int8)})
 
     def reset(self, ids: Array, options: Any) -> None:
         """Clear the boards."""
-        _reset(ids, self.marks, *self.shown())
+        _reset(ids, self.board, *self.shown())
 
     def step(self, ids: Array) -> None:
         """Mark a square."""
-        _step(ids, self.marks, *self.shown(), self.action, self.turn, self.reward, self.terminated)
+        _step(ids, self.board, *self.shown(), self.action, self.turn, self.reward, self.terminated)
 
 
 env = TicTacToe
@@ -45,30 +44,19 @@ def has_three(marks: int) -> bool:
 
 
 @kernel
-def show(marks: Array, observation: Array, action_mask: Array, game: int, mover: int) -> None:
-    """Each player sees its own marks and then the other's. The free squares are the mover's legal actions."""
-    ours, theirs = marks[game, mover], marks[game, 1 - mover]
-    for row in range(3):
-        for column in range(3):
-            square = 3 * row + column
-            is_ours, is_theirs = ours >> square & 1, theirs >> square & 1
-            observation[game, mover, row, column, 0] = observation[game, 1 - mover, row, column, 1] = is_ours
-            observation[game, mover, row, column, 1] = observation[game, 1 - mover, row, column, 0] = is_theirs
-            action_mask[game, mover, square] = not is_ours | is_theirs
-            action_mask[game, 1 - mover, square] = False
-
-
-@kernel
-def _reset(ids: Array, marks: Array, observation: Array, action_mask: Array) -> None:
+def _reset(ids: Array, board: Array, observation: Array, action_mask: Array) -> None:
+    flat = observation.reshape(len(board), -1)
     for game in ids:
-        marks[game, 0] = marks[game, 1] = 0
-        show(marks, observation, action_mask, game, 0)
+        for square in range(SQUARES):
+            board[game, square] = 0
+        show_pieces(board, flat, game, SQUARES)
+        offer_free(board, action_mask, game, 0, SQUARES)
 
 
 @kernel
 def _step(
     ids: Array,
-    marks: Array,
+    board: Array,
     observation: Array,
     action_mask: Array,
     action: Array,
@@ -76,16 +64,18 @@ def _step(
     reward: Array,
     terminated: Array,
 ) -> None:
+    flat = observation.reshape(len(board), -1)
     for game in ids:
         player = turn[game] & 1
         square = action[game, player]
         if is_legal(action_mask, game, player, square):
-            marks[game, player] |= 1 << square
-            if has_three(marks[game, player]):
+            board[game, square] = 1 + player
+            if has_three(squares_held(board, game, player, SQUARES)):
                 win(reward, terminated, game, player)
-            elif marks[game, 0] | marks[game, 1] == FULL:
+            elif is_full(board, game, SQUARES):
                 draw(terminated, game)
         else:
             forfeit(reward, terminated, game, player)
         turn[game] = 1 - player
-        show(marks, observation, action_mask, game, 1 - player)
+        show_pieces(board, flat, game, SQUARES)
+        offer_free(board, action_mask, game, 1 - player, SQUARES)
