@@ -10,6 +10,7 @@ if not os.environ.get("MARLENV_LOOPBACK"):
     pytest.skip("Ray is started only under test/loopback", allow_module_level=True)
 
 import ray
+from batched_envs import PlainRace, Race
 from envs import Dice
 from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused
 from ray.cluster_utils import Cluster
@@ -88,3 +89,18 @@ def test_a_killed_actor_is_restarted():
         data = venv.rollout(8, break_when_any_done=False, tensordict=start)
     assert_same(data[:2], calm[:2])
     assert data["next", "failed"].nonzero()[:, :2].tolist() == [[2, 0], [3, 0]]
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_batched_env_gives_the_data_of_the_plain_one_and_is_restarted():
+    options = {"seed": 0, "on_failure": "restart", "info_spaces": {"sprinted_home": bool}}
+    expected = VectorEnv(PlainRace, 5, **options).rollout(12, break_when_any_done=False)
+    with on_ray(Race, 5, **options) as venv:
+        assert_same(venv.rollout(12, break_when_any_done=False), expected)
+        venv.set_attr("squares", [1, 2], ids=4)
+        assert venv.get_attr("squares")[4].tolist() == [1, 2]
+        start = venv.reset(seed=0)
+        os.kill(venv.worker_pids[1], signal.SIGKILL)
+        data = venv.rollout(12, break_when_any_done=False, tensordict=start)
+    assert_same(data[:2], expected[:2])
+    assert data["next", "failed"][:, 0, 0].tolist() == [F, F, F, T, T]

@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("benchmarl")
 
+from batched_envs import Race
 from benchmarl.algorithms import IqlConfig, MaddpgConfig, MappoConfig, QmixConfig
 from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.experiment.callback import Callback
@@ -101,3 +102,9 @@ def test_vector_rewards_are_refused():
 
     with refused(ValueError, "pays a vector"):
         PettingZooTask(lambda: TwoGoals(pay=lambda agent, t: [1, 2]), max_steps=4)
+
+
+def test_a_batched_env_trains_on_legal_actions(tmp_path):
+    _, batch = train(PettingZooTask(Race, max_episode_steps=10), MappoConfig, tmp_path)
+    assert batch["runner", "action_mask"].gather(-1, batch["runner", "action"][..., None]).all()
+    assert batch["next", "done"].any()

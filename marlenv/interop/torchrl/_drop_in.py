@@ -8,6 +8,7 @@ import numpy as np
 import pettingzoo
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
+from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.env import single
 from marlenv.env.base import driver_of
 from marlenv.env.tensors import Tensors
@@ -16,7 +17,7 @@ from marlenv.interop.torchrl._forms import Forms, as_features, as_float
 from marlenv.layout.layout import FLAGS, Layout
 from marlenv.layout.leaves import MASK, Role
 from marlenv.layout.options import GroupMapLike, MarlGroupMapType, Options
-from marlenv.sim.api import is_env, is_parallel
+from marlenv.sim.api import is_parallel
 from marlenv.tasks import catalog, recipes
 
 
@@ -31,7 +32,7 @@ class PettingZooWrapper(Adapter):
     """Stands in for `torchrl.envs.PettingZooWrapper`. Names it lacks are read from the env.
 
     Args:
-        env: A PettingZoo env.
+        env: A PettingZoo env, or a `BatchedEnv`.
         return_state: Add the env's global `state()` as `"state"`.
         group_map: By default one group for each agent in AEC, and groups by name in Parallel.
         use_mask: Add each group's `"mask"`.
@@ -55,8 +56,8 @@ class PettingZooWrapper(Adapter):
         done_on_any: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        if not is_env(env):
-            raise ArgumentTypeError(f"env must be a PettingZoo env, not {type(env).__name__}.")
+        if not recipes.is_built(env):
+            raise ArgumentTypeError(f"env must be a PettingZoo env or a BatchedEnv, not {type(env).__name__}.")
         if len(kwargs.pop("batch_size", None) or ()):
             raise ArgumentError("This is one env and takes no batch_size. For many, use to_torchrl(VectorEnv(...)).")
         arguments = (env, return_state, group_map, use_mask, categorical_actions, seed, done_on_any)
@@ -67,7 +68,7 @@ class PettingZooWrapper(Adapter):
                 f"frame_skip must be 1, not {frame_skip!r}. To repeat actions, use TorchRL's FrameSkipTransform."
             )
         device = kwargs.pop("device", None)
-        parallel = is_parallel(env)
+        parallel = not declaration_of(env).turn_based if isinstance(env, BatchedEnv) else is_parallel(env)
         source = single.PettingZooEnv(
             env,
             group_map=MarlGroupMapType.ONE_GROUP_PER_AGENT if group_map is None and not parallel else group_map,
