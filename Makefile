@@ -13,6 +13,7 @@ export SDL_VIDEODRIVER ?= dummy
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
+	$(BIN)/marlenv rollout fast/tictactoe_v3 --steps 1000 --envs 4096
 	$(BIN)/marlenv rollout pistonball_v6 n_pistons=21 --steps 50
 
 test: $(VENV)/has-test
@@ -54,7 +55,7 @@ soak: $(VENV)/has-bench
 	@touch $@
 .PRECIOUS: %/has-torch
 
-extras-demo := butterfly,classic
+extras-demo := butterfly,classic,fast
 $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-dev $(VENV)/has-bench: $(VENV)/has-%: $(VENV)/has-torch $(SETUP)
 	$(BIN)/pip install -q -c constraints.txt -e '.[$(or $(extras-$*),$*)]'
 	@touch $@

@@ -91,6 +91,18 @@ class Hoarding(InTurn):
             self._cumulative_rewards[mover] += owed
 
 
+class Spawning(Together):
+    """Pays on every fourth step of its life, and episodes last four steps, so only a broken-off one shows it."""
+
+    def __init__(self):
+        super().__init__(pay=lambda agent, t: self.age % 4 == 0)
+        self.age = 0
+
+    def step(self, actions):
+        self.age += 1
+        return super().step(actions)
+
+
 def test_list_shows_every_family_without_importing_one():
     code = (
         "import sys; from marlenv.cli.main import main; main(['list']); print({'torch', 'pygame'} & set(sys.modules))"
@@ -195,6 +207,7 @@ def test_check_passes_a_sound_env(task, capsys):
         ("stray_letter", "has the characters ['c']"),
         ("crashing", "the dice fell off"),
         ("Hoarding", "_cumulative_rewards"),
+        ("Spawning", "snapshots of this env cannot be trusted"),
     ],
 )
 def test_check_finds_a_fault(name, words, capsys):

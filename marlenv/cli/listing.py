@@ -2,16 +2,24 @@
 
 import itertools
 
+from marlenv.fast import TWINS
 from marlenv.tasks import catalog
+from marlenv.tasks.twins import PREFIX
 
 
 def list_tasks() -> None:
-    """Print the tasks by family, with what to install for each."""
+    """Print the tasks by family, with what to install for each, and their twins."""
     entries = catalog.entries()
+    width = max(map(len, TWINS))
     for family, members in itertools.groupby(entries, key=lambda entry: entry.family):
         tasks = list(members)
         print(f"{family or 'registered'}" + (f" (pip install {tasks[0].package})" if tasks[0].package else ""))
         for task in tasks:
-            print(f"  {task.name}")
+            twin = f"{PREFIX}{task.name}" if task.family and task.name in TWINS else ""
+            print(f"  {task.name:<{width}}  {twin}".rstrip())
     if all(entry.family != "mpe" for entry in entries):
         print("mpe (pip install mpe2)\n  not installed")
+    listed = {entry.name for entry in entries if entry.family}
+    print(f"\nA {PREFIX} name is a twin, which gives the same data sooner (pip install numba).")
+    if unlisted := [PREFIX + name for name in TWINS if name not in listed]:
+        print("These twins work without their task:", *unlisted, sep="\n  ")

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace, rest: list[str]) -> int:
-    # Each command imports what it needs: only `rollout` pays for torch.
+    # Each command imports what it needs: `list` and the check of a PettingZoo env do without torch.
     if args.command == "list":
         from marlenv.cli.listing import list_tasks
 
@@ -46,11 +46,11 @@ def _run(args: argparse.Namespace, rest: list[str]) -> int:
     if args.command == "rollout":
         from marlenv.cli.rollout import roll_out
 
-        roll_out(args.task, settings, steps, args.video)
+        roll_out(args.task, settings, steps, args.video, require_count("--envs", args.envs))
         return 0
     from marlenv.cli.check import check
 
-    return check(args.task, settings, require_count("--episodes", args.episodes), steps)
+    return check(args.task, settings, require_count("--episodes", args.episodes), steps, args.against)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,8 +67,10 @@ def _parser() -> argparse.ArgumentParser:
         api = command.add_mutually_exclusive_group()
         api.add_argument("--parallel", action="store_const", const=True, help="use the Parallel API")
         api.add_argument("--aec", action="store_const", const=False, dest="parallel", help="use the AEC API")
-    rollout.add_argument("--steps", type=int, default=200, help="steps to take (default: %(default)s)")
+    rollout.add_argument("--steps", type=int, default=200, help="steps to take in each env (default: %(default)s)")
+    rollout.add_argument("--envs", type=int, default=1, metavar="N", help="envs to play at once (default: %(default)s)")
     rollout.add_argument("--video", metavar="FILE", help="record the steps, for instance to out.gif")
     check.add_argument("--episodes", type=int, default=5, help="episodes to play (default: %(default)s)")
     check.add_argument("--steps", type=int, default=500, help="most steps of an episode (default: %(default)s)")
+    check.add_argument("--against", metavar="TASK", help="a task that must give the same data")
     return parser

@@ -9,23 +9,30 @@ from tensordict import TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.cli.video import Video
+from marlenv.env.base import driver_of
 from marlenv.env.mdp import step_mdp
 from marlenv.env.single import PettingZooEnv
+from marlenv.env.vector import VectorEnv
 from marlenv.learn.episodes import EpisodeStats
 
 _SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.
 _PATIENCE = 1.0  # Seconds before the progress bar appears.
 
 
-def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None) -> None:
-    """Play `steps` random steps and print the keys, the returns and the speed."""
+def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None, num_envs: int) -> None:
+    """Play `steps` random steps in each env, and print the keys, the returns and the speed."""
+    if video_path and num_envs > 1:
+        raise ArgumentError("--video films one env. Leave --envs out.")
     video = Video(video_path) if video_path else None
-    with _make_env(task, settings, to_film=video is not None) as env:
+    with _make_env(task, settings, num_envs, to_film=video is not None) as env:
         print(env, end="\n\n", flush=True)
         stats, episodes = EpisodeStats(), 0
         blank = env.fake_tensordict()["next"]
-        returns = {group: torch.zeros(blank[group, "reward"].shape) for group in env.group_map}
+        returns = {group: torch.zeros(blank[group, "reward"].shape[-2:]) for group in env.group_map}
         paid = {group: total.clone() for group, total in returns.items()}
+        if driver_of(env).layout.roster.compiled:  # Compiling is not play, so it is kept off the clock.
+            env.rollout(1)
+            env.set_seed(settings["seed"])
         following: TensorDictBase = env.reset()
         taken, playing, started = 0, 0.0, time.perf_counter()
         while taken < steps:
@@ -35,11 +42,11 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
             before = time.perf_counter()
             data = env.rollout(size, break_when_any_done=False, tensordict=following)
             playing += time.perf_counter() - before
-            taken, following, finished = taken + size, step_mdp(data[-1]), stats(data)
+            taken, following, finished = taken + size, step_mdp(data[..., -1]), stats(data)
             episodes += len(finished)
             for group in returns:
                 returns[group] += finished[group, "return"].sum(0).reshape_as(returns[group]).cpu()
-                paid[group] += data["next", group, "reward"].sum(0).cpu()
+                paid[group] += data["next", group, "reward"].flatten(0, -3).sum(0).cpu() / num_envs
             if video and following["done"] and taken < steps:
                 video.add(env.render())
                 following = env.reset()
@@ -51,13 +58,15 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
         for group, members in env.group_map.items():
             for agent, values in zip(members, returns[group] / episodes if episodes else paid[group], strict=True):
                 print(f"  {agent!s:<{width}} ", *(f"{value:9.3f}" for value in values))
-        print(f"{steps:,} steps at {steps / playing:,.0f} steps a second.")
+        print(f"{steps * num_envs:,} steps at {steps * num_envs / playing:,.0f} steps a second.")
         if video:
             video.add(env.render())
             video.save(getattr(env.unwrapped, "metadata", {}).get("render_fps", 10))
 
 
-def _make_env(task: str, settings: dict[str, Any], *, to_film: bool) -> PettingZooEnv:
+def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bool) -> Any:
+    if num_envs > 1:
+        return VectorEnv(task, num_envs, **settings)
     if to_film:
         settings.setdefault("render_mode", "rgb_array")
     try:

@@ -1,0 +1,141 @@
+"""What `marlenv check` does with a PettingZoo env."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from marlenv._warnings import Warner
+from marlenv.cli.findings import Findings
+from marlenv.cli.frames import frame_faults, stray_faults
+from marlenv.cli.traces import Trace, checksums, first_difference, global_generators
+from marlenv.layout import info_keys
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Key
+from marlenv.layout.options import Options
+from marlenv.sim.build import probe
+from marlenv.sim.frozen import watch_images
+from marlenv.sim.player import RandomPlayer
+from marlenv.sim.survey import survey_env
+from marlenv.tasks.recipes import Task
+
+
+class Inspection:
+    """Plays the same seeded episodes to look at each frame, then on a used env and on a new one, to see them repeat.
+
+    Args:
+        env: The first env to play.
+    """
+
+    def __init__(self, task: Task, env: Any, options: Options, seeds: list[int], findings: Findings) -> None:
+        self._task, self._env, self._options, self._findings = task, env, options, findings
+        self._seeds = [*seeds, None]  # The last goes on from the one before.
+        self._left_out: dict[Key, str] = {}
+        self._infos: dict[Key, list[Any]] = {}
+
+    def run(self) -> None:
+        """Add to the findings."""
+        untouched = global_generators()
+        first = self._traces(self._env, inspect=True)
+        second = self._traces(self._task.make(), inspect=False)
+        if global_generators() != untouched:
+            self._findings.notes.append(
+                "The env uses a global random generator, so its copies in one process disturb each other, and seeded "
+                "data depends on num_workers. Give it its own: np.random.default_rng(seed)."
+            )
+        self._advise_on_infos()
+        for seed, one, other in zip(self._seeds, first, second, strict=True):
+            difference = first_difference(one, other)
+            if difference and seed is not None:
+                self._findings.faults["seed"] = (
+                    f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. "
+                    "In reset, make a generator from `seed` when it is not None, and draw everything from that."
+                )
+                break
+            if difference:
+                self._findings.notes.append(
+                    "A reset without a seed forgets the env's generator, so only a run's first episode repeats. "
+                    "Keep the generator when `seed` is None, or pass reseed=True."
+                )
+        if "seed" in self._findings.faults:  # Then no episode repeats, whatever came before it.
+            self._findings.faults.pop("leftovers", None)
+
+    def _traces(self, env: Any, *, inspect: bool) -> list[Trace]:
+        survey = survey_env(env, self._options, self._seeds[0])
+        probe(env, survey, self._options, self._seeds[0])
+        warner = Warner(self._note)
+        player = RandomPlayer(env, Layout(survey, self._options), warner)
+        if inspect:
+            player.sim.watch_spaces()
+            watch_images(player.sim, player.layout, player.row, warner)
+            player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
+        else:
+            player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
+        traces = [list(self._frames(player, seed, inspect)) for seed in self._seeds]
+        if inspect:
+            self._check_reset(player, traces[0])
+            self._check_leftovers(player, traces)
+        env.close()
+        return traces
+
+    def _frames(self, player: RandomPlayer, seed: int | None, inspect: bool) -> Iterator[dict[Key, int]]:
+        player.reset(seed)
+        step, ended = 0, False
+        while True:
+            if inspect:
+                for topic, message in frame_faults(player.layout, player.views):
+                    self._findings.add_fault(topic, f"At step {step} with seed {seed}: {message}")
+            yield checksums(player.layout, player.views)
+            if ended:
+                return
+            step, ended = step + 1, player.step()
+            self._findings.steps += 1
+
+    def _inspect_observation(self, layout: Layout, agent: Any, observation: Any) -> None:
+        what = f"The observation of {agent!r}"
+        for topic, message in stray_faults(layout.observation_spaces[agent], observation, what):
+            self._findings.add_fault(topic, message)
+
+    def _check_reset(self, player: RandomPlayer, first: Trace) -> None:
+        player.reset(self._seeds[0])
+        if difference := first_difference(first[:1], [checksums(player.layout, player.views)]):
+            self._findings.faults["seed"] = (
+                f"Seeds do not repeat: a second reset with seed {self._seeds[0]} differs in {difference}. "
+                "Seed the env's generator in reset, and leave nothing over from the last episode."
+            )
+
+    def _check_leftovers(self, player: RandomPlayer, traces: list[Trace]) -> None:
+        """Play each episode again after another past, which ends in an episode that is broken off."""
+        for count, (seed, trace) in enumerate(zip(self._seeds[:-1], traces, strict=False), 2):
+            list(itertools.islice(self._frames(player, seed, inspect=False), count))
+            if difference := first_difference(trace, list(self._frames(player, seed, inspect=False))):
+                self._findings.faults["leftovers"] = (
+                    f"Something outlives reset: the episode with seed {seed} differs in {difference} when other "
+                    "episodes come before it. A snapshot replays one episode, so snapshots of this env cannot be "
+                    "trusted. Have reset set every counter and list that play changes."
+                )
+                return
+
+    def _note(self, topic: Hashable, message: str) -> None:
+        if isinstance(topic, tuple) and topic[0] == "info":
+            self._left_out[topic[1]] = message
+        else:
+            self._findings.faults[topic] = message
+
+    def _keep_infos(self, infos: Mapping[Any, Any], agents: list[Any]) -> None:
+        for name, info in infos.items():
+            root: Any = () if name in agents else (None,)
+            for key, value in info_keys.walk({name: info} if root else info):
+                if key in self._left_out:
+                    self._infos.setdefault((*root, *key), []).append(value)
+
+    def _advise_on_infos(self) -> None:
+        keepable = {key: values for key, values in self._infos.items() if info_keys.declaration({key: values})}
+        if keepable:
+            self._findings.notes.append(
+                "Some info keys are not there at reset, change their form or hold text, so they are left out. "
+                "Declare them, here or in PettingZooEnv, with Box and Text from gymnasium.spaces:\n"
+                f"info_spaces={info_keys.declaration(keepable)}"
+            )
+        kept = {key[1:] if key[0] is None else key for key in keepable}
+        self._findings.notes += [message for key, message in self._left_out.items() if key not in kept]
