@@ -22,6 +22,7 @@ nav:
   - index.md
   - data.md
   - custom_env.md
+  - batched.md
   - spaces.md
   - infos.md
   - pixels.md

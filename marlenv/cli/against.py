@@ -27,10 +27,11 @@ class Comparison:
 
     def run(self) -> str | None:
         """Add the first difference to the findings. If there is none, return a sentence that says so."""
-        count, settings = len(self._seeds), self._settings | {"seed": self._seeds}
+        seeds, settings = self._seeds, dict(self._settings)
+        parallel = settings.pop("parallel")
         with (
-            VectorEnv(self._names[0], count, **settings) as mine,
-            VectorEnv(self._names[1], count, **(settings | {"parallel": mine.parallel})) as theirs,
+            VectorEnv(self._names[0], len(seeds), parallel, seed=seeds, **settings) as mine,
+            VectorEnv(self._names[1], len(seeds), mine.parallel, seed=seeds, **settings) as theirs,
         ):
             if difference := next(self._in_form(mine, theirs), None) or self._play(mine, theirs):
                 self._findings.add_fault("against", difference)
