@@ -9,7 +9,7 @@ import numpy as np
 
 from marlenv._errors import EnvDataError
 from marlenv.batched.declaration import arrays_of
-from marlenv.batched.rows import Rows
+from marlenv.batched.rows import ALL, Rows
 from marlenv.layout.frames import as_items
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Key, Leaves, Space, pad_together, parts, under
@@ -61,7 +61,13 @@ class Link:
         values = self.authors.get(index)
         self.leaf.put(index, values if self.start is None else values - self.start)
         if hidden is not None:
-            places, agents = hidden[:, self.agents].nonzero()
+            self._hide(ids, index, hidden[:, self.agents])
+
+    def _hide(self, ids: Array, index: Any, hidden: Array) -> None:
+        if index is ALL and self._by_agent.ndim == 2 and self._by_agent.flags.c_contiguous:
+            self._by_agent.reshape(-1)[hidden.reshape(-1).nonzero()] = self._blank  # Three times as fast.
+        else:
+            places, agents = hidden.nonzero()
             self._by_agent[ids[places], agents] = self._blank
 
 

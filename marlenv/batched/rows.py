@@ -32,7 +32,7 @@ class Rows:
         if index is ALL or self._items is None:
             self.array[index] = values
         else:
-            self._items[index] = as_items(np.ascontiguousarray(values, self.array.dtype))
+            self._items[index] = np.frombuffer(np.ascontiguousarray(values, self.array.dtype), self._items.dtype)
 
     def filler(self, value: Any) -> "functools.partial[None]":
         """A function of an index that sets those rows to `value`."""
@@ -43,12 +43,16 @@ class Rows:
 
 def any_last(flags: Array) -> Array:
     """`flags.any(-1)`."""
-    if not 1 < flags.shape[-1] <= _SHORT:
+    size = flags.shape[-1]
+    if size in (2, 4, 8) and flags.strides[-1] == 1:
+        return flags.view(f"u{size}")[..., 0] != 0  # type: ignore[no-any-return]
+    if not 1 < size <= _SHORT:
         return flags.any(-1)  # type: ignore[return-value]
-    found: Array = flags[..., 0] | flags[..., 1]
-    for place in range(2, flags.shape[-1]):
-        found |= flags[..., place]
-    return found
+    columns = flags.reshape(-1, size).T
+    found: Array = columns[0] | columns[1]
+    for column in columns[2:]:
+        found |= column
+    return found.reshape(flags.shape[:-1])
 
 
 def _fill(array: Array, value: Any, index: Any) -> None:

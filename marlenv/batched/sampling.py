@@ -1,5 +1,7 @@
 """Random actions for compiled envs: the numbers of `NumpySampler`, drawn and used in one pass."""
 
+import math
+
 import numpy as np
 
 from marlenv.jit import _advanced, kernel, random
@@ -17,7 +19,7 @@ class CompiledSampler(Streams):
     def __init__(self, layout: Layout, num_envs: int) -> None:
         super().__init__(num_envs, ACTIONS)
         shapes = noise_shapes(layout)
-        self._width = sum(int(np.prod(shape)) for shape in shapes.values())
+        self._width = sum(math.prod(shape) for shape in shapes.values())
         self._parts = [
             (key, mask_key(key), shapes[key], None if leaf.kind == "discrete" else make_draw(leaf))
             for key, leaf in layout.actions.items()
@@ -28,10 +30,10 @@ class CompiledSampler(Streams):
         """See `Sampler.draw`."""
         for key, mask, shape, draw in self._parts:
             if draw is None:
-                legal = np.ascontiguousarray(masks[mask]).reshape(len(ids), int(np.prod(shape[:-1])), shape[-1])
+                legal = np.ascontiguousarray(masks[mask]).reshape(len(ids), math.prod(shape[:-1]), shape[-1])
                 actions[key][...] = _pick(self._generators, ids, legal).reshape(actions[key].shape)
             else:
-                noise = _noise(self._generators, ids, int(np.prod(shape)))
+                noise = _noise(self._generators, ids, math.prod(shape))
                 actions[key][...] = draw(noise.reshape(len(ids), *shape), masks.get(mask))
         self._taken[ids] += 1
 

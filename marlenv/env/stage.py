@@ -45,31 +45,33 @@ class Stage:
             steps[self._count] = current
         self._count += 1
 
-    def add_finals(self, ids: Array) -> None:
-        """Keep the frames that the latest step ended these envs' episodes on."""
-        self._finals.append((self._count - 1, ids, [final[ids] for final in self._final]))
+    def add_finals(self, ids: Array, step: int) -> None:
+        """Keep the frames that a step ended these envs' episodes on."""
+        self._finals.append((step, ids, [final[ids] for final in self._final]))
 
     def empty(self, tape: Arrays, end: int) -> None:
-        """Write the steps into `tape`, up to `end`. Each one's `"next"` is the frame after it, or its final one."""
-        count, start = self._count, end - self._count
-        if not count:
+        """Write the steps into `tape`, up to `end`. Where it has a key under `"next"`, that is the frame after."""
+        if not (count := self._count):
             return
         self.add()
-        finals, self._finals, self._count = self._finals, [], 0
-        if finals:
-            steps, envs, spans = zip(*finals, strict=True)
-            places = np.concatenate(envs), np.repeat(steps, list(map(len, envs))) + start
-        for number, span in enumerate(self._spans):
-            frames = self._leaves(span, self._steps[number][: count + 1].T)
-            ends = self._leaves(span, np.concatenate([own[number] for own in spans])) if finals else {}
-            for key in span:
+        self._count = 0
+        for span, steps in zip(self._spans, self._steps, strict=True):
+            for key, frames in self._leaves(span, steps[: count + 1].T).items():
                 if key in tape:
-                    as_items(tape[key], 2)[:, start:end] = frames[key][:, :-1]
+                    as_items(tape[key], 2)[:, end - count : end] = frames[:, :-1]
                 if ("next", *key) in tape:
-                    following = as_items(tape[("next", *key)], 2)
-                    following[:, start:end] = frames[key][:, 1:]
-                    if finals:
-                        following[places] = ends[key]
+                    as_items(tape[("next", *key)], 2)[:, end - count : end] = frames[:, 1:]
+
+    def write_finals(self, tape: Arrays, length: int) -> None:
+        """Put each final frame under the `"next"` of its step, in a whole tape of `length` steps."""
+        if not self._finals:
+            return
+        steps, envs, spans = zip(*self._finals, strict=True)
+        places = np.concatenate(envs) * length + np.repeat(steps, list(map(len, envs)))
+        for span, pieces in zip(self._spans, zip(*spans, strict=True), strict=True):
+            for key, frames in self._leaves(span, np.concatenate(pieces)).items():
+                if ("next", *key) in tape:
+                    as_items(tape[("next", *key)], 2).reshape(-1)[places] = frames
 
     def _leaves(self, span: list[Key], items: Array) -> Arrays:
         """The items of each leaf within those of a span."""

@@ -34,12 +34,14 @@ class Tape:
         self._driver, self._length, self._in_step = driver, length, in_step
         layout, num_envs = driver.layout, driver.num_envs
         self._inputs = [*layout.inputs, *layout.actions]
-        # Joining pieces takes room, so a tape that grows leaves what it can of "next" until they are joined.
-        self._outcomes, self._late = (list(layout.rewards), list(layout.inputs)) if grows else (driver.outcome_keys, [])
         self._direct_inputs: list[tuple[Array, Array]]
         self._direct_outcomes: list[tuple[Array, Array, Array]]
         least = max(_CACHE_LINE, _PAGE / num_envs) if in_step else 0
         self._direct = {key for key, leaf in layout.leaves.items() if leaf.nbytes >= max(1, least)}
+        # An input's "next" is the input that follows, so it can be copied in one piece at the end. That beats the
+        # stage, and leaves a tape that grows the room to join its pieces.
+        self._late = dict.fromkeys(key for key in layout.inputs if grows or key not in self._direct)
+        self._outcomes = [key for key in driver.outcome_keys if key not in self._late]
         self._pieces: list[Arrays] = []
         self._start = self._end = 0  # The steps that the latest piece holds.
         self._extras = TensorTable((num_envs, 0))
@@ -69,7 +71,7 @@ class Tape:
             target[index, step - self._start] = current[index]
         if len(restarted):
             if self._in_step:
-                self._stage.add_finals(restarted)
+                self._stage.add_finals(restarted, step)
             else:
                 step = step[places_in(selection.ids, restarted)]
             for target, _, final in self._direct_outcomes:
@@ -86,7 +88,10 @@ class Tape:
                 arrays[key] = np.ascontiguousarray(np.concatenate([piece.pop(key) for piece in self._pieces], 1))
         for key in self._late:
             following = arrays[("next", *key)] = np.empty_like(arrays[key])
-            following[:, :-1], following[:, -1] = arrays[key][:, 1:], driver.arrays[key]
+            size = following[0, 0].size
+            following.reshape(-1)[: following.size - size] = arrays[key].reshape(-1)[size:]
+            following[:, -1] = driver.arrays[key]
+        self._stage.write_finals(arrays, length)
         self._extras.resize(1, length)
         ordered = [*self._inputs, *(("next", *key) for key in driver.outcome_keys)]
         env, batch_size = driver.everyone.index, driver.everyone.batch_size
