@@ -1,6 +1,7 @@
-"""The plainest PettingZoo loops, with random legal actions and nothing stored. No torch here."""
+"""The fastest plain PettingZoo loops, with random legal actions and nothing stored. No torch here."""
 
 import contextlib
+import itertools
 import multiprocessing
 import time
 
@@ -10,34 +11,55 @@ import pettingzoo
 from gymnasium.spaces import Box, Discrete
 
 TASKS = {
-    "tictactoe": ("aec", "classic/tictactoe_v3"),
-    "connect_four": ("aec", "classic/connect_four_v3"),
-    "chess": ("aec", "classic/chess_v6"),
-    "simple_spread": ("parallel", "mpe/simple_spread_v4"),
-    "knights_archers_zombies": ("parallel", "butterfly/knights_archers_zombies_v11"),
-    "pistonball": ("parallel", "butterfly/pistonball_v6"),
+    "tictactoe": ("aec", "classic/tictactoe_v3", {}),
+    "connect_four": ("aec", "classic/connect_four_v3", {}),
+    "chess": ("aec", "classic/chess_v6", {}),
+    "go_9": ("aec", "classic/go_v6", {"board_size": 9}),
+    "go_19": ("aec", "classic/go_v6", {"board_size": 19}),
+    "simple_spread": ("parallel", "mpe/simple_spread_v4", {}),
+    "simple_tag": ("parallel", "mpe/simple_tag_v4", {}),
+    "knights_archers_zombies": ("parallel", "butterfly/knights_archers_zombies_v11", {}),
+    "pistonball": ("parallel", "butterfly/pistonball_v6", {"render_mode": "rgb_array"}),  # It is blind without one.
 }
+AHEAD = 256
 
 
 def make(task):
-    return pettingzoo.make(*TASKS[task])
+    api, name, arguments = TASKS[task]
+    return pettingzoo.make(api, name, **arguments)
+
+
+def drawn_ahead(draw):
+    return itertools.chain.from_iterable(draw() for _ in itertools.count())
+
+
+def actions(space, rng):
+    """Random actions without end. `space.sample()` would take longer than a cheap move."""
+    if isinstance(space, Discrete):
+        return drawn_ahead(lambda: rng.integers(space.n, size=AHEAD).tolist())
+    return drawn_ahead(lambda: rng.uniform(space.low, space.high, (AHEAD, *space.shape)).astype(space.dtype))
 
 
 def moves(env):
     """Yields after each move or joint step, for ever."""
+    rng = np.random.default_rng()
+    if isinstance(env, pettingzoo.ParallelEnv):
+        choices = {agent: actions(env.action_space(agent), rng) for agent in env.possible_agents}
+        while True:
+            env.reset()
+            while env.agents:
+                env.step({agent: next(choices[agent]) for agent in env.agents})
+                yield
+    noise = drawn_ahead(lambda: rng.random(AHEAD).tolist())
     while True:
         env.reset()
-        if isinstance(env, pettingzoo.ParallelEnv):
-            while env.agents:
-                env.step({agent: env.action_space(agent).sample() for agent in env.agents})
-                yield
-            continue
-        for agent in env.agent_iter():
+        for _ in env.agent_iter():
             observation, _, terminated, truncated, _ = env.last()
             if terminated or truncated:
                 env.step(None)
             else:
-                env.step(env.action_space(agent).sample(observation["action_mask"]))
+                legal = observation["action_mask"].nonzero()[0]
+                env.step(int(legal[int(next(noise) * len(legal))]))
                 yield
 
 
@@ -86,9 +108,9 @@ def two_processes(task, num_envs):
 class Crowd(pettingzoo.ParallelEnv):
     """Any number of agents that do next to nothing. With `stall`, one step in ten sleeps that long."""
 
-    def __init__(self, agents=2, stall=0.0):
+    def __init__(self, agents=2, stall=0.0, name="agent_{}"):
         self.metadata, self.render_mode = {"name": "crowd"}, None
-        self.possible_agents = [f"agent_{index}" for index in range(agents)]
+        self.possible_agents = [name.format(index) for index in range(agents)]
         self._spaces, self._stall, self._rng = (Box(0, 1, (4,)), Discrete(5)), stall, np.random.default_rng()
 
     def observation_space(self, agent):

@@ -42,23 +42,23 @@ class MLP:
         return td
 
 
-def ours(task, num_envs=0, workers=0, **options):
-    name = bare.TASKS[task][1]
+def ours(task, num_envs=0, workers=0, *, twin=False, **options):
+    _, name, arguments = bare.TASKS[task]
+    if twin:
+        name = f"fast/{name.partition('/')[2]}"
     if num_envs:
-        return marlenv.VectorEnv(name, num_envs, num_workers=workers, **options)
-    return marlenv.PettingZooEnv(name, **options)
+        return marlenv.VectorEnv(name, num_envs, num_workers=workers, **arguments, **options)
+    return marlenv.PettingZooEnv(name, **arguments, **options)
 
 
-def torchrls(task, tuned=True):
-    """TorchRL's wrapper. Tuned, it has marlenv's groups, which are faster than its one for each AEC agent."""
+def torchrls(task):
+    """TorchRL's wrapper. It gets marlenv's groups, which are faster than its one for each AEC agent."""
     env = bare.make(task)
     groups = {}
     for agent in env.possible_agents:
         groups.setdefault(agent.rpartition("_")[0], []).append(agent)
     needs_mask = bare.TASKS[task][0] == "aec" or task == "knights_archers_zombies"
-    return torchrl.envs.PettingZooWrapper(
-        env, group_map=groups if tuned else None, use_mask=needs_mask, done_on_any=True
-    )
+    return torchrl.envs.PettingZooWrapper(env, group_map=groups, use_mask=needs_mask, done_on_any=True)
 
 
 def torchrl_serial(task, num_envs):

@@ -16,6 +16,11 @@ class Times:
     def __str__(self):
         return spread(self.rounds, ",.0f")
 
+    @property
+    def rate(self):
+        """The median of the steps a second."""
+        return 1e6 / statistics.median(self.rounds)
+
     def over(self, other):
         """The ratio to another contender, round by round."""
         return [mine / theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True)]
@@ -25,6 +30,11 @@ def spread(values, form=".2f"):
     """The median and its quartiles."""
     low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{middle:{form}} ({low:{form}}-{high:{form}})"
+
+
+def speedup(times, name, base, form=".2f"):
+    """How many times as fast as `base` a contender is."""
+    return spread(times[base].over(times[name]), form) if {name, base} <= times.keys() else "-"
 
 
 def race(contenders, rounds, seconds=0.2, least=1):

@@ -1,0 +1,202 @@
+"""The suites for batched envs: twins against the plain loop and against batched peers, and snapshots."""
+
+import contextlib
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import bare
+import contenders as play
+import matplotlib.pyplot as plt
+import numpy as np
+from gymnasium import spaces
+from timing import print_table, race, speedup, spread
+
+import marlenv
+
+HERE = Path(__file__).parent
+PEERS_PYTHON = os.environ.get("PEERS_PYTHON")
+
+# The envs and steps of one rollout, and the peers that have the task.
+TWINS = {
+    "tictactoe": (16384, 64, ["Pgx"]),
+    "connect_four": (8192, 64, ["Pgx"]),
+    "simple_spread": (8192, 50, ["VMAS", "JaxMARL"]),
+    "simple_tag": (8192, 50, ["VMAS", "JaxMARL"]),
+    "go_9": (256, 128, ["Pgx", "EnvPool"]),
+    "go_19": (64, 128, ["Pgx", "EnvPool"]),
+    "chess": (64, 64, ["Pgx"]),
+    "pistonball": (1, 25, []),
+}
+
+
+@contextlib.contextmanager
+def one_core():
+    """Keep this process, and those that it starts, on one core."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@contextlib.contextmanager
+def peer(name, task):
+    """A peer in a process and a venv of its own, without a network. It sleeps between its turns."""
+    command = [HERE.parent / "test/loopback", PEERS_PYTHON, HERE / "peers.py", name, task]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def run(calls):
+            print(calls, file=process.stdin, flush=True)
+            return int(process.stdout.readline())
+
+        yield run
+
+
+@contextlib.contextmanager
+def going_on(make_env, steps):
+    """Random rollouts that each go on from the last, so that long games reach their ends."""
+    with make_env() as env:
+        latest = [env.reset()]
+
+        def run(calls):
+            for _ in range(calls):
+                latest[0] = marlenv.step_mdp(
+                    env.rollout(steps, break_when_any_done=False, tensordict=latest[0])[..., -1]
+                )
+            return calls * steps * env.batch_size.numel()
+
+        yield run
+
+
+def twins(args):
+    """A random rollout of each twin on one core, everything stored."""
+    rows, results = [], {}
+    for task in (task for task in args.tasks or TWINS if task in TWINS):
+        envs, steps, peers = TWINS[task]
+        make_env = functools.partial(play.ours, task, envs, twin=True)
+        entries = {"bare": bare.in_process(task), "twin": going_on(make_env, steps)}
+        entries |= {name: peer(name, task) for name in peers if PEERS_PYTHON}
+        with one_core():
+            times = results[task] = race(entries, args.rounds, seconds=0.4)
+        with make_env() as env:
+            env.reset()
+            tracemalloc.start()
+            returned = env.rollout(steps, break_when_any_done=False).bytes()
+            peak = tracemalloc.get_traced_memory()[1] / returned
+            tracemalloc.stop()
+        against = [
+            f"{speedup(times, 'twin', name)} {name} at {times[name].rate:,.0f}" for name in peers if name in times
+        ]
+        rates = [f"{times[name].rate:,.0f}" for name in ("bare", "twin")]
+        rows.append(
+            [task, envs, *rates, speedup(times, "twin", "bare", ",.1f"), "; ".join(against) or "-", f"{peak:.2f}"]
+        )
+    header = ["task", "envs", "plain loop, steps a second", "twin, steps a second", "times as fast"]
+    print_table("Twins", [*header, "times as fast as each peer", "peak memory over the data"], rows)
+    if args.chart:
+        chart(results, args.chart)
+
+
+def chart(results, path):
+    _, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
+    gains = [statistics.median(times["bare"].over(times["twin"])) for times in results.values()]
+    labels = [
+        f"{gain:,.0f}x, {times['twin'].rate:,.0f} steps a second"
+        for gain, times in zip(gains, results.values(), strict=True)
+    ]
+    axes.bar_label(axes.barh(list(results), [gain - 1 for gain in gains], left=1), labels, padding=3, fontsize=9)
+    axes.set(xscale="log", xlim=(1, 40 * max(gains)), xlabel="times as fast as a plain PettingZoo loop, on one core")
+    axes.invert_yaxis()
+    plt.savefig(path)
+
+
+class Idle(marlenv.BatchedEnv):
+    """Tic-tac-toe's keys and length of game, with no rules, in plain NumPy."""
+
+    def __init__(self):
+        seen = spaces.Dict(observation=spaces.Box(0, 1, (3, 3, 2), np.int8), action_mask=spaces.MultiBinary(9))
+        super().__init__(["player_1", "player_2"], seen, spaces.Discrete(9), arrays={"left": 0}, turn_based=True)
+
+    def reset(self, ids, options):
+        self.left[ids] = 7 + ids % 2
+
+    def step(self, ids):
+        self.left[ids] -= 1
+        self.turn[ids] ^= 1
+        self.terminated[ids[self.left[ids] == 0]] = True
+
+
+def blocks(args):
+    """What marlenv itself costs: 4,096 envs that do next to nothing, without numba."""
+    with one_core():
+        idle = going_on(lambda: marlenv.VectorEnv(Idle, 4096), 100)
+        times = race({"bare": bare.in_process("tictactoe"), "idle": idle}, args.rounds)
+    row = [f"{times['idle'].rate:,.0f}", speedup(times, "idle", "bare", ".0f")]
+    print_table("A block that costs nothing", ["steps a second", "times as fast as plain tic-tac-toe"], [row])
+
+
+def twin_collector(args):
+    """A `Collector` with the small MLP on two cores: as two torch threads, or as two workers."""
+    rows, sizes = [], (64, 256, 1024, 4096, 16384)
+    for task in ("tictactoe", "connect_four", "simple_spread"):
+        for workers in (0, 2):
+            policy = play.MLP(task)
+            play.torch.set_num_threads(1 if workers else 2)
+            makers = {size: functools.partial(play.ours, task, size, workers, twin=True) for size in sizes}
+            times = race({size: play.collector(make, policy, 16) for size, make in makers.items()}, args.rounds, 0.1)
+            rows.append([task, workers, *(f"{times[size].rate:,.0f}" for size in sizes)])
+    play.torch.set_num_threads(1)
+    print_table(
+        "`Collector` with an MLP: steps a second", ["twin", "workers", *(f"{size:,} envs" for size in sizes)], rows
+    )
+
+
+_FIRST_STEP = """
+import sys, time
+from marlenv import VectorEnv
+started = time.perf_counter()
+VectorEnv(sys.argv[1], 4096).rollout(1)
+print(time.perf_counter() - started)
+"""
+
+
+def first_step(args):
+    """Seconds from building 4,096 twins to their first step, in a new process that has imported marlenv."""
+    rows = []
+    for task in ("tictactoe", "connect_four", "simple_spread", "go", "chess"):
+        with tempfile.TemporaryDirectory() as cache:
+            command, settings = (
+                [sys.executable, "-c", _FIRST_STEP, f"fast/{task}"],
+                os.environ | {"NUMBA_CACHE_DIR": cache},
+            )
+            rows.append([task, *(f"{float(subprocess.check_output(command, env=settings)):.1f}" for _ in range(2))])
+    print_table("Seconds to the first step", ["twin", "compiling", "cached"], rows)
+
+
+def snapshots(args):
+    """Restoring one position into 4,096 twins, and what recording costs the cheapest PettingZoo env."""
+    make_env = functools.partial(play.ours, "connect_four", 4096, twin=True)
+    with make_env() as env:
+        env.reset()
+        restoring = play.repeated(functools.partial(env.restore, env.snapshot(ids=0)))
+        times = race({"restore": restoring, "step": play.step_loop(make_env)}, args.rounds)
+    steps = spread([ratio / 4096 for ratio in times["restore"].over(times["step"])])
+    # One episode without end, so that the seed makes no difference but the recording.
+    crowds = {
+        seed: going_on(functools.partial(marlenv.PettingZooEnv, bare.Crowd, seed=seed), 1000) for seed in (0, None)
+    }
+    times = race(crowds | {"tictactoe": going_on(lambda: play.ours("tictactoe"), 1000)}, 5 * args.rounds, 0.05)
+    rounds = zip(*(times[name].rounds for name in (0, None, "tictactoe")), strict=True)
+    share = spread([(seeded - unseeded) / move for seeded, unseeded, move in rounds], ".1%")
+    header = [
+        "restoring one position into 4,096 twins, in steps of them",
+        "recording, as a share of a tic-tac-toe move",
+    ]
+    print_table("Snapshots", header, [[steps, share]])
