@@ -6,11 +6,16 @@ reversed, so that each player's pawns go up.
 """
 
 import itertools
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
+
+plain_int = cast(Callable[[Any], int], np.int64)
+"""numba compiles a kernel again for each constant or width of integer that it is given. This spares it that."""
 
 EMPTY, PAWN, KNIGHT, BISHOP, ROOK, QUEEN, KING = range(7)
 KIND, BLACK = 7, 8
@@ -81,4 +86,4 @@ def squares_of(player: int, action: int) -> tuple[int, int]:
     """The squares that an action moves from and to."""
     origin = action // WAYS
     source = 8 * (origin & 7 ^ 7 * player) + (origin >> 3)
-    return source, np.int64(TARGET[player, source, action - origin * WAYS])  # type: ignore[return-value]
+    return source, plain_int(TARGET[player, source, action - origin * WAYS])

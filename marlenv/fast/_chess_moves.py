@@ -31,6 +31,7 @@ from marlenv.fast._chess_board import (
     WAYS,
     action_of,
     belongs_to,
+    plain_int,
     rank_for,
     squares_of,
 )
@@ -164,7 +165,7 @@ def is_free(board: Array, player: int, king: int, source: int) -> bool:
 @kernel
 def legal_moves(board: Array, player: int, castling: int, passed: int, moves: Array) -> int:
     """List the player's legal actions at the start of `moves`, and return how many there are."""
-    king, count = find_king(board, player), np.int64(0)
+    king, count = find_king(board, player), plain_int(0)
     for source in range(SQUARES):
         if not belongs_to(board[source], player):
             continue

@@ -66,11 +66,11 @@ def show_pieces(board: Array, flat: Array, game: int, squares: int) -> None:
     A square of `board` is 0 if it is free, or 1 plus its owner. `flat` is the observations with one dimension for each
     game. With that, and with `squares` a constant, the loop compiles to vector instructions.
     """
-    for player in range(2):
-        for square in range(squares):
-            place = 2 * (player * squares + square)
-            flat[game, place] = board[game, square] == 1 + player
-            flat[game, place + 1] = board[game, square] == 2 - player
+    for square in range(squares):
+        piece = board[game, square]
+        first, second = 2 * square, 2 * (squares + square)
+        flat[game, first], flat[game, first + 1] = piece & 1, piece >> 1
+        flat[game, second], flat[game, second + 1] = piece >> 1, piece & 1
 
 
 @kernel
@@ -89,12 +89,3 @@ def is_full(board: Array, game: int, actions: int) -> bool:
     for action in range(actions):
         full &= board[game, action] != 0
     return full
-
-
-@kernel
-def squares_held(board: Array, game: int, player: int, squares: int) -> int:
-    """A bit for each square, set where the player has a piece."""
-    bits = 0
-    for square in range(squares):
-        bits |= (board[game, square] == 1 + player) << square
-    return bits

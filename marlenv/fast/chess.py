@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._chess_board import ACTIONS, EMPTY, NOWHERE, SQUARES, START, squares_of
+from marlenv.fast._chess_board import ACTIONS, EMPTY, NOWHERE, SQUARES, START, plain_int, squares_of
 from marlenv.fast._chess_draws import (
     FIFTY_MOVES,
     REPEATED,
@@ -64,9 +64,8 @@ class Chess(Duel):
     """Chess. Nothing is drawn, so `screen_height` has no effect."""
 
     def __init__(self, screen_height: int | None = 800) -> None:
-        super().__init__(
-            ["player_0", "player_1"], spaces.Box(0, 1, (8, 8, PLANES), np.bool_), ACTIONS, NEW_GAME._asdict()
-        )
+        planes = spaces.Box(0, 1, (8, 8, PLANES), np.bool_)  # type: ignore[arg-type]
+        super().__init__(["player_0", "player_1"], planes, ACTIONS, NEW_GAME._asdict())
 
     def reset(self, ids: Array, options: Any) -> None:
         """Set up the pieces."""
@@ -89,10 +88,10 @@ env = Chess
 @kernel
 def make_move(games: Games, game: int, player: int, action: int) -> int:
     """Play a legal move, and keep the clock and the trail. Returns the square that a pawn passed over, if any."""
-    board, rights, length = games.board[game], np.int64(games.castling[game]), games.trail_length[game]
+    board, rights, length = games.board[game], plain_int(games.castling[game]), games.trail_length[game]
     source, target = squares_of(player, action)
     games.clock[game] = 0 if resets_clock(board, source, target) else games.clock[game] + 1
-    games.castling[game], passed = play(board, player, rights, action)  # type: ignore[arg-type]
+    games.castling[game], passed = play(board, player, rights, action)
     if games.clock[game] == 0 or games.castling[game] != rights or games.en_passant[game] or length >= FIFTY_MOVES:
         games.trail_length[game] = 0
     else:
@@ -115,9 +114,9 @@ def show(games: Games, game: int, mover: int, moves: Array, observation: Array, 
 
 @kernel
 def _reset(ids: Array, arrays: tuple[Array, ...], observation: Array, action_mask: Array) -> None:
-    games, white, moves = Games(*arrays), np.int64(0), np.empty(ACTIONS, np.int64)
+    games, white, moves = Games(*arrays), plain_int(0), np.empty(ACTIONS, np.int64)
     for game in ids:
-        count = legal_moves(games.board[game], white, np.int64(ALL_RIGHTS), np.int64(NOWHERE), moves)
+        count = legal_moves(games.board[game], white, plain_int(ALL_RIGHTS), plain_int(NOWHERE), moves)
         show(games, game, white, moves[:count], observation, action_mask)
 
 
@@ -140,7 +139,7 @@ def _step(
             continue
         passed = make_move(games, game, player, action[game, player])
         board, opponent = games.board[game], 1 - player
-        moves = room[: legal_moves(board, opponent, np.int64(games.castling[game]), passed, room)]
+        moves = room[: legal_moves(board, opponent, plain_int(games.castling[game]), passed, room)]
         games.en_passant[game] = passed != NOWHERE and can_take_en_passant(board, opponent, moves)
 
         trail = games.trail[game, : games.trail_length[game]]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, squares_held, win
+from marlenv.fast._duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, win
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -52,6 +52,15 @@ def drop_piece(board: Array, game: int, player: int, column: int) -> None:
 
 
 @kernel
+def squares_held(board: Array, game: int, player: int) -> int:
+    """A bit for each square, set where the player has a piece."""
+    bits = 0
+    for square in range(SQUARES):
+        bits |= (board[game, square] >> player & 1) << square
+    return bits
+
+
+@kernel
 def has_four(pieces: int) -> bool:
     """Whether four of these pieces are in line."""
     fours = 0
@@ -88,7 +97,7 @@ def _step(
         column = action[game, player]
         if is_legal(action_mask, game, player, column):
             drop_piece(board, game, player, column)
-            if has_four(squares_held(board, game, player, SQUARES)):
+            if has_four(squares_held(board, game, player)):
                 win(reward, terminated, game, player)
             elif is_full(board, game, COLUMNS):
                 draw(terminated, game)

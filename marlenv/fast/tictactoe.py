@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, squares_held, win
+from marlenv.fast._duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, win
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
 SQUARES = 9
-LINES = (0o007, 0o070, 0o700, 0o111, 0o222, 0o444, 0o421, 0o124)  # An octal digit is three squares in a row.
+LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
 
 
 class TicTacToe(Duel):
@@ -35,12 +35,12 @@ env = TicTacToe
 
 
 @kernel
-def has_three(marks: int) -> bool:
-    """Whether these marks fill a line."""
-    found = False
-    for line in LINES:
-        found |= marks & line == line
-    return found
+def has_three(board: Array, game: int) -> bool:
+    """Whether a player holds a line. Each player's mark is a bit, so only three alike have a bit in common."""
+    common = 0
+    for start, middle, end in LINES:
+        common |= board[game, start] & board[game, middle] & board[game, end]
+    return common != 0
 
 
 @kernel
@@ -70,7 +70,7 @@ def _step(
         square = action[game, player]
         if is_legal(action_mask, game, player, square):
             board[game, square] = 1 + player
-            if has_three(squares_held(board, game, player, SQUARES)):
+            if has_three(board, game):
                 win(reward, terminated, game, player)
             elif is_full(board, game, SQUARES):
                 draw(terminated, game)
