@@ -1,0 +1,142 @@
+"""`evaluate` and `tournament`, against exact values of tic-tac-toe and against choix."""
+
+import contextlib
+import functools
+import io
+import math
+
+import choix
+import numpy as np
+import pytest
+import torch
+from envs import knockout
+from helpers import refused
+
+from marlenv import League, PettingZooEnv, VectorEnv, evaluate, tournament
+from marlenv.learn.ratings import ratings
+
+LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
+ELO = 400 / math.log(10)
+LIKINGS = {"even": (1,) * 9, "centre": (3, 1, 3, 1, 30, 1, 3, 1, 3), "edges": (1, 9, 1, 9, 1, 9, 1, 9, 1)}
+
+
+@functools.cache
+def exact(likings, other_likings, mine=frozenset(), theirs=frozenset()):
+    """The mean return of the player to move, and the mean length, when each picks squares by its likings."""
+    free = set(range(9)) - mine - theirs
+    if (lost := any(line <= theirs for line in LINES)) or not free:
+        return np.array([-lost, 9 - len(free)])
+    outcomes = sum(likings[square] * exact(other_likings, likings, theirs, mine | {square}) for square in free)
+    return outcomes * [-1, 1] / sum(likings[square] for square in free)
+
+
+def liking(name):
+    weights = torch.tensor(LIKINGS[name]).float()
+    return lambda agents: agents.set("action", torch.multinomial(agents["action_mask"] * weights, 1)[:, 0])
+
+
+def lowest(agents):
+    return agents.set("action", agents["action_mask"].int().argmax(-1))
+
+
+@pytest.mark.parametrize("num_envs", [6000, 2500, 150])
+def test_evaluate_does_not_favour_short_episodes(num_envs):
+    episodes = evaluate(VectorEnv("fast/tictactoe_v3", num_envs, seed=0), episodes=6000)
+    value, length = exact(LIKINGS["even"], LIKINGS["even"])
+    assert episodes.shape == (6000,)
+    assert episodes["player", "return"][:, 0].mean() == pytest.approx(value, abs=0.04)
+    assert episodes["length"].float().mean() == pytest.approx(length, abs=0.06)
+
+
+def test_each_env_plays_its_first_episodes_whatever_the_others_do():
+    def lengths(env, episodes):
+        return evaluate(env, episodes=episodes)["length"].tolist()
+
+    alone = [lengths(PettingZooEnv("tictactoe_v3", seed=seed), 6) for seed in (1, 2, 3)]
+    assert lengths(VectorEnv("tictactoe_v3", 3, seed=[1, 2, 3]), 16) == alone[0] + alone[1][:5] + alone[2][:5]
+    assert lengths(VectorEnv("tictactoe_v3", 3, seed=[1, 2, 3]), 2) == [alone[0][0], alone[1][0]]
+
+
+def test_evaluate_passes_on_lineups_and_kept_keys():
+    league = League(lowest, learner_teams=[1])
+    league.add("also", lowest)
+    episodes = evaluate(PettingZooEnv("tictactoe_v3"), league, episodes=2, keep=[("player", "reward")])
+    assert episodes["player", "league", "policy"].tolist() == [[1, 0]] * 2
+    assert episodes["player", "reward"].tolist() == [[[1], [-1]]] * 2
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(terminal):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+    with contextlib.redirect_stderr(Screen()) as screen:
+        evaluate(PettingZooEnv(knockout), episodes=3)
+    assert ("/3" in screen.getvalue()) if terminal else not screen.getvalue()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_tournament_finds_the_exact_values_and_choixs_ratings():
+    policies = {"even": None, "centre": liking("centre"), "edges": liking("edges")}
+    result = tournament(VectorEnv("fast/tictactoe_v3", 700), policies, episodes=4000, seed=0)
+    first = torch.tensor([[exact(one, other)[0] for other in LIKINGS.values()] for one in LIKINGS.values()]).float()
+    assert result.names == list(policies)
+    torch.testing.assert_close(result.returns, (first - first.T) / 2, atol=0.04, rtol=0)
+    torch.testing.assert_close(result.score, (result.returns + 1) / 2)
+    expected = ELO * choix.ilsr_pairwise_dense(4000 * result.score.double().fill_diagonal_(0).numpy())
+    assert list(result.elo.values()) == pytest.approx(expected - expected.mean(), abs=0.5)
+    assert all(2 < error < 5 for error in result.elo_error.values())
+    assert f"{result.score[0, 1]:.2f}" in str(result).splitlines()[1]
+
+
+def test_the_errors_match_the_spread_of_repeated_tournaments():
+    env, policies = VectorEnv("fast/tictactoe_v3", 200), {"even": None, "centre": liking("centre")}
+    results = [tournament(env, policies, episodes=400, seed=seed) for seed in (0, *range(30))]
+    assert results[0].elo == results[1].elo
+    spread = np.std([result.elo["centre"] for result in results[1:]], ddof=1)
+    assert spread == pytest.approx(results[0].elo_error["centre"], rel=0.3)
+
+
+@pytest.mark.parametrize("games", [2, 10**7])
+def test_ratings_are_finite_for_one_that_never_loses(games):
+    points = np.triu(np.full((6, 6), games), 1)
+    elo, errors = ratings(points, np.zeros((6, 6)))
+    expected = ELO * choix.ilsr_pairwise_dense(points + 0.5 * (1 - np.eye(6)), max_iter=10_000)
+    assert elo == pytest.approx(expected - expected.mean(), rel=1e-3)
+    assert np.isfinite(errors).all()
+
+
+@pytest.mark.parametrize("num_envs", [1, 4])
+def test_a_pair_that_repeats_one_game_is_warned_of(num_envs):
+    with pytest.warns(UserWarning, match=r"pairs \[\('a', 'b'\)\] played the same game"):
+        tournament(VectorEnv("tictactoe_v3", num_envs), {"a": lowest, "b": lowest, "c": None}, episodes=16, seed=0)
+
+
+def test_a_side_that_never_wins_is_warned_of():
+    env = VectorEnv("simple_tag_v4", 2, max_cycles=5)
+    with pytest.warns(UserWarning, match="returns is the table to read") as caught:
+        tournament(env, {"still": lowest, "idle": lowest}, episodes=4, seed=0)
+    assert not any("same game" in str(warning.message) for warning in caught)  # They start from other places.
+
+
+def test_a_teams_return_is_the_mean_of_its_agents():
+    with pytest.warns(UserWarning, match="same game|never wins"):
+        result = tournament(
+            PettingZooEnv(knockout), {"a": None, "b": None}, episodes=2, teams=[["p_0"], ["p_1", "p_2"]]
+        )
+    assert result.returns.tolist() == [[0, -1], [-1, 0]]  # The mean of 1 and of (-1 - 5) / 2.
+
+
+@pytest.mark.parametrize(
+    ("task", "policies", "episodes", "words"),
+    [
+        ("tictactoe_v3", {"a": None}, 2, "at least two"),
+        ("tictactoe_v3", {"a": None, "b": None}, 3, "even"),
+        ("tictactoe_v3", {"a": None, "b": {"players": lowest}}, 2, "'b' has a policy for ['players']"),
+        (knockout, {"a": None, "b": None}, 2, "two teams"),
+    ],
+)
+def test_a_tournament_that_cannot_be_played_is_refused(task, policies, episodes, words):
+    with refused(ValueError, words):
+        tournament(PettingZooEnv(task), policies, episodes=episodes)
