@@ -29,6 +29,9 @@ nav:
   - cli.md
   - vector.md
   - training.md
+  - leagues.md
+  - recurrent.md
+  - recipes.md
   - examples.md
   - torchrl.md
   - migration.md

@@ -1,0 +1,80 @@
+"""What leagues and crediting turns cost, on thousands of games of Connect Four. `run.py` runs these suites."""
+
+import functools
+
+import contenders as play
+import torch
+from timing import print_table, race, spread
+
+import marlenv
+
+TASK, ENVS, OPPONENTS = "fast/connect_four_v3", 4096, 8
+
+
+class Network(torch.nn.Module):
+    """A group's policy with 64 hidden units, for any batch dimensions."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(84, 64), torch.nn.Tanh(), torch.nn.Linear(64, 7))
+
+    def forward(self, players):
+        scores = self.layers(players.get(("observation", "observation")).flatten(-3).float())
+        scores = (scores + torch.rand_like(scores)).masked_fill(~players.get("action_mask"), -torch.inf)
+        return players.set("action", scores.argmax(-1))
+
+
+def make_env():
+    return marlenv.VectorEnv(TASK, ENVS, seed=0)
+
+
+def make_league(opponents):
+    pool = marlenv.League(Network(), seed=0)
+    for number in range(opponents):
+        pool.freeze(f"copy {number}")
+    return pool
+
+
+def league(args):
+    """A league beside one shared policy, in batches of 32 steps."""
+    policies = {"one shared policy": {"player": Network()}}
+    policies |= {f"a league of {size} opponents": make_league(size) for size in (0, OPPONENTS, 8 * OPPONENTS)}
+    times = race({name: play.collector(make_env, one, 32) for name, one in policies.items()}, args.rounds, seconds=0.4)
+    rows = [
+        [name, spread([1 / time for time in own.rounds]), spread(times["one shared policy"].over(own))]
+        for name, own in times.items()
+    ]
+    print_table(f"Leagues: {ENVS:,} envs of `{TASK}`", ["policy", "million steps a second", "over shared"], rows)
+
+
+def credit(args):
+    """The tools that credit turns, beside the time to collect their batch with one shared policy."""
+    rows = []
+    for steps in (1, 8, 32):
+        with make_env() as env:
+            batches = iter(marlenv.Collector(env, {"player": Network()}, frames_per_batch=ENVS * steps))
+            recent = [with_values(next(batches)) for _ in range(2 + 64 // steps)][-2:]  # Games at every stage.
+            transitions = marlenv.AgentTransitions("player", gamma=0.99, lmbda=0.95)
+            tools = {
+                "`AgentTransitions`": functools.partial(in_order, transitions, recent),
+                "`agent_sequences`": lambda recent=recent, length=min(steps, 8): [
+                    marlenv.agent_sequences(batch, "player", length) for batch in recent
+                ],
+            }
+            calls = {"collect": lambda batches=batches: (next(batches), next(batches))} | tools
+            times = race({name: play.repeated(call) for name, call in calls.items()}, args.rounds)
+        rows.append([steps, *(spread(times[name].over(times["collect"]), ".0%") for name in tools)])
+    print_table(f"Credit on {ENVS:,} envs of `{TASK}`: share of the time to collect", ["steps a batch", *tools], rows)
+
+
+def with_values(batch):
+    for step in (batch, batch["next"]):
+        step["player", "state_value"] = torch.rand(step["player", "done"].shape)
+    return batch
+
+
+def in_order(transitions, batches):
+    """Consecutive batches, so that open turns are carried over as they are in training."""
+    transitions.reset()
+    for batch in batches:
+        transitions(batch)
