@@ -57,9 +57,7 @@ def credit(args):
             transitions = marlenv.AgentTransitions("player", gamma=0.99, lmbda=0.95)
             tools = {
                 "`AgentTransitions`": functools.partial(in_order, transitions, recent),
-                "`agent_sequences`": lambda recent=recent, length=min(steps, 8): [
-                    marlenv.agent_sequences(batch, "player", length) for batch in recent
-                ],
+                "`agent_sequences`": functools.partial(cut, recent, min(steps, 8)),
             }
             calls = {"collect": lambda batches=batches: (next(batches), next(batches))} | tools
             times = race({name: play.repeated(call) for name, call in calls.items()}, args.rounds)
@@ -78,3 +76,8 @@ def in_order(transitions, batches):
     transitions.reset()
     for batch in batches:
         transitions(batch)
+
+
+def cut(batches, length):
+    for batch in batches:
+        marlenv.agent_sequences(batch, "player", length)

@@ -258,6 +258,41 @@ def test_a_league_resumes_from_its_state():
         other.load_state_dict(state)
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_collector_resumes_with_its_league_and_the_opponents_that_are_leaving(asynchronous):
+    def collector(league, seed):
+        env = VectorEnv("fast/connect_four_v3", 16, seed=seed)
+        return Collector(env, league, frames_per_batch=16 * 6, total_frames=16 * 36, asynchronous=asynchronous)
+
+    batches = iter(original := collector(league := mixed(7), 0))
+    assert {1, 3} < set(next(batches)["player", "league", "policy"].unique().tolist())
+    league["frozen"].ranks.neg_()
+    league.remove("frozen")
+    league.remove("counting")
+    state, expected = through_a_file(original.state_dict()), list(batches)
+
+    resumed = collector(other := League(Counting(7)), 1)
+    with refused(ValueError, "league.add('counting'"):
+        resumed.load_state_dict(state)
+    other.add("counting", Counting(7, width=3))
+    resumed.load_state_dict(state)
+    assert (other.names, "counting" in other) == (league.names, False)
+    assert_same(torch.cat(list(resumed), 1), torch.cat(expected, 1))
+
+
+def test_gradients_reach_the_learner_through_a_rollout_and_no_opponent():
+    class Summing(Ranked):
+        def forward(self, agents):
+            total = agents.get("total", torch.zeros(len(agents))) + self.ranks[0]
+            return super().forward(agents).set(("next", "total"), total).set("output", total)
+
+    league = League(Summing(-torch.arange(9)), learner_teams=[0])
+    league.add("other", Summing(-torch.arange(9)))
+    PettingZooEnv("tictactoe_v3").rollout(5, league)["player", "output"].sum().backward()
+    assert league["learner"].ranks.grad[0] == 1 + 2 + 3
+    assert league["other"].ranks.grad is None
+
+
 @pytest.mark.parametrize(
     ("misuse", "kind", "words"),
     [

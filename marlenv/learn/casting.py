@@ -46,19 +46,27 @@ class Cast:
         envs, agents = ids.take(rows), seats - rows * self._size
         inputs = self._gather(envs, agents) | {POLICY: policies, IS_LEARNER: policies == LEARNER}
 
-        parts: list[tuple[Array, Arrays]] = []
-        at_random, extras, end = np.zeros(len(seats), bool), {}, 0
+        at_random, calls, end = np.zeros(len(seats), bool), [], 0
         for index in np.flatnonzero(counts).tolist():
             own, player = slice(end, end := end + int(counts[index])), players[index]
             if (policy := player.policy_for(group)) is None:
                 at_random[own] = True
-                continue
-            given = driver.to_tensors({key: array[own] for key, array in inputs.items()})
-            with torch.set_grad_enabled(index == LEARNER and torch.is_grad_enabled()):
-                written = player.play(policy, group, given, envs[own], agents[own])
-            parts.append((seats[own], self._actions_in(written, player, own.stop - own.start)))
-            if index == LEARNER:
-                extras = self._extras_in(written, player, envs[own], agents[own])
+            else:
+                calls.append((player, policy, own, driver.to_tensors({key: inputs[key][own] for key in inputs})))
+
+        # A loop for each stage is faster than one for all, since its code stays in the processor's cache.
+        outputs, extras = [], {}
+        if calls and calls[0][0] is players[LEARNER]:
+            player, policy, own, given = calls[0]
+            outputs.append(player.play(policy, group, given, envs[own], agents[own]))
+            extras = self._extras_in(outputs[0], player, envs[own], agents[own])
+        with torch.no_grad():
+            for player, policy, own, given in calls[len(outputs) :]:
+                outputs.append(player.play(policy, group, given, envs[own], agents[own]))
+        parts = [
+            (seats[own], self._actions_in(written, player, own.stop - own.start))
+            for (player, _, own, _), written in zip(calls, outputs, strict=True)
+        ]
         if at_random.any():
             parts.append((seats[at_random], self._random(envs[at_random], agents[at_random])))
         learners = seats[: counts[LEARNER] if len(counts) else 0]
@@ -67,7 +75,7 @@ class Cast:
     def _gather(self, envs: Array, agents: Array) -> Arrays:
         """The inputs of these agents."""
         arrays, places = self._driver.arrays, envs * self._size + agents
-        inputs = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
+        inputs: Arrays = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
         for key in self._inputs:
             array = arrays[(self._group, *key)]
             if array.flags.c_contiguous:  # One index is several times as fast as two.

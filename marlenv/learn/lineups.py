@@ -54,13 +54,14 @@ class Lineups:
 
     def draw(self, ids: Array, weights: Array) -> None:
         """Give these envs new lineups. `weights` has an entry for each of the league's names."""
-        noise = pcg.uniform(self.generators, ids, self._count + 1)
-        own = self._learner_teams[(noise[:, 0] * len(self._learner_teams)).astype(np.intp)]
+        noise = pcg.uniform(self.generators, ids, self._count)
+        chance, place = np.modf(noise[:, 0] * len(self._learner_teams))  # The two parts are independent.
+        own = self._learner_teams[place.astype(np.intp)]
         lineups = np.full((len(ids), self._count), LEARNER)
         if weights.any():
             bounds = (weights / weights.max()).cumsum()
-            opponents = np.searchsorted(bounds / bounds[-1], noise[:, 2:], side="right")
-            opponents[noise[:, 1] < self._self_play] = LEARNER
+            opponents = np.searchsorted(bounds / bounds[-1], noise[:, 1:], side="right")
+            opponents[chance < self._self_play] = LEARNER
             lineups[np.arange(self._count) != own[:, None]] = opponents.ravel()
         for group, teams in self._team_of.items():
             self.policies[group][ids] = lineups[:, teams]
