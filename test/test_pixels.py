@@ -165,3 +165,9 @@ def test_only_the_want_of_a_render_mode_warns(task, times):
 def test_check_calls_frozen_images_a_fault(words, status, capsys):
     assert main(["check", *words, "--episodes", "1", "--steps", "14"]) == status
     assert ("render_mode='rgb_array'" in capsys.readouterr().out) == bool(status)
+
+
+def test_a_task_whose_episodes_last_one_step_can_see_too():
+    data = PettingZooEnv("pistonball_v6", n_pistons=2, random_drop=False, seed=0).rollout(9)
+    assert len(data) == 1
+    assert not torch.equal(data["piston", "observation"], data["next", "piston", "observation"])

@@ -19,6 +19,7 @@ from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.seeds import as_optional
 from marlenv.layout.survey import Survey
+from marlenv.sim.api import is_env
 from marlenv.sim.build import make_sim, probe
 from marlenv.sim.replay import Recorder
 from marlenv.sim.survey import survey_env
@@ -132,6 +133,8 @@ class SimBlock:
             with contextlib.suppress(Exception):  # It has already failed once.
                 self._envs.pop(index).close()
         env = make()
+        if not is_env(env):
+            raise ArgumentError(f"Env {self._range[index]} is a batched env, which cannot be one of a list of tasks.")
         inner = _unwrapped(env)
         other = self._places.get(id(inner))
         if other in self._envs and _unwrapped(self._envs[other]) is inner:

@@ -66,15 +66,20 @@ def _frozen_images(env: Any) -> set[Key]:
     player = RandomPlayer(env, Layout(survey_env(env, _OPTIONS, 0), _OPTIONS))
     roster, frozen = player.layout.roster, set(image_keys(player.layout))
     first: dict[Key, int] = {}
-    player.reset(0)
-    for _ in range(_TURNS * (1 if roster.parallel else len(roster.agents))):
-        for key in [key for key in frozen if player.views[key[0], "mask"][0]]:
+
+    def look(keys: list[Key]) -> None:
+        for key in keys:
             checksum = zlib.crc32(player.views[key].data)
             if first.setdefault(key, checksum) != checksum:
                 frozen.remove(key)
+
+    player.reset(0)
+    for _ in range(_TURNS * (1 if roster.parallel else len(roster.agents))):
+        look([key for key in frozen if player.views[key[0], "mask"][0]])
         if not frozen:
             break
         if player.step():
+            look([key for key in frozen if player.views[key].any()])  # An episode may be over after one step.
             first.clear()
             player.reset(None)
     return frozen
