@@ -43,6 +43,12 @@ class NotDiscreteError(MarlEnvError, AttributeError):
     """A spec that is not discrete was asked for its number of values."""
 
 
+class UnknownNameError(ArgumentError, KeyError):
+    """A league has no policy of that name."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
+
+
 class MissingPackageError(MarlEnvError, ImportError):
     """An optional package is not installed."""
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
+from marlenv._errors import ArgumentError, ArgumentTypeError, UnknownNameError, require_count
 from marlenv.env.actor import ActorMaker
 from marlenv.env.driver import Driver
 from marlenv.env.stored import stamp, unstamp
@@ -14,12 +14,6 @@ from marlenv.learn.league_actor import LeagueActor
 from marlenv.learn.lineups import Rules, Teams, as_teams
 from marlenv.learn.members import LEARNER, Member, MemberPolicy, checked_weight, frozen_copy
 from marlenv.pool.base import Pool
-
-
-class UnknownNameError(ArgumentError, KeyError):
-    """A league has no policy of that name."""
-
-    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
 
 
 class League(ActorMaker):
