@@ -12,7 +12,7 @@ if not os.environ.get("MARLENV_LOOPBACK"):
 import ray
 from batched_envs import PlainRace, Race
 from envs import Dice
-from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused
+from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused, run_python
 from ray.cluster_utils import Cluster
 from test_faults import is_gone
 
@@ -104,3 +104,25 @@ def test_a_batched_env_gives_the_data_of_the_plain_one_and_is_restarted():
         data = venv.rollout(12, break_when_any_done=False, tensordict=start)
     assert_same(data[:2], expected[:2])
     assert data["next", "failed"][:, 0, 0].tolist() == [F, F, F, T, T]
+
+
+def test_actors_that_cannot_be_placed_get_a_message_and_close_after_shutdown_is_quiet():
+    code = """
+import os, ray, warnings, envs
+from marlenv import MarlEnvError, VectorEnv
+ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100_000_000)
+with warnings.catch_warnings():
+    warnings.filterwarnings("error", "Ray has not yet placed")
+    try: VectorEnv(envs.Dice, 1, num_workers=1, backend="ray", actor_options={"num_cpus": 64})
+    except UserWarning as warning: print(warning)
+    warnings.filterwarnings("ignore", "Ray has not yet placed")
+    venv = VectorEnv(envs.Dice, 1, num_workers=1, backend="ray")
+ray.shutdown()
+try: venv.reset()
+except MarlEnvError as error: print(error)
+venv.close()
+print("running:", ray.is_initialized())
+"""
+    result = run_python("-c", code)
+    assert all(words in result.stdout for words in ("{'num_cpus': 64}", "Ray was shut down", "running: False"))
+    assert "Traceback" not in result.stderr
