@@ -1,6 +1,8 @@
 """MAPPO on simple_spread: one shared actor, and a critic that sees the global state.
 
-python examples/mappo_spread.py [--seed 0] [--frames 400000] [--out results]
+It trains on the twin, and is judged on the plain task.
+
+python examples/mappo_spread.py [--seed 0] [--frames 10000000] [--out results]
 """
 
 import argparse
@@ -9,98 +11,97 @@ from pathlib import Path
 import imageio.v3 as imageio
 import matplotlib.pyplot as plt
 import torch
-from torchrl.modules import MLP
+from torch import nn
 from tqdm import tqdm
 
-from marlenv import Collector, EpisodeStats, PettingZooEnv, VectorEnv, gae, step_mdp
+from marlenv import Collector, EpisodeStats, PettingZooEnv, VectorEnv, evaluate, gae, step_mdp
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=400_000)
+parser.add_argument("--frames", type=int, default=10_000_000)
 parser.add_argument("--episodes", type=int, default=200, help="to evaluate on")
 parser.add_argument("--out", type=Path, default=Path("results"))
 args = parser.parse_args()
 torch.manual_seed(args.seed)
 torch.set_num_threads(1)
 
-TASK = {"task": "simple_spread_v4", "N": 3, "local_ratio": 0.5, "max_cycles": 25}
+TASK, RULES = "simple_spread_v4", {"N": 3, "local_ratio": 0.5, "max_cycles": 25}
+LEARNING_RATE = 3e-3
 RETURN_SCALE = 10  # About the size of a return, so that the critic's own outputs stay near 1.
-env = VectorEnv(**TASK, num_envs=64, num_workers=2, return_state=True, seed=args.seed)
-observed, moves = env.observation_spec["agent", "observation"].shape[-1], env.action_spec["agent", "action"].n
-actor = MLP(observed, moves, num_cells=[128, 128])
-critic = MLP(env.observation_spec["state"].shape[-1], TASK["N"], num_cells=[128, 128])  # A value for each agent.
-optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
+env = VectorEnv(f"fast/{TASK}", 512, return_state=True, seed=args.seed, **RULES)
 
 
-def distribution(agents):
-    return torch.distributions.Categorical(logits=actor(agents["observation"]), validate_args=False)
+def network(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs))
 
 
-def values(step):
-    return RETURN_SCALE * critic(step["state"]).unsqueeze(-1)
+actor = network(env.observation_spec["agent", "observation"].shape[-1], env.action_spec["agent", "action"].n)
+critic = network(env.observation_spec["state"].shape[-1], RULES["N"])  # A value for each agent.
+optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], LEARNING_RATE, fused=True)
 
 
 def explore(agents):
-    choice = distribution(agents)
-    agents["action"] = choice.sample()
-    agents["log_prob"] = choice.log_prob(agents["action"])
-    return agents
+    log_probs = actor(agents["observation"]).log_softmax(-1)
+    action = (log_probs - (-torch.rand_like(log_probs).log()).log()).argmax(-1, keepdim=True)  # A Gumbel sample.
+    return agents.update({"action": action.squeeze(-1), "log_prob": log_probs.gather(-1, action)})
 
 
-@torch.no_grad()
 def exploit(agents):
-    return agents.set("action", distribution(agents).mode)
+    return agents.set("action", actor(agents["observation"]).argmax(-1))
+
+
+def values(state):
+    return RETURN_SCALE * critic(state).unsqueeze(-1)
 
 
 def learn(batch):
     with torch.no_grad():
         for step in (batch, batch["next"]):
-            step["agent", "state_value"] = values(step)
-    # Every agent acts on every step here, so all rows are valid.
-    steps = gae(batch, "agent", gamma=0.95, lmbda=0.8).select("agent", "state").reshape(-1)
-    advantage = steps["agent", "advantage"].squeeze(-1)
-    steps["agent", "advantage"] = (advantage - advantage.mean()) / advantage.std()
-    for _ in range(6):
-        for rows in torch.randperm(len(steps)).split(400):
-            sample = steps[rows]
-            agents = sample["agent"]
-            choice = distribution(agents)
-            ratio = (choice.log_prob(agents["action"]) - agents["log_prob"]).exp()
-            gain = torch.minimum(ratio * agents["advantage"], ratio.clamp(0.8, 1.2) * agents["advantage"]).mean()
-            value_error = ((values(sample) - agents["value_target"]) / RETURN_SCALE).square().mean()
+            step["agent", "state_value"] = values(step["state"])
+    # Every agent acts on every step here, so all of them are valid.
+    agents = gae(batch, "agent", gamma=0.95, lmbda=0.8)["agent"]
+    agents["advantage"] = (agents["advantage"] - agents["advantage"].mean()) / agents["advantage"].std()
+    names = ("observation", "action", "log_prob", "advantage", "value_target")
+    columns = [column.flatten(0, 1) for column in (batch["state"], *(agents[name] for name in names))]
+    for _ in range(3):
+        for chosen in torch.randperm(batch.numel()).split(1600):
+            state, seen, action, old_log_prob, advantage, target = (one.index_select(0, chosen) for one in columns)
+            log_probs = actor(seen).transpose(0, 2).log_softmax(0).transpose(0, 2)  # Quicker along a long dimension.
+            ratio = (log_probs.gather(-1, action.unsqueeze(-1)) - old_log_prob).exp()
+            gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+            entropy = -(log_probs.exp() * log_probs).sum(-1).mean()
+            value_error = ((values(state) - target) / RETURN_SCALE).square().mean()
             optimizer.zero_grad()
-            (value_error - gain - 0.01 * choice.entropy().mean()).backward()
+            (value_error - gain - 0.01 * entropy).backward()
             optimizer.step()
 
 
-def evaluate(policy):
-    """The mean return per agent, on episodes that training never saw."""
-    with PettingZooEnv(**TASK, seed=10_000 + args.seed) as test_env:
-        data = test_env.rollout(args.episodes * TASK["max_cycles"], policy, break_when_any_done=False)
-    return EpisodeStats()(data)["agent", "return"].mean().item()
+def judge(policy):
+    """The mean return per agent, on episodes of the plain task that training never saw."""
+    with VectorEnv(TASK, 20, seed=10_000 + args.seed, **RULES) as plain:
+        return evaluate(plain, policy, episodes=args.episodes)["agent", "return"].mean().item()
 
 
-stats, frames, returns = EpisodeStats(), [], []
-with env:
-    collector = Collector(env, {"agent": explore}, frames_per_batch=3200, total_frames=args.frames)
-    for index, batch in enumerate(progress := tqdm(collector, unit="batch"), start=1):
-        learn(batch)
-        optimizer.param_groups[0]["lr"] = 1e-3 * (1 - index / len(collector))
-        frames.append(index * batch.numel() / 1000)
-        returns.append(stats(batch)["agent", "return"].mean().item())
-        progress.set_postfix(mean_return=f"{returns[-1]:.1f}")
-trained, random = evaluate({"agent": exploit}), evaluate(None)
+stats, millions, returns = EpisodeStats(), [], []
+collector = Collector(env, {"agent": explore}, frames_per_batch=512 * RULES["max_cycles"], total_frames=args.frames)
+for index, batch in enumerate(progress := tqdm(collector, unit="batch"), start=1):
+    learn(batch)
+    optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - index / len(collector))
+    millions.append(index * batch.numel() / 1e6)
+    returns.append(stats(batch)["agent", "return"].mean().item())
+    progress.set_postfix(mean_return=f"{returns[-1]:.1f}", refresh=False)
+trained, random = judge({"agent": exploit}), judge(None)
 
 args.out.mkdir(parents=True, exist_ok=True)
 plt.figure(figsize=(5, 3.2), layout="constrained")
-plt.plot(frames, returns, label="MAPPO, while exploring")
+plt.plot(millions, returns, label="MAPPO, while exploring")
 plt.axhline(random, color="grey", linestyle=":", label="random")
-plt.gca().set(xlabel="thousand steps", ylabel="mean return per agent", title=f"simple_spread, seed {args.seed}")
+plt.gca().set(xlabel="million steps", ylabel="mean return per agent", title=f"simple_spread, seed {args.seed}")
 plt.legend()
 plt.savefig(args.out / f"mappo_spread_{args.seed}.png")
 
 pictures = []
-with PettingZooEnv(**TASK, render_mode="rgb_array", seed=args.seed) as stage:
+with PettingZooEnv(TASK, render_mode="rgb_array", seed=args.seed, **RULES) as stage, torch.no_grad():
     for _ in range(3):
         td = stage.reset()
         while not td["done"]:

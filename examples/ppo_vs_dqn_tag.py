@@ -28,7 +28,7 @@ torch.set_num_threads(1)
 
 CHASERS, RUNNER = "adversary", "agent"  # The groups, named after their agents.
 GAMMA, CYCLES, REWARD_SCALE = 0.95, 25, 0.1
-env = VectorEnv("simple_tag_v4", 32, num_workers=2, max_cycles=CYCLES, seed=args.seed)
+env = VectorEnv("fast/simple_tag_v4", 32, max_cycles=CYCLES, seed=args.seed)
 
 
 def network(group, outputs=None):
@@ -107,7 +107,7 @@ def against_random(episodes):
     return {group: evaluate({group: policy}, episodes)[group] for group, policy in greedy.items()}
 
 
-with env, VectorEnv("simple_tag_v4", 20, num_workers=2, max_cycles=CYCLES) as test_env:
+with env, VectorEnv("fast/simple_tag_v4", 20, max_cycles=CYCLES) as test_env:
     frames, curves = [0], [against_random(args.episodes // 4)]
     collector = Collector(env, {CHASERS: chase, RUNNER: run}, frames_per_batch=3200, total_frames=args.frames)
     for index, batch in enumerate(tqdm(collector, unit="batch"), start=1):

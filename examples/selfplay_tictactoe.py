@@ -1,6 +1,6 @@
 """Self-play PPO on tic-tac-toe with one shared, masked policy, judged against the whole game tree.
 
-python examples/selfplay_tictactoe.py [--seed 0] [--frames 1200000] [--out results]
+python examples/selfplay_tictactoe.py [--seed 0] [--frames 1000000] [--out results]
 """
 
 import argparse
@@ -10,14 +10,14 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from torchrl.modules import MLP
+from torch import nn
 from tqdm import tqdm
 
-from marlenv import Collector, VectorEnv, gae
+from marlenv import AgentTransitions, Collector, VectorEnv
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=1_200_000)
+parser.add_argument("--frames", type=int, default=1_000_000)
 parser.add_argument("--out", type=Path, default=Path("results"))
 args = parser.parse_args()
 torch.manual_seed(args.seed)
@@ -25,11 +25,18 @@ torch.set_num_threads(1)
 
 # A policy that never blunders never learns to answer a blunder, so some of its moves stay random.
 RANDOM_MOVES = 0.3
+LEARNING_RATE = 5e-3
+
+
+def network(outputs):
+    return nn.Sequential(nn.Linear(18, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, outputs))
+
 
 # Each player sees the board from its own side, so one network can play both.
-actor = MLP(18, 9, num_cells=[256, 256], activation_class=torch.nn.ReLU)
-critic = MLP(18, 1, num_cells=[256, 256], activation_class=torch.nn.ReLU)
-optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
+actor, critic = network(9), network(1)
+optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], LEARNING_RATE, fused=True)
+# Credit goes by turns: the loser's -1 arrives on the winner's step, but belongs to its own last move.
+transitions = AgentTransitions("player", gamma=1.0, lmbda=0.5)
 
 
 def boards(players):
@@ -55,12 +62,9 @@ def learn(batch):
     with torch.no_grad():
         for players in (batch["player"], batch["next", "player"]):
             players["state_value"] = critic(boards(players))
-    # Credit goes by turns: the loser's -1 arrives on the winner's row, but belongs to its own last move.
-    gae(batch, "player", gamma=1.0, lmbda=0.5)
-    turns = batch["player"][batch["player", "valid"].squeeze(-1)]
-    for _ in range(3):
-        for rows in torch.randperm(len(turns)).split(512):
-            sample = turns[rows]
+    turns = transitions(batch).select("observation", "action_mask", "action", "log_prob", "advantage", "value_target")
+    for _ in range(2):
+        for sample in turns[torch.randperm(len(turns))].split(1024):
             own, played = distributions(sample)
             ratio = (played.log_prob(sample["action"]) - sample["log_prob"]).exp()
             advantage = sample["advantage"].squeeze(-1)
@@ -99,11 +103,11 @@ def judge_both_seats():
 
 
 frames, curves = [0], [judge_both_seats()]
-with VectorEnv("tictactoe_v3", 128, num_workers=2, observe="acting", seed=args.seed) as env:
-    collector = Collector(env, {"player": policy}, frames_per_batch=4096, total_frames=args.frames)
+with VectorEnv("fast/tictactoe_v3", 1024, seed=args.seed) as env:
+    collector = Collector(env, {"player": policy}, frames_per_batch=8192, total_frames=args.frames)
     for index, batch in enumerate(tqdm(collector, unit="batch"), start=1):
         learn(batch)
-        optimizer.param_groups[0]["lr"] = 1e-3 * (1 - index / len(collector))
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - index / len(collector))
         if index % 10 == 0 or index == len(collector):
             frames.append(index * batch.numel())
             curves.append(judge_both_seats())

@@ -1,10 +1,13 @@
-"""Each example, run for a moment."""
+"""Each example, trained just long enough that broken learning would show."""
 
 import re
+import signal
+import subprocess
+import sys
 from fractions import Fraction
 
 import imageio.v3 as imageio
-from helpers import ROOT, run_python
+from helpers import ROOT, eventually, python_env, run_python
 
 
 def run(name, folder, *arguments):
@@ -16,7 +19,7 @@ def numbers(pattern, text):
 
 
 def test_selfplay_soon_beats_what_random_play_gets(tmp_path):
-    output = run("selfplay_tictactoe", tmp_path, "--frames", 32_768)
+    output = run("selfplay_tictactoe", tmp_path, "--frames", 100_000)
     as_x, as_o = map(Fraction, re.findall(r"= (\S+) \(best", output))
     random_x = Fraction(737, 1260) - Fraction(121, 420)
     assert random_x + Fraction(1, 4) < as_x <= Fraction(191, 192)
@@ -24,26 +27,61 @@ def test_selfplay_soon_beats_what_random_play_gets(tmp_path):
     assert imageio.imread(tmp_path / "results/selfplay_tictactoe_0.png").std() > 0
 
 
-def test_mappo_reports_the_random_baseline_and_films_three_episodes(tmp_path):
-    output = run("mappo_spread", tmp_path, "--frames", 3200, "--episodes", 40)
+def test_mappo_soon_beats_random_play_and_films_three_episodes(tmp_path):
+    output = run("mappo_spread", tmp_path, "--frames", 400_000, "--episodes", 60)
     [[trained, random]] = numbers("MAPPO #, random #", output)
     assert -31 < random < -22
-    assert -100 < trained < 0
+    assert trained > -20.5
     assert len(imageio.imread(tmp_path / "results/mappo_spread_0.gif", index=None)) > 25
 
 
-def test_each_group_of_tag_is_judged_by_its_own_rewards(tmp_path):
-    output = run("ppo_vs_dqn_tag", tmp_path, "--frames", 3200, "--episodes", 40)
+def test_both_groups_of_tag_soon_beat_random_play(tmp_path):
+    output = run("ppo_vs_dqn_tag", tmp_path, "--frames", 32_000, "--episodes", 1000)
     chasers, runner = numbers("opponents: #, where a random policy gets #", output)
-    assert min(chasers) > 0 > max(runner)
+    assert chasers[0] > chasers[1] + 4
+    assert runner[0] > runner[1] + 4
     assert imageio.imread(tmp_path / "results/ppo_vs_dqn_tag_0.png").std() > 0
 
 
-def test_maskable_ppo_improves_against_random_moves(tmp_path):
+def test_the_league_is_killed_goes_on_and_beats_both_judges(tmp_path):
+    arguments = ("--frames", 300_000, "--episodes", 60)
+    command = [sys.executable, ROOT / "examples/league_connect_four.py", *map(str, arguments)]
+    with subprocess.Popen(command, cwd=tmp_path, env=python_env(), stderr=subprocess.DEVNULL) as first:
+        saved = eventually((tmp_path / "results/league_connect_four_0.pt").exists, seconds=200)
+        first.send_signal(signal.SIGKILL)
+    assert saved
+    output = run("league_connect_four", tmp_path, *arguments)
+    assert "Going on from batch 10 of 19" in output
+    assert "batch 4 " in output
+    [[tactical], [searching]] = numbers("games: #", output)
+    assert tactical > 0.8
+    assert 0.5 < searching < tactical
+
+
+def test_the_pistons_soon_beat_random_play(tmp_path):
+    output = run("pixels_pistonball", tmp_path, "--frames", 2048, "--episodes", 16, "--workers", 0)
+    [[trained, random]] = numbers("PPO #, random #", output)
+    assert trained > random + 25
+    assert len(imageio.imread(tmp_path / "results/pixels_pistonball_0.gif", index=None)) > 5
+
+
+def test_recall_is_won_with_memory_alone(tmp_path):
+    [[remembering, forgetting]] = numbers(
+        "with memory #, without #", run("recurrent_recall", tmp_path, "--frames", 100_000)
+    )
+    assert remembering > 0.95
+    assert 0.2 < forgetting < 0.3
+
+
+def test_the_search_wins_every_one_of_a_few_games(tmp_path):
+    assert "won 16 of 16" in run("search_connect_four", tmp_path, "--games", 16)
+
+
+def test_maskable_ppo_improves_against_random_moves_and_against_its_frozen_self(tmp_path):
     output = run("sb3_tictactoe", tmp_path, "--steps", 2048, "--episodes", 200)
     against_random, against_itself = numbers("# before, # after", output)
     assert against_random[1] > against_random[0] + 0.2
-    assert all(-1 <= mean <= 1 for mean in against_itself)
+    assert against_itself[1] > against_itself[0] + 0.1
 
 
 def test_the_expert_always_wins_at_nim_and_nim_passes_the_check(tmp_path):
