@@ -4,12 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCHMARL := $(VENV)-benchmarl
 ATARI := $(VENV)-atari
+PEERS := $(VENV)-peers
 OLDEST := $(VENV)-oldest
 SETUP := pyproject.toml constraints.txt
 
 export SDL_VIDEODRIVER ?= dummy
 
-.PHONY: demo test test-atari test-benchmarl test-oldest lint docs bench soak
+.PHONY: demo test test-atari test-benchmarl test-oldest test-twins lint docs bench bench-peers soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
@@ -21,6 +22,9 @@ test: $(VENV)/has-test
 	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/test_ray.py; \
 	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
 
+test-twins: $(VENV)/has-test
+	TWIN_STEPS=100000 $(BIN)/pytest -q -s --timeout 0 test/fast -k "equals_its_task or equals_the_plain_task"
+
 test-atari: $(ATARI)/has-atari
 	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
 	$(ATARI)/bin/pytest -q test/test_atari.py
@@ -31,7 +35,7 @@ test-benchmarl: $(BENCHMARL)/has-benchmarl
 
 test-oldest: $(OLDEST)/has-oldest
 	$(OLDEST)/bin/pytest -q -n 2 $(patsubst %,test/test_%.py,\
-		assumptions cli collector drawn_envs groups infos lives rollout spaces stock_tasks tasks vector)
+		assumptions batched_rules cli collector drawn_envs groups infos lives policies rollout spaces starts stock_tasks tasks vector)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -44,6 +48,9 @@ docs: $(VENV)/has-dev
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-peers: $(VENV)/has-bench $(PEERS)/has-peers
+	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins $(ARGS)
 
 soak: $(VENV)/has-bench
 	$(BIN)/python benchmarks/soak.py
@@ -65,16 +72,20 @@ $(ATARI)/has-atari: $(ATARI)/has-torch $(SETUP)
 	$(ATARI)/bin/pip install -q -c constraints.txt -e '.[atari]' pytest pytest-timeout
 	@touch $@
 
+$(PEERS)/has-peers: $(PEERS)/has-torch
+	$(PEERS)/bin/pip install -q pgx vmas envpool jaxmarl
+	@touch $@
+
 # BenchMARL pins an older TorchRL, and asks for a torchvision that these tests do without.
 $(BENCHMARL)/has-benchmarl: $(BENCHMARL)/has-torch $(SETUP)
 	grep -v -e '^torchrl==' -e '^tensordict==' constraints.txt > $(BENCHMARL)/constraints.txt
 	$(BENCHMARL)/bin/pip install -q -c $(BENCHMARL)/constraints.txt -e '.[butterfly,mpe]' \
-		torchrl==0.11.1 tensordict==0.11.0 hydra-core tqdm pytest pytest-timeout pytest-xdist
+		torchrl==0.11.1 tensordict==0.11.0 hydra-core pytest pytest-timeout pytest-xdist
 	$(BENCHMARL)/bin/pip install -q --no-deps -c constraints.txt benchmarl
 	@touch $@
 
 # The lower ends of the ranges in pyproject.toml. This PettingZoo has the MPE tasks itself.
 $(OLDEST)/has-oldest: $(OLDEST)/has-torch $(SETUP)
 	$(OLDEST)/bin/pip install -q -e '.[butterfly,classic,video]' pettingzoo==1.24.3 gymnasium==1.0.0 numpy==1.26.4 \
-		tensordict==0.11.0 box2d scipy hypothesis psutil pytest pytest-timeout pytest-xdist
+		tensordict==0.11.0 box2d scipy hypothesis pytest pytest-timeout pytest-xdist
 	@touch $@

@@ -22,3 +22,29 @@ jobs:
       - name: Let test/loopback make a network namespace
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: ${{ matrix.command }}
+
+  platforms:
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-latest, python: "3.11" }
+          - { os: windows-latest, python: "3.11" }
+          - { os: ubuntu-latest, python: "3.x" }
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install torch
+      - run: pip install ".[classic,fast,mpe]" hypothesis pytest pytest-timeout
+      - name: The core tests
+        run: >-
+          pytest -q test/fast/test_tictactoe.py
+          test/test_{batched,collector,drawn_envs,groups,infos,lives,policies,random_streams,rollout,spaces,turns,vector}.py
