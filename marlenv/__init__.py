@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from marlenv.learn.tournaments import tournament
     from marlenv.learn.transitions import AgentTransitions
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AgentTransitions",

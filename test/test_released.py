@@ -1,4 +1,4 @@
-"""What version 0.1 gave and saved, as that version wrote it."""
+"""What earlier releases gave and saved, as they wrote it."""
 
 import json
 import pickle
@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from released import PROGRAMS, STORED, digest, long
+from saved import GAMES, rest_of_game, rest_of_training, training
 
 from marlenv import MarlEnvError, MarlGroupMapType
 
@@ -29,3 +30,16 @@ def test_released_pickles_load():
     assert isinstance(missing, KeyError)
     assert isinstance(missing, MarlEnvError)
     assert (str(lost), lost.env_ids) == ("lost", [1, 3])
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_a_snapshot_of_format_1_plays_on(name):
+    saved, env = torch.load(STORED / "format_1.pt"), GAMES[name]()
+    assert rest_of_game(env, env.restore(saved["snapshots"][name])) == saved["digests"][name]
+
+
+def test_a_training_run_of_format_1_goes_on():
+    saved, parts = torch.load(STORED / "format_1.pt"), training()
+    for name, part in parts.items():
+        part.load_state_dict(saved["states"][name])
+    assert rest_of_training(parts, parts["collector"]) == saved["digests"]["training"]

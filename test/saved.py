@@ -1,0 +1,69 @@
+"""The objects whose states lie in test/stored/format_1.pt, and how each goes on.
+
+Run with version 0.2, this script writes that file. Never write it again with a later one.
+"""
+
+import torch
+from batched_envs import Race
+from envs import levels
+from released import STORED, digest
+
+import marlenv
+from marlenv import AgentTransitions, Collector, EpisodeStats, League, PettingZooEnv, VectorEnv
+
+GAMES = {
+    "plain": lambda: PettingZooEnv("connect_four_v3", seed=1),
+    "with options": lambda: PettingZooEnv(levels, seed=1),
+    "batched": lambda: PettingZooEnv(Race, seed=1),
+    **{
+        name: lambda name=name: PettingZooEnv(f"fast/{name}", seed=1) for name in ("tictactoe", "connect_four", "chess")
+    },
+    "go": lambda: PettingZooEnv("fast/go", board_size=5, seed=1),
+    "simple_world_comm": lambda: PettingZooEnv("fast/simple_world_comm", seed=1),
+}
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.preference = torch.nn.Parameter(torch.arange(1.0, 10.0))
+
+    def forward(self, players):
+        players["next", "count"] = players.get("count", torch.zeros(players.batch_size)) + 1
+        return players.set("action", (self.preference * players["action_mask"]).argmax(-1))
+
+
+def training():
+    league = League(Counting(), seed=2)
+    league.add("random", None)
+    collector = Collector(
+        VectorEnv("tictactoe_v3", 3, seed=0, reseed=True), league, frames_per_batch=12, total_frames=60
+    )
+    return {"league": league, "collector": collector, "turns": AgentTransitions("player"), "stats": EpisodeStats()}
+
+
+def rest_of_game(env, td):
+    """Floats are rounded, so that the digest holds on any processor."""
+    env.set_seed(5)
+    data = env.rollout(6, tensordict=td)
+    return digest(data.apply(lambda value: (value * 20).round().long() if value.is_floating_point() else value))
+
+
+def rest_of_training(parts, batches):
+    return digest(*(one for batch in batches for one in (batch, parts["turns"](batch), parts["stats"](batch))))
+
+
+if __name__ == "__main__":
+    assert marlenv.__version__ == "0.2.0"
+    snapshots, digests = {}, {}
+    for name, make in GAMES.items():
+        env = make()
+        td = marlenv.step_mdp(env.rollout(2, tensordict=env.reset(options={"level": 3}))[-1])
+        snapshots[name], digests[name] = env.snapshot(), rest_of_game(env, td)
+    parts = training()
+    parts["league"].freeze("first")
+    batches = iter(parts["collector"])
+    rest_of_training(parts, [next(batches), next(batches)])
+    states = {name: part.state_dict() for name, part in parts.items()}
+    digests["training"] = rest_of_training(parts, batches)
+    torch.save({"snapshots": snapshots, "states": states, "digests": digests}, STORED / "format_1.pt")
