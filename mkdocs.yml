@@ -19,26 +19,38 @@ plugins:
             show_source: false
             filters: ["!^_"]
 nav:
-  - index.md
-  - data.md
-  - custom_env.md
-  - batched.md
-  - spaces.md
-  - infos.md
-  - pixels.md
-  - cli.md
-  - vector.md
-  - training.md
-  - leagues.md
-  - recurrent.md
-  - recipes.md
-  - examples.md
-  - torchrl.md
-  - migration.md
-  - benchmarl.md
-  - gymnasium.md
-  - benchmarks.md
-  - limits.md
-  - api.md
-  - architecture.md
-  - contributing.md
+  - Start here:
+      - index.md
+      - using.md
+      - data.md
+  - Envs:
+      - vector.md
+      - fast.md
+      - custom_env.md
+      - batched.md
+      - pixels.md
+      - cli.md
+  - Learning:
+      - training.md
+      - leagues.md
+      - recurrent.md
+      - snapshots.md
+      - recipes.md
+      - examples.md
+  - Other libraries:
+      - torchrl.md
+      - migration.md
+      - benchmarl.md
+      - gymnasium.md
+  - Reference:
+      - glossary.md
+      - spaces.md
+      - infos.md
+      - rules.md
+      - limits.md
+      - api.md
+      - benchmarks.md
+      - upgrading.md
+  - Working on marlenv:
+      - architecture.md
+      - contributing.md
