@@ -78,6 +78,23 @@ def test_a_script_may_rewrite_the_inputs_and_strike_out_turns():
     assert torch.equal(advantages(data, "agent"), expected * torch.tensor([[0], [1], [1]]))
 
 
+@pytest.mark.parametrize("side", [(), ("next",)])
+def test_a_script_may_clip_one_side(side):
+    data = played("simple_spread_v4")
+    expected = advantages(data, "agent")
+    data[(*side, "agent", "observation")].clamp_(-1.5, 1.5)
+    assert torch.equal(advantages(data, "agent"), expected)
+
+
+def test_noise_between_batches_is_not_dropped_without_a_word():
+    data, stats = played("simple_spread_v4"), EpisodeStats()
+    stats(data[:, :10])
+    data["agent", "observation"] += torch.randn_like(data["agent", "observation"])
+    data["next", "agent", "observation"][:, :-1] = data["agent", "observation"][:, 1:]
+    with pytest.warns(UserWarning, match="steps seem to be missing"):
+        stats(data[:, 10:])
+
+
 def test_nan_in_an_observation_is_no_disorder():
     data = played("simple_spread_v4")
     data["agent", "observation"][:, 5] = data["next", "agent", "observation"][:, 4] = torch.nan
@@ -118,7 +135,7 @@ def test_running_statistics_are_no_gap(envs):
         seen = piece["agent", "observation"].flatten(0, -2)
         mean, deviation = seen.mean(0), seen.std(0) + 1e-3
         for step in (piece, piece["next"]):
-            step["agent", "observation"] = (step["agent", "observation"] - mean) / deviation
+            step["agent", "observation"] = ((step["agent", "observation"] - mean) / deviation).clamp(-2, 2)
         lengths += stats(piece)["length"].tolist()
     assert lengths == [25] * (2 if envs == 0 else 8)
 

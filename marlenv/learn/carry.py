@@ -1,5 +1,6 @@
 """What is carried from one batch to the next, env by env."""
 
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor
 from marlenv._errors import ArgumentError
 from marlenv.env.table import TensorTable
 from marlenv.env.tensors import Tensors
-from marlenv.learn.order import Witness, require_order
+from marlenv.learn.order import is_rescaled, require_order
 from marlenv.learn.steps import Steps
 
 _UNDER_WAY = ("under_way",)
+_OTHER_VIEW = (
+    "A batch starts on other observations than the last one ended on, so steps seem to be missing, and the turns and "
+    "episodes under way are dropped. Pass every batch in order, and before you add noise to its observations."
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,23 @@ class Seam:
         stored = {key: tensor.index_select(0, ids) for key, tensor in table.tensors.items() if key[0] == "carried"}
         expected = ~steps.flag("is_init")[:, 0, 0]
         expected &= table.tensors[_UNDER_WAY][ids] if _UNDER_WAY in table.tensors else False
-        skipped = torch.zeros_like(expected)
+        skipped, other_view = torch.zeros_like(expected), torch.zeros_like(expected)
         frames: Tensors = {_UNDER_WAY: ~steps.flag("next", "done")[:, -1, 0]}
         for witness in witnesses:
             # A key that a script casts or reshapes between batches is another witness.
             key = ("frame", *witness.key, f"{witness.after.dtype}{list(witness.after.shape[2:])}")
             frames["seen", *key], frames[key] = frames[_UNDER_WAY], witness.after[:, -1]
             if key in table.tensors:
-                skipped |= _differs(witness, table.tensors[key][ids], expected & table.tensors["seen", *key][ids])
+                compared = expected & table.tensors["seen", *key][ids]
+                left, found = table.tensors[key][ids], witness.before[:, 0]
+                differs = compared & witness.contradicts(left, found)
+                if not witness.is_observation:
+                    skipped |= differs
+                elif differs.any() and not is_rescaled(left[compared], found[compared]):
+                    other_view |= differs
+        if (other_view & ~skipped).any():
+            warnings.warn(_OTHER_VIEW, stacklevel=3)
+        skipped |= other_view
         return cls(ids, expected & ~skipped, skipped, {key[1:]: value for key, value in stored.items()}, frames)
 
     def resumed(self, key: tuple[str, ...], like: Tensor) -> Tensor:
@@ -80,27 +94,3 @@ def _env_ids(steps: Steps) -> Tensor:
     if len(torch.unique(ids)) < len(ids):  # Such as several vector envs stacked.
         raise ArgumentError("The batch has several rows with the same 'env_id'. Pass one collector's batches.")
     return ids
-
-
-def _differs(witness: Witness, left: Tensor, expected: Tensor) -> Tensor:
-    """The envs among those `expected` to go on that start on another frame than they were `left` on."""
-    found = witness.before[:, 0]
-    differs = expected & witness.contradicts(left, found)
-    if witness.is_observation and differs.any() and _is_rescaled(left[expected], found[expected]):
-        return torch.zeros_like(differs)
-    return differs
-
-
-def _is_rescaled(left: Tensor, found: Tensor) -> bool:
-    """Whether each feature was merely shifted and scaled, as running statistics do from batch to batch.
-
-    Any two points lie on a line, so it takes three envs to tell, or else three agents in all.
-    """
-    if len(left) < 3:
-        left, found = left.flatten(0, 1), found.flatten(0, 1)
-    if len(left) < 3 or not left.is_floating_point():
-        return False
-    changed = (left != found).any(0)
-    old, new = (frames[:, changed].float() - frames[:1, changed].float() for frames in (left, found))
-    varies = old.any(0) | new.any(0)
-    return bool(varies.any() and (torch.cosine_similarity(old, new, 0)[varies] > 0.999).all())

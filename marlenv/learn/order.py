@@ -59,7 +59,9 @@ def require_order(steps: Steps, group: str | None = None) -> list[Witness]:
             broken &= ~_padding(steps)[:, 1:]
         if not broken.any():
             agreeing.append(witness)
-        elif not (witness.is_observation and witness.was_rewritten()):
+        elif not witness.is_observation or not (
+            witness.was_rewritten() or is_rescaled(witness.after[:, :-1][joined], witness.before[:, 1:][joined])
+        ):
             step = int(broken.nonzero()[0, 1])
             edit = " If you change observations, change those under 'next' alike." if witness.is_observation else ""
             raise ArgumentError(
@@ -68,6 +70,25 @@ def require_order(steps: Steps, group: str | None = None) -> list[Witness]:
                 f"flattening, shuffling or transposing it.{edit}"
             )
     return agreeing
+
+
+def is_rescaled(left: Tensor, found: Tensor) -> bool:
+    """Whether two `[frames, agents, features]` are one set of frames on two scales, as normalising and clipping give.
+
+    Then each feature that differs keeps its order. It takes three frames to tell, or else three agents in all.
+    """
+    if len(left) < 3:
+        left, found = left.flatten(0, 1), found.flatten(0, 1)
+    if len(left) < 3 or not left.is_floating_point():
+        return False
+    changed = (left != found).any(0)
+    old, new = left[:, changed], found[:, changed]
+    order = new.argsort(dim=0, stable=True)
+    order = order.gather(0, old.gather(0, order).argsort(dim=0, stable=True))
+    old_rise, new_rise = (frames.gather(0, order).diff(dim=0) for frames in (old, new))
+    # Clipping makes ties on one side, so one side must follow from the other.
+    follows = not (new_rise[old_rise == 0] != 0).any() or not (old_rise[new_rise == 0] != 0).any()
+    return bool(follows and (new_rise >= 0).all() and ((old_rise > 0) & (new_rise > 0)).any())
 
 
 def _witnesses(steps: Steps, first: str | None) -> list[Witness]:
