@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.batched.env import BatchedEnv
+from marlenv.fast._twin import Twin
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
 
-class Duel(BatchedEnv):
+class Duel(Twin):
     """A game in which two players take turns. Each sees a board of planes, and only the one to move has legal moves.
 
     Args:

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, require_flag
-from marlenv.batched.env import BatchedEnv
 from marlenv.fast._particles_actions import MOVES, continuous_thrusts, discrete_thrusts, say_blend, say_word
 from marlenv.fast._particles_physics import Body, as_points, as_table, move, squared
 from marlenv.fast._particles_views import View, show_messages, show_motion, show_state, table_of
+from marlenv.fast._twin import Twin
 from marlenv.jit import integers, kernel, random
 from marlenv.layout.leaves import Array
 
@@ -27,7 +27,7 @@ _ONLY_AT_DEFAULT = {
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Particles(BatchedEnv):
+class Particles(Twin):
     """An MPE task. The fields are its arguments, as in mpe2, and its `__post_init__` calls `_declare`.
 
     Attributes:
@@ -74,7 +74,7 @@ class Particles(BatchedEnv):
         own = {"position": np.zeros((len(self._bodies), 2)), "velocity": np.zeros((len(agents), 2)), "cycles": 0}
         if speakers:
             own["message"] = np.zeros((len(agents), words), np.float32)
-        BatchedEnv.__init__(
+        Twin.__init__(
             self,
             list(agents),
             {name: _unbounded(view.size) for name, view in zip(agents, views, strict=True)},

@@ -164,6 +164,12 @@ def test_what_is_not_reproduced_is_refused(argument):
         VectorEnv("fast/simple_spread_v4", 1, **argument)
 
 
+@pytest.mark.parametrize("task", ["simple_v3", "simple_spread_v4"])
+def test_rendering_is_left_to_the_plain_task(task):
+    with pytest.raises(AttributeError, match=f"plain task '{task}'"):
+        VectorEnv(f"fast/{task}", 1).render()
+
+
 def test_twins_need_neither_mpe2_nor_pygame():
     modules = [f"marlenv.fast.{task.rpartition('_')[0]}" for task in TWINS if task.startswith("simple")]
     assert len(modules) == len(COUNTS)

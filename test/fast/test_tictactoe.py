@@ -57,3 +57,5 @@ def test_an_action_off_the_board_is_refused_as_by_the_plain_task(action):
 def test_rendering_is_left_to_the_plain_task():
     with pytest.raises(TypeError, match="plain task 'tictactoe_v3'"):
         VectorEnv("fast/tictactoe_v3", 1, render_mode="rgb_array")
+    with pytest.raises(AttributeError, match="plain task 'tictactoe_v3'"):
+        VectorEnv("fast/tictactoe_v3", 1).render()

@@ -1,0 +1,18 @@
+"""What the board and MPE twins have in common."""
+
+from typing import NoReturn
+
+from marlenv._errors import EnvAttributeError
+from marlenv.batched.env import BatchedEnv
+from marlenv.fast import TWINS
+from marlenv.layout.leaves import Array
+
+
+class Twin(BatchedEnv):
+    """A batched env that stands in for the stock task that its module is named for."""
+
+    def render(self, ids: Array) -> NoReturn:
+        """Refuse, and name the task that can be drawn."""
+        modules = {kind.__module__ for kind in type(self).__mro__}
+        plain = next(task for task in TWINS if f"{__package__}.{task.rpartition('_')[0]}" in modules)
+        raise EnvAttributeError(f"A twin draws nothing. Use the plain task {plain!r} with render_mode=.")
