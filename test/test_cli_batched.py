@@ -2,9 +2,12 @@
 
 import re
 
+import imageio.v3
 import pytest
+from batched_envs import Frail
 from helpers import run_python
 
+from marlenv import PettingZooEnv
 from marlenv.cli.main import main
 
 PLAIN, INFOS = "batched_envs:PlainRace", "info_spaces={'sprinted_home': bool}"
@@ -96,6 +99,7 @@ def test_rounding_and_an_info_that_one_task_lacks_are_notes(capsys):
         (["check", "batched_envs:Race", "--against", "tictactoe_v2"], "tictactoe_v3"),
         (["rollout", "batched_envs:Race", "--envs", "0"], "--envs"),
         (["rollout", "batched_envs:Race", "--envs", "2", "--video", "x.gif"], "one env"),
+        (["rollout", "fast/tictactoe_v3", "--video", "x.gif"], "plain task 'tictactoe_v3'"),
     ],
 )
 def test_a_bad_command_gets_one_line(words, hint, capsys):
@@ -114,6 +118,14 @@ def test_a_bad_command_gets_one_line(words, hint, capsys):
 def test_rollout_counts_the_steps_of_all_envs(words, pattern, capsys):
     assert main(["rollout", *words]) == 0
     assert re.search(pattern, capsys.readouterr().out, re.S)
+
+
+def test_a_batched_env_is_filmed_without_a_render_mode(tmp_path):
+    assert main(["rollout", "batched_envs:Frail", "--steps", "2", "--video", str(tmp_path / "race.gif")]) == 0
+    frames = imageio.v3.imread(tmp_path / "race.gif", index=None)
+    env = PettingZooEnv(Frail, seed=0)
+    env.rollout(2)
+    assert (frames[-1] == env.render()).all()
 
 
 def test_list_shows_the_twins_without_importing_numba():

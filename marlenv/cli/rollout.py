@@ -67,14 +67,18 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
 def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bool) -> Any:
     if num_envs > 1:
         return VectorEnv(task, num_envs, **settings)
-    if to_film:
-        settings.setdefault("render_mode", "rgb_array")
-    try:
+    if not to_film:
         return PettingZooEnv(task, **settings)
+    try:
+        return PettingZooEnv(task, **{"render_mode": "rgb_array"} | settings)
     except ArgumentTypeError as error:
-        if to_film and "'render_mode'" in str(error):
-            raise ArgumentError(f"--video needs a task that takes render_mode=, and {task!r} does not.") from error
-        raise
+        if "'render_mode'" not in str(error):
+            raise
+    env = PettingZooEnv(task, **settings)
+    if not driver_of(env).layout.roster.batched:  # A batched env draws without a render mode.
+        env.close()
+        raise ArgumentError(f"--video needs a task that takes render_mode=, and {task!r} does not.")
+    return env
 
 
 def _show_progress(taken: int, steps: int) -> None:
