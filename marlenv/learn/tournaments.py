@@ -16,11 +16,11 @@ from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.tensors import to_array
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Role
+from marlenv.learn.bound_member import BoundMember
 from marlenv.learn.evaluation import play_shares, progress_bar
 from marlenv.learn.league import League
 from marlenv.learn.lineups import Teams, as_teams, assign_teams
 from marlenv.learn.members import Member, MemberPolicy
-from marlenv.learn.players import Player
 from marlenv.learn.ratings import ratings
 from marlenv.learn.steps import Steps
 
@@ -80,7 +80,7 @@ def tournament(
     _require_contest(policies, count, driver.layout)
     members = [Member(name, policy) for name, policy in policies.items()]
     for member in members:
-        Player(member, driver).bind()  # Refuses a bad policy before any game is played.
+        BoundMember(member, driver).bind()  # Refuses a bad policy before any game is played.
     names, sides = list(policies), np.concatenate(list(team_of.values()))
     # By the policy on the first side, that on the second, the game and the side.
     returns, varied = np.zeros((len(names), len(names), half, 2)), np.zeros((len(names), len(names)), bool)

@@ -14,7 +14,7 @@ from marlenv.learn.members import Member, by_group
 from marlenv.pool.base import Pool
 
 
-class Player:
+class BoundMember:
     """Calls a member's policy on flat batches of agents.
 
     Attributes:
@@ -23,7 +23,7 @@ class Player:
     """
 
     def __init__(self, member: Member, driver: Driver[Pool]) -> None:
-        self.member, self._driver = member, driver
+        self.member, self.name, self._driver = member, member.name, driver
         self.touched: list[Key] = []
         self._policies: dict[str | None, BoundPolicy] | None = None
         self.states = {group: TensorTable((driver.num_envs, size)) for group, size in driver.group_sizes.items()}
@@ -32,7 +32,7 @@ class Player:
         """Look at the member's policies again."""
         parts, groups = by_group(self.member.policy), self._driver.group_sizes
         if strangers := [group for group in parts if group is not None and group not in groups]:
-            raise ArgumentError(f"{self.member.name!r} has a policy for {strangers}, but the groups are {[*groups]}.")
+            raise ArgumentError(f"{self.name!r} has a policy for {strangers}, but the groups are {[*groups]}.")
         self._policies = {group: BoundPolicy(part, self._driver.device) for group, part in parts.items()}
         return self._policies
 
@@ -47,7 +47,7 @@ class Player:
         try:
             written = policy(inputs | table.get((envs, agents)), (len(envs),), {})
         except Exception as error:
-            error.add_note(f"Raised by {self.member.name!r}, given the {len(envs)} acting agents of group {group!r}.")
+            error.add_note(f"Raised by {self.name!r}, given the {len(envs)} acting agents of group {group!r}.")
             raise
         self.touched = policy.touched
         if state := {key[1:]: value for key, value in written.items() if key[0] == "next" and key[1:] not in inputs}:
@@ -60,7 +60,7 @@ class Player:
         for key in keys:
             if written[key].shape[:1] != (count,):
                 raise ArgumentError(
-                    f"{self.member.name!r} wrote {key} with shape {tuple(written[key].shape)} for the {count} acting "
+                    f"{self.name!r} wrote {key} with shape {tuple(written[key].shape)} for the {count} acting "
                     f"agents of group {group!r}. It must start with {count}."
                 )
 

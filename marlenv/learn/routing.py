@@ -11,15 +11,15 @@ from marlenv.env.policy import has_values
 from marlenv.env.selection import Selection
 from marlenv.env.tensors import Tensors, assign, to_array
 from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.learn.bound_member import BoundMember
 from marlenv.learn.members import LEARNER
-from marlenv.learn.players import Player
 from marlenv.pool.base import Pool
 
 POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
 
 
-class Cast:
-    """Plays one group. A seat is one agent of one env, numbered through the selected envs.
+class GroupRouter:
+    """Shares one group out among the policies. A slot is one agent of one env, numbered through the selected envs.
 
     Attributes:
         blanks: An empty tensor like each key that the learner has written, so that a batch has it even if the
@@ -34,42 +34,42 @@ class Cast:
         self._unrecorded |= {("agent",), ("is_init",), POLICY, IS_LEARNER}
         self.blanks: Tensors = {}
 
-    def act(self, ids: Array, lineups: Array, players: Mapping[int, Player]) -> tuple[Arrays, Tensors]:
-        """The actions and the learner's other keys, by their keys in the group, each with an entry for each seat."""
+    def act(self, ids: Array, lineups: Array, members: Mapping[int, BoundMember]) -> tuple[Arrays, Tensors]:
+        """The actions and the learner's other keys, by their keys in the group, each with an entry for each slot."""
         driver, group = self._driver, self._group
-        seats = np.flatnonzero(driver.arrays[group, "mask"].take(ids, 0))
-        policies = lineups.take(seats)
+        slots = np.flatnonzero(driver.arrays[group, "mask"].take(ids, 0))
+        policies = lineups.take(slots)
         counts = np.bincount(policies)
         order = policies.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")  # Narrow ints sort by radix.
-        seats, policies = seats.take(order), policies.take(order)
-        rows = seats // self._size
-        envs, agents = ids.take(rows), seats - rows * self._size
+        slots, policies = slots.take(order), policies.take(order)
+        rows = slots // self._size
+        envs, agents = ids.take(rows), slots - rows * self._size
         inputs = self._gather(envs, agents) | {POLICY: policies, IS_LEARNER: policies == LEARNER}
 
-        at_random, calls, end = np.zeros(len(seats), bool), [], 0
+        at_random, calls, end = np.zeros(len(slots), bool), [], 0
         for index in np.flatnonzero(counts).tolist():
-            own, player = slice(end, end := end + int(counts[index])), players[index]
-            if (policy := player.policy_for(group)) is None:
+            own, member = slice(end, end := end + int(counts[index])), members[index]
+            if (policy := member.policy_for(group)) is None:
                 at_random[own] = True
             else:
-                calls.append((player, policy, own, driver.to_tensors({key: inputs[key][own] for key in inputs})))
+                calls.append((member, policy, own, driver.to_tensors({key: inputs[key][own] for key in inputs})))
 
         # A loop for each stage is faster than one for all, since its code stays in the processor's cache.
         outputs, extras = [], {}
-        if calls and calls[0][0] is players[LEARNER]:
-            player, policy, own, given = calls[0]
-            outputs.append(player.play(policy, group, given, envs[own], agents[own]))
-            extras = self._extras_in(outputs[0], player, envs[own], agents[own])
+        if calls and calls[0][0] is members[LEARNER]:
+            member, policy, own, given = calls[0]
+            outputs.append(member.play(policy, group, given, envs[own], agents[own]))
+            extras = self._extras_in(outputs[0], member, envs[own], agents[own])
         with torch.no_grad():
-            for player, policy, own, given in calls[len(outputs) :]:
-                outputs.append(player.play(policy, group, given, envs[own], agents[own]))
+            for member, policy, own, given in calls[len(outputs) :]:
+                outputs.append(member.play(policy, group, given, envs[own], agents[own]))
         parts = [
-            (seats[own], self._actions_in(written, player, own.stop - own.start))
-            for (player, _, own, _), written in zip(calls, outputs, strict=True)
+            (slots[own], self._actions_in(written, member, own.stop - own.start))
+            for (member, _, own, _), written in zip(calls, outputs, strict=True)
         ]
         if at_random.any():
-            parts.append((seats[at_random], self._random(envs[at_random], agents[at_random])))
-        learners = seats[: counts[LEARNER] if len(counts) else 0]
+            parts.append((slots[at_random], self._random(envs[at_random], agents[at_random])))
+        learners = slots[: counts[LEARNER] if len(counts) else 0]
         return self._spread_actions(parts, lineups.size), self._spread_extras(extras, learners, lineups.size)
 
     def _gather(self, envs: Array, agents: Array) -> Arrays:
@@ -84,20 +84,20 @@ class Cast:
                 inputs[key] = np.ascontiguousarray(array[envs, agents])
         return inputs
 
-    def _actions_in(self, written: Tensors, player: Player, count: int) -> Arrays:
+    def _actions_in(self, written: Tensors, member: BoundMember, count: int) -> Arrays:
         actions = {}
         for key, leaf in self._actions.items():
             shape, action = (count, *leaf.shape[1:]), written.get(key)
             if action is None or action.shape != shape:
                 raise ActionError(
-                    f"{player.member.name!r} was given {count} acting agents of group {self._group!r}, so it must "
+                    f"{member.name!r} was given {count} acting agents of group {self._group!r}, so it must "
                     f"write {key} with shape {shape}, but "
                     + ("it wrote no such key." if action is None else f"that has shape {tuple(action.shape)}.")
                 )
             actions[key] = to_array(action)
         return actions
 
-    def _extras_in(self, written: Tensors, learner: Player, envs: Array, agents: Array) -> Tensors:
+    def _extras_in(self, written: Tensors, learner: BoundMember, envs: Array, agents: Array) -> Tensors:
         driver, group = self._driver, self._group
         for key in learner.touched:
             if key in self._inputs and not has_values(written[key], driver.arrays[(group, *key)][envs, agents]):
@@ -116,7 +116,7 @@ class Cast:
         learner.require_flat(group, extras, extras, len(envs))
         return extras
 
-    def is_state(self, key: Key, learner: Player) -> bool:
+    def is_state(self, key: Key, learner: BoundMember) -> bool:
         """Whether a key of the group is the learner's recurrent state."""
         return key in learner.states[self._group].tensors and (self._group, *key) in self._driver.state_keys
 
@@ -126,20 +126,20 @@ class Cast:
         drawn = self._driver.random_actions(Selection.of(ids), {})
         return {key: drawn[(self._group, *key)][rows, agents] for key in self._actions}
 
-    def _spread_actions(self, parts: list[tuple[Array, Arrays]], seats: int) -> Arrays:
+    def _spread_actions(self, parts: list[tuple[Array, Arrays]], slots: int) -> Arrays:
         spread = {}
         for key, leaf in self._actions.items():
             # As wide as what was written, so that the check sees a fraction or an overflow.
             dtype = np.result_type(leaf.dtype, *{actions[key].dtype for _, actions in parts})
-            spread[key] = np.zeros((seats, *leaf.shape[1:]), dtype)
+            spread[key] = np.zeros((slots, *leaf.shape[1:]), dtype)
             for own, actions in parts:
                 spread[key][own] = actions[key]
         return spread
 
-    def _spread_extras(self, extras: Tensors, own: Array, seats: int) -> Tensors:
+    def _spread_extras(self, extras: Tensors, own: Array, slots: int) -> Tensors:
         for key, value in extras.items():
             self.blanks[key] = value.new_empty((0, *value.shape[1:]))
-        spread = {key: blank.new_zeros((seats, *blank.shape[1:])) for key, blank in self.blanks.items()}
+        spread = {key: blank.new_zeros((slots, *blank.shape[1:])) for key, blank in self.blanks.items()}
         for key, value in extras.items():
             assign(spread[key], torch.from_numpy(own), value)
         return spread
