@@ -1,16 +1,19 @@
 """examples/batched_race.py, and the command that docs/batched.md gives for its race."""
 
 import re
+import runpy
 
-from helpers import ROOT, run_python, snippets
+from helpers import ROOT, snippets
 
 from marlenv.cli.main import main
 
 EXAMPLE = ROOT / "examples/batched_race.py"
 
 
-def test_the_example_gets_the_same_data_from_both_races():
-    output = run_python(EXAMPLE, "--envs", 50, "--steps", 20).stdout
+def test_the_example_gets_the_same_data_from_both_races(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [str(EXAMPLE), "--envs", "50", "--steps", "20"])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    output = capsys.readouterr().out
     assert "The data is the same in all 1,000 steps." in output
     assert re.search(r"\d+ times as fast", output)
 

@@ -114,8 +114,9 @@ def test_list_shows_every_family_without_importing_one():
     )
 
 
-def test_rollout_prints_keys_returns_and_speed():
-    output = run_python("-m", "marlenv", "rollout", "envs:Together", "--steps", "30", "length=3").stdout
+def test_rollout_prints_keys_returns_and_speed(capsys):
+    assert main(["rollout", "envs:Together", "--steps", "30", "length=3"]) == 0
+    output = capsys.readouterr().out
     assert re.search(
         r"observation +float32 \[2, 2\].*over 10 episodes.*a_1 +3.000.*30 steps at [\d,]+ steps a second", output, re.S
     )
