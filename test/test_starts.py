@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 from envs import Dice, levels
+from gymnasium.spaces import Discrete
 from helpers import both_apis, refused
 
 from marlenv import Collector, PettingZooEnv, VectorEnv
@@ -90,3 +91,12 @@ def test_a_seed_given_while_a_step_is_in_flight_waits_for_the_reset_after():
         venv.set_seed(99)
         venv.step_and_maybe_reset(venv.rand_action(venv.recv()[1]))
         assert venv.get_attr("seeds")[0][-1] == 99
+
+
+@both_apis
+def test_an_action_space_that_changes_with_a_late_episode_is_refused(parallel):
+    env = PettingZooEnv(game := levels(parallel))
+    env.rollout(100, break_when_any_done=False)
+    game.spaces = game.spaces[0], Discrete(5)
+    with refused(ValueError, "changed", "Discrete(5)"):
+        env.rollout(1)

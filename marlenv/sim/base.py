@@ -61,6 +61,7 @@ class Sim(ABC):
         """Start an episode."""
         self._frame.fill(0)
         self._steps, self._live, self._finished, self._listed = 0, {}, [], None
+        self._looks_left = self._looks_left or 1
         self._clear()
         for own in self._agent_rows.values():
             own.gone, own.paid = False, 0.0
