@@ -100,3 +100,9 @@ def test_an_action_space_that_changes_with_a_late_episode_is_refused(parallel):
     game.spaces = game.spaces[0], Discrete(5)
     with refused(ValueError, "changed", "Discrete(5)"):
         env.rollout(1)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_an_env_that_changes_its_options_leaves_those_of_the_others_alone(num_workers):
+    with VectorEnv(levels, 3, num_workers=num_workers) as venv:
+        assert levels_of(venv.rollout(4, tensordict=venv.reset(options={"level": 3}))) == [[3]] * 3

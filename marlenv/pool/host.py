@@ -63,11 +63,12 @@ class Host:
 
     def reset(self, ids: Array, seeds: Array | None, options: Any = None) -> None:
         """Start new episodes."""
+        # An env may change the options that it is given, so it gets a copy of any that serve another reset too.
         if options is not None or self._options is None:
-            self.block.reset(ids, seeds, lambda: options)
+            is_shared = options is not None and len(ids) > 1
+            self.block.reset(ids, seeds, lambda: own_copy(options) if is_shared else options)
             return
         for places, standing in self._options.shared(ids):
-            # Each reset gets a copy, since an env may change what it is given.
             self.block.reset(
                 ids[places], None if seeds is None else seeds[places], functools.partial(own_copy, standing)
             )
