@@ -48,7 +48,7 @@ def test_each_env_has_options_of_its_own(num_workers):
 
 def test_standing_options_survive_a_restart():
     with VectorEnv(levels, 2, num_workers=1, on_failure="restart") as venv:
-        venv.set_options([{"level": 7}, None])
+        venv.set_options(({"level": 7}, None))
         os.kill(venv.worker_pids[0], signal.SIGKILL)
         assert levels_of(venv.rollout(8, break_when_any_done=False)) == [[7, 7], [0, 0]]
 

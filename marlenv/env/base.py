@@ -93,7 +93,7 @@ class EnvBase:
         """
         with self._driver.claim():
             chosen = self._choose(ids).ids
-            each = objects(options) if isinstance(options, list) else objects([options]).repeat(len(chosen))
+            each = objects(options) if isinstance(options, list | tuple) else objects([options]).repeat(len(chosen))
             if len(each) != len(chosen):
                 raise ArgumentError(
                     f"options lists {len(each)} entries for {len(chosen)} envs. Give one for each, or one dict."
