@@ -1,6 +1,7 @@
 """What an episode starts from: reset options and seeds, also where marlenv does the resetting."""
 
 import os
+import pickle
 import signal
 import warnings
 
@@ -106,3 +107,10 @@ def test_an_action_space_that_changes_with_a_late_episode_is_refused(parallel):
 def test_an_env_that_changes_its_options_leaves_those_of_the_others_alone(num_workers):
     with VectorEnv(levels, 3, num_workers=num_workers) as venv:
         assert levels_of(venv.rollout(4, tensordict=venv.reset(options={"level": 3}))) == [[3]] * 3
+
+
+def test_standing_options_survive_pickling():
+    with PettingZooEnv(levels) as env, VectorEnv(levels, 2) as venv:
+        env.set_options({"level": 4})
+        venv.set_options({"level": 5}, ids=1)
+    assert [levels_of(pickle.loads(pickle.dumps(one)).rollout(4)) for one in (env, venv)] == [[4], [[0], [5]]]

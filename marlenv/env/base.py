@@ -11,7 +11,7 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, req
 from marlenv.env import dicts, recurrent
 from marlenv.env.actor import PolicyLike
 from marlenv.env.driver import Driver
-from marlenv.env.pickling import pickled_as
+from marlenv.env.pickling import pickled_as, with_options
 from marlenv.env.runner import Runner
 from marlenv.env.selection import Selection, same_ids
 from marlenv.env.snapshot import Snapshot, entries_for, take_snapshot
@@ -30,6 +30,7 @@ class EnvBase:
 
     def __init__(self, driver: Driver[Pool], seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
         self._driver, self._remake, self._seed = driver, remake, seed
+        self._options = driver.pool.starts.options  # They outlast `close`, for pickling.
         driver.seed(seed, driver.everyone.ids, first=True)
 
     @property
@@ -244,7 +245,9 @@ class EnvBase:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickled_as(partial(self._remake, seed=self._seed))
+        make = partial(self._remake, seed=self._seed)
+        has_options = self._options.is_set(self._driver.everyone.ids).any()
+        return pickled_as(partial(with_options, make, self._options.values.tolist()) if has_options else make)
 
     def __repr__(self) -> str:
         layout = self._driver.layout

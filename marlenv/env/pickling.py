@@ -12,5 +12,12 @@ def pickled_as(make: Callable[[], Any]) -> tuple[Any, ...]:
     return _make, (cloudpickle.dumps(make),)
 
 
+def with_options(make: Callable[[], Any], options: list[Any]) -> Any:
+    """The env that `make` builds, with these standing reset options."""
+    env = make()
+    env.set_options(options)
+    return env
+
+
 def _make(recipe: bytes) -> Any:
     return pickle.loads(recipe)()
