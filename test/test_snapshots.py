@@ -196,3 +196,17 @@ def test_any_class_is_enough_for_torch_load(tmp_path):
     torch.save(env.snapshot(), tmp_path / "game.pt")
     code = "import torch; from marlenv import MarlEnvError; print(torch.load('game.pt'))"
     assert run_python("-c", code, cwd=tmp_path).stdout == "Snapshot(Dice, 1 games)\n"
+
+
+def test_a_game_goes_into_an_env_that_saw_other_infos_as_it_was_built():
+    def moody():
+        env = Dice()
+        env.tell = lambda agent, t: {"lucky": 1} if env.seeds[0] % 2 else {}
+        env.announce = lambda t: {} if env.seeds[0] % 2 else {"round": t}
+        return env
+
+    one, other = PettingZooEnv(moody, seed=1), PettingZooEnv(moody, seed=2)
+    td = one.reset()
+    again = other.restore(one.snapshot())
+    assert ("info" in td["a"], "info" in again["a"], "info" in again) == (True, False, True)
+    assert torch.equal(again["a", "observation"], td["a", "observation"])

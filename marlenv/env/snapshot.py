@@ -18,6 +18,7 @@ from marlenv.pool.base import Pool
 from marlenv.pool.values import objects
 
 _RULES = ("categorical_actions", "use_mask", "use_action_mask", "done_on_any", "observe", "max_episode_steps")
+_INFO_KEY = re.compile(r"(^|\.)info(_mask)?\.")
 
 
 class Snapshot:
@@ -61,7 +62,7 @@ def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int) -> Entries
     if not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"restore takes what env.snapshot() returned, not a {type(snapshot).__name__}.")
     fields = _fields(snapshot)
-    require_same_env(describe(driver), fields["env"], "snapshot")
+    require_same_env(_without_infos(describe(driver)), _without_infos(fields["env"]), "snapshot")
     entries = _entries(fields)
     if len(entries) not in (1, count):
         raise ArgumentError(
@@ -109,6 +110,12 @@ def require_same_env(ours: Mapping[str, Any], theirs: Mapping[str, Any], what: s
                 f"The {what} is for another env. They differ in {name}: it has {theirs.get(name)}, and this env has "
                 f"{value}. Build the env as it was built then."
             )
+
+
+def _without_infos(env: Mapping[str, str]) -> dict[str, str]:
+    """A description without the info keys. Which of those an env saw as it was built depends on its seed and size."""
+    keys = (key for key in env["keys"].split("', ") if not _INFO_KEY.search(key))
+    return {**env, "keys": "', ".join(keys)}
 
 
 def _make(env: dict[str, str], entries: Entries) -> Snapshot:
