@@ -210,3 +210,16 @@ def test_a_game_goes_into_an_env_that_saw_other_infos_as_it_was_built():
     again = other.restore(one.snapshot())
     assert ("info" in td["a"], "info" in again["a"], "info" in again) == (True, False, True)
     assert torch.equal(again["a", "observation"], td["a", "observation"])
+
+
+def test_a_game_goes_from_one_instance_without_a_base_class_to_another():
+    class Duck:
+        def __init__(self):
+            self.game = Dice()
+
+        def __getattr__(self, name):
+            return getattr(self.game, name)
+
+    one, other = PettingZooEnv(Duck(), seed=1), PettingZooEnv(Duck(), seed=2)
+    td = one.reset()
+    assert_same(other.restore(one.snapshot()), td)

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
+from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
@@ -139,7 +140,8 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
                 f"The env is already built, so it cannot take {sorted(kwargs)}. "
                 "Pass its class or a function that makes it, or check the spelling."
             )
-        return Task(name if isinstance(source, BatchedEnv) else str(source), lambda: source, {}, parallel)
+        has_own_name = isinstance(source, AECEnv | ParallelEnv)  # The text of any other object may hold its address.
+        return Task(str(source) if has_own_name else name, lambda: source, {}, parallel)
     if isinstance(source, ModuleType):
         return Task(name, _choose(name, *catalog.module_factories(source), parallel), kwargs, parallel)
     if callable(source):
