@@ -223,3 +223,24 @@ def test_a_game_goes_from_one_instance_without_a_base_class_to_another():
     one, other = PettingZooEnv(Duck(), seed=1), PettingZooEnv(Duck(), seed=2)
     td = one.reset()
     assert_same(other.restore(one.snapshot()), td)
+
+
+def test_set_attr_reaches_a_property_without_a_value_and_a_replaced_method_comes_back():
+    class Bonus(Dice):
+        bonus = property(lambda self: self._bonus, lambda self, value: setattr(self, "_bonus", value))
+
+        def __init__(self):
+            super().__init__()
+            self.pay = self.by_the_clock
+
+        def by_the_clock(self, agent, t):
+            return self.t
+
+    venv = VectorEnv(Bonus, 1, seed=0)
+    venv.reset()
+    start = venv.snapshot()
+    venv.set_attr("bonus", 3)
+    venv.set_attr("pay", lambda agent, t: -1)
+    assert venv.get_attr("bonus") == [3]
+    rewards = venv.rollout(3, tensordict=venv.restore(start))["next", "a", "reward"]
+    assert rewards[0, :, 0, 0].tolist() == [1, 2, 3]

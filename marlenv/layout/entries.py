@@ -1,5 +1,7 @@
 """What blocks save of their games, and the `set_attr` values that go with them."""
 
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,17 +48,22 @@ class Settings:
     def assign(self, name: str, value: Any) -> None:
         """Set an attribute."""
         if name not in self._originals:
-            self._originals[name] = own_copy(self._read(name))
+            with contextlib.suppress(Exception):  # A property may have no value until it is set.
+                self._originals[name] = _copy_unless_method(self._read(name))
         self._write(name, own_copy(value))
         self.values = {**self.values, name: own_copy(value)}
 
     def become(self, values: Mapping[str, Any]) -> None:
         """Have these set, and any other as it was at first."""
-        for name in self.values.keys() - values.keys():
-            self._write(name, own_copy(self._originals[name]))
+        for name in (self.values.keys() - values.keys()) & self._originals.keys():
+            self._write(name, _copy_unless_method(self._originals[name]))
         self.values = {}
         for name, value in values.items():
             self.assign(name, value)
+
+
+def _copy_unless_method(value: Any) -> Any:
+    return value if inspect.ismethod(value) else own_copy(value)  # A copy would be bound to a copy of the env.
 
 
 def pickled(value: Any) -> bytes:
