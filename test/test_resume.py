@@ -111,3 +111,37 @@ def test_a_state_is_a_copy():
         collector.load_state_dict(state)
         assert_same(next(iter(collector)), expected)
     assert expected["runner", "count"][0, :, 0].tolist() == [2, 3]
+
+
+def test_a_state_taken_after_the_env_was_used_for_something_else_keeps_its_settings():
+    env, other = VectorEnv(Dice, 2, seed=0, reseed=True), VectorEnv(Dice, 2, reseed=True)
+    collector, resumed = (Collector(one, frames_per_batch=12) for one in (env, other))
+    next(iter(collector))
+    env.set_attr("length", 2)
+    env.rollout(1)
+    resumed.load_state_dict(collector.state_dict())
+    assert_same(next(iter(resumed)), next(iter(collector)))
+
+
+def test_a_state_that_would_replay_the_first_episodes_is_refused():
+    env = VectorEnv(Dice, 2, seed=0)
+    collector = Collector(env, frames_per_batch=12)
+    next(iter(collector))
+    env.rollout(1)
+    with refused(RuntimeError, "reseed=True"):
+        collector.state_dict()
+
+
+def test_a_state_taken_after_an_error_does_not_replay_the_first_episodes(tmp_path):
+    def make():
+        return Collector(VectorEnv(Dice, 2, seed=0, at=3, once=tmp_path / "struck"), frames_per_batch=4)
+
+    collector, resumed = make(), make()
+    batches = iter(collector)
+    first = next(batches)
+    with refused(RuntimeError, "fell off the table"):
+        next(batches)
+    resumed.load_state_dict(collector.state_dict())
+    unseeded = PettingZooEnv(Dice, seed=0).unwrapped.rng.random(2, "float32")  # What follows the building reset.
+    seen = next(iter(resumed))["a", "observation"][0, 0, 0].tolist()
+    assert seen not in (first["a", "observation"][0, 0, 0].tolist(), unseeded.tolist())

@@ -93,8 +93,8 @@ class Collector:
         with driver.claim():
             ids, goes_on = driver.everyone.ids, self._moves == driver.moves
             driver.require_idle(ids)
-            # Before a reset only an env's generator counts, and only a batched env's can be saved alone.
-            ids = ids[driver.pool.has_game(ids) & (goes_on or driver.layout.roster.batched)]
+            # Even a game that the next batch will reset holds its env's generator and `set_attr` values.
+            ids = ids[driver.pool.has_game(ids)]
             fields = {
                 "env": self._describe(),
                 "ids": ids.tolist(),
@@ -124,6 +124,7 @@ class Collector:
             if entries is not None:
                 driver.pool.restore(ids, entries)
             driver.load_state_dict(state["streams"])
+            driver.pool.starts.seed_afresh(np.setdiff1d(driver.everyone.ids, ids))
             self._done, self._resumes = state["batches"], True
             self._episodes, self._current = state["episodes"], state["current"].clone()
             self._moves = driver.moves if state["goes_on"] else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array
-from marlenv.layout.seeds import EPISODES, NO_SEED, RESTARTS, as_seeds, replaced
+from marlenv.layout.seeds import EPISODES, NO_SEED, RESTARTS, SEED_LIMIT, as_seeds, fresh_seeds, replaced
 from marlenv.layout.streams import SeedStreams
 from marlenv.pool.values import ValueByEnv
 
@@ -78,6 +78,11 @@ class Starts:
         """Note that these envs were put into saved games, which take the place of a first episode and of its seed."""
         if self._any_seed and "episodes" not in self._streams:
             self._replace(ids[self._sources[ids] == _FROM_BUILDING], np.array(NO_SEED), _DERIVED)
+
+    def seed_afresh(self, ids: Array) -> None:
+        """Give a new seed to those of these envs that have none to come, so that they repeat no earlier episodes."""
+        if "episodes" not in self._streams and len(needy := ids[self._seeds[ids] == NO_SEED]):
+            self._replace(needy, fresh_seeds(len(needy)) % SEED_LIMIT, _FROM_RESTART)
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds to come, as plain values."""
