@@ -1,6 +1,7 @@
 """Every error the package raises. Each also derives from the built-in that fits it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class MarlEnvError(Exception):
@@ -86,6 +87,17 @@ def require_count(name: str, value: object, minimum: int = 1, maximum: int | Non
     if maximum is not None and count > maximum:
         raise ArgumentError(f"{name} can be at most {maximum:,}, not {count:,}.")
     return count
+
+
+def require_seconds(name: str, value: Any, *, may_be_zero: bool) -> None:
+    """Refuse a timeout that is neither None nor a length of time."""
+    if value is None:
+        return
+    wanted = f"{name} must be None or {'at least' if may_be_zero else 'more than'} 0 seconds, not {value!r}."
+    if not hasattr(value, "__float__"):
+        raise ArgumentTypeError(wanted)
+    if not (value >= 0 if may_be_zero else value > 0):
+        raise ArgumentError(wanted)
 
 
 def require_flag(name: str, value: object) -> bool:

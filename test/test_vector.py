@@ -223,3 +223,10 @@ def test_a_factory_that_returns_the_same_env_is_refused(num_workers):
     game = Together()
     with refused(ValueError, "one object"):
         VectorEnv(lambda: game, 4, num_workers=num_workers)
+
+
+def test_a_timeout_given_as_text_is_refused_by_name():
+    with refused(TypeError, "worker_timeout", "'3'"):
+        VectorEnv(Dice, 2, worker_timeout="3")
+    with refused(TypeError, "timeout", "seconds"):
+        VectorEnv(Dice, 2).recv(timeout="3")

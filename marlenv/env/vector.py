@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, require_count
+from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, require_count, require_seconds
 from marlenv._limits import MAX_ENVS, MAX_WORKERS
 from marlenv.env.base import EnvBase, Ids, usable_device
 from marlenv.env.driver import Driver
@@ -87,8 +87,7 @@ class VectorEnv(EnvBase):
         require_count("num_workers", num_workers, minimum=0, maximum=MAX_WORKERS)
         if on_failure not in ("raise", "restart"):
             raise ArgumentError(f"on_failure must be 'raise' or 'restart', not {on_failure!r}.")
-        if worker_timeout is not None and not worker_timeout > 0:
-            raise ArgumentError(f"worker_timeout must be a positive number of seconds or None, not {worker_timeout}.")
+        require_seconds("worker_timeout", worker_timeout, may_be_zero=False)
         options = Options.take_from(kwargs)
         tasks = _recipes(task, num_envs, parallel, recipes.task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, np.arange(num_envs), num_envs)
@@ -138,8 +137,7 @@ class VectorEnv(EnvBase):
             The rows that were sent with their `"next"`, and the inputs to go on from.
         """
         min_envs = require_count("min_envs", min_envs, minimum=0)
-        if timeout is not None and not timeout >= 0:
-            raise ArgumentError(f"timeout must be None or at least 0 seconds, not {timeout}.")
+        require_seconds("timeout", timeout, may_be_zero=True)
         with self._driver.claim():
             if not len(self._driver.pool.in_flight):
                 raise EnvStateError("No env is in flight, so recv has nothing to wait for. Call send first.")
