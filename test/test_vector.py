@@ -230,3 +230,9 @@ def test_a_timeout_given_as_text_is_refused_by_name():
         VectorEnv(Dice, 2, worker_timeout="3")
     with refused(TypeError, "timeout", "seconds"):
         VectorEnv(Dice, 2).recv(timeout="3")
+
+
+def test_a_message_about_many_envs_stays_short():
+    venv = VectorEnv(Dice, 40)
+    with refused(RuntimeError, "14, 15] and 24 more cannot step", "Call reset() first"):
+        venv.step(venv.fake_tensordict().exclude("env_id"))

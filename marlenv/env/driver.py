@@ -19,6 +19,7 @@ from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Key, Role
 from marlenv.layout.sampling import NumpySampler, Sampler
 from marlenv.layout.seeds import NO_SEED, SeedLike, seeds_for
+from marlenv.layout.values import name_envs
 from marlenv.pool.base import Pool
 from marlenv.pool.values import objects, places_in
 from marlenv.tasks.recipes import Task
@@ -127,16 +128,16 @@ class Driver(Generic[PoolType]):
     def require_ready(self, ids: Array) -> None:
         """Refuse envs that cannot step."""
         if not self.all_ready() and len(unready := self.unready(ids)):
-            who = f"Envs {np.sort(unready).tolist()}" if self.everyone.batch_size else "The env"
+            who = name_envs(unready) if self.everyone.batch_size else "The env"
             raise EnvStateError(
                 f"{who} cannot step: the episode is done, has not started or was broken off by an error. "
-                "Call reset() first, or use step_and_maybe_reset."
+                "Call reset() first. To have finished episodes reset for you, use step_and_maybe_reset."
             )
 
     def require_idle(self, ids: Array) -> None:
         """Refuse envs that were sent and not yet received."""
         if len(sent := self.pool.in_flight) and len(self.unready(ids)) and len(busy := np.intersect1d(sent, ids)):
-            raise EnvStateError(f"Envs {busy.tolist()} are in flight. Call recv for them first.")
+            raise EnvStateError(f"{name_envs(busy)} are in flight. Call recv for them first.")
 
     def load_actions(self, given: Tensors, selection: Selection, keys: Iterable[Key] | None = None) -> None:
         """Check the actions in `given` and put them in the buffers."""

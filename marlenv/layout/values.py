@@ -8,6 +8,8 @@ import numpy as np
 
 from marlenv.layout.leaves import Array
 
+_MOST_NAMED = 16
+
 
 class Misfit(Exception):
     """A value does not fit its place. Whoever catches it knows the agent, and words the error."""
@@ -30,6 +32,13 @@ class Misfit(Exception):
 def brief(value: object) -> str:
     """A value as it should appear in a message."""
     return reprlib.repr(value)
+
+
+def name_envs(ids: Array) -> str:
+    """Some envs as the subject of a message. Of very many, only the first are listed."""
+    ordered = np.sort(ids).tolist()
+    more = f" and {len(ordered) - _MOST_NAMED:,} more" if len(ordered) > _MOST_NAMED else ""
+    return f"Envs {ordered[:_MOST_NAMED]}{more}"
 
 
 def as_array(value: Any) -> Array:

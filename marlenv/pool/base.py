@@ -12,7 +12,7 @@ from marlenv.layout.entries import Entries
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
-from marlenv.layout.values import brief
+from marlenv.layout.values import name_envs
 from marlenv.pool.starts import Starts
 
 
@@ -70,7 +70,7 @@ class Pool(ABC):
             raise ArgumentError("ids is empty. A snapshot needs at least one env.")
         if len(lacking := ids[~self.has_game(ids)]):
             raise EnvStateError(
-                f"{f'Envs {brief(lacking.tolist())} have' if self.num_envs > 1 else 'The env has'} no game to save: "
+                f"{f'{name_envs(lacking)} have' if self.num_envs > 1 else 'The env has'} no game to save: "
                 "the episode has not started, or was broken off by an error. Call reset() first."
             )
         return self._snapshot(ids)

@@ -13,7 +13,7 @@ from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
-from marlenv.layout.values import brief
+from marlenv.layout.values import name_envs
 from marlenv.pool.dispatch import Dispatcher, Job
 from marlenv.pool.server import Failure
 from marlenv.pool.starts import Starts
@@ -101,10 +101,10 @@ class Supervisor:
 
     def error(self, failures: list[Failure], preface: str = "") -> WorkerError:
         """The error that names all the failed envs, and tells of the first."""
-        ids = np.union1d(failed_ids(failures), [i for failure in failures for i in failure.lost]).astype(int).tolist()
+        ids = np.union1d(failed_ids(failures), [i for failure in failures for i in failure.lost]).astype(int)
         first = _first(failures)
         advice = " Pass on_failure='restart' to survive this." if first.lost and not self.restart else ""
-        who = f"Env {ids[0]}" if len(ids) == 1 else f"Envs {ids if len(ids) <= 16 else brief(ids)}"
+        who = f"Env {ids[0]}" if len(ids) == 1 else name_envs(ids)
         error = WorkerError(f"{preface}{who} failed. {first.message}{advice}", ids)
         error.__cause__ = first.cause
         return error
