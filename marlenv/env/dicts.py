@@ -24,17 +24,17 @@ def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], actin
         )
         for key, leaf in layout.actions.items()
     }
+    by_group = {group: under(own, "action") for group, own in layout.by_group(arrays).items()}
     for row, chosen in enumerate(actions):
         if strangers := [agent for agent in chosen if agent not in layout.roster.action_spaces]:
             raise ActionError(f"There are actions for {strangers}, but the agents are {layout.roster.agents}.")
         for group, members in layout.groups.items():
-            group_arrays = under(arrays, group, "action")
             for index, agent in enumerate(members):
                 if chosen.get(agent) is None:
                     if acting[group][row, index]:
                         raise ActionError(f"Agent {agent!r} acts now, but has no action in {dict(chosen)}.")
                     continue
-                views = {key: array[row, index, ...] for key, array in group_arrays.items()}
+                views = {key: array[row, index, ...] for key, array in by_group[group].items()}
                 try:
                     make_writer(layout.roster.action_spaces[agent], views)(chosen[agent])
                 except Misfit as misfit:

@@ -1,6 +1,7 @@
 """Specs: the shape, dtype and range of each key."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import NotDiscreteError, SpecKeyError
 from marlenv.env.tensors import nest, to_array
-from marlenv.layout.leaves import Key, Leaf
+from marlenv.layout.leaves import Key, Leaf, under
 from marlenv.layout.sampling import make_draw
 
 
@@ -100,8 +101,8 @@ class CompositeSpec(Mapping[str, Any]):
         path = _as_path(key)
         if path in self._specs:
             return self._specs[path]
-        below = {full[len(path) :]: spec for full, spec in self._specs.items() if full[: len(path)] == path}
-        if not below or not path:
+        below = under(self._by_name.get(path[:1], {}), *path)
+        if not below:
             raise SpecKeyError(f"No key {key!r} in this spec. It has {self.keys(True, True)}.")
         agents = (self._group_sizes[path[0]],) if path[0] in self._group_sizes else ()
         return CompositeSpec(below, (*self.shape, *agents), {}, self.device)
@@ -139,6 +140,14 @@ class CompositeSpec(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return "\n".join(self._lines("")) or "(no keys)"
+
+    @cached_property
+    def _by_name(self) -> dict[Key, dict[Key, Spec]]:
+        """The specs by the first name in their keys, so that looking up every group takes linear time."""
+        by_name: dict[Key, dict[Key, Spec]] = {}
+        for key, spec in self._specs.items():
+            by_name.setdefault(key[:1], {})[key] = spec
+        return by_name
 
     def _lines(self, indent: str) -> Iterator[str]:
         width = max(map(len, self), default=0)
