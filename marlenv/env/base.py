@@ -15,12 +15,12 @@ from marlenv.env.pickling import pickled_as, with_options
 from marlenv.env.runner import Runner
 from marlenv.env.selection import Selection, same_ids
 from marlenv.env.snapshot import Snapshot, entries_for, take_snapshot
-from marlenv.env.specs import CompositeSpec, Spec
+from marlenv.env.specs import CompositeSpec
+from marlenv.env.summary import spec_of, summary
 from marlenv.env.tensors import Tensors, flatten, require_tensordict
-from marlenv.layout.leaves import Array, Leaves, Role
+from marlenv.layout.leaves import Array, Role
 from marlenv.layout.seeds import SeedLike
 from marlenv.pool.base import Pool
-from marlenv.pool.values import objects
 
 Ids = int | Sequence[int] | torch.Tensor | None
 
@@ -56,28 +56,29 @@ class EnvBase:
     @cached_property
     def observation_spec(self) -> CompositeSpec:
         """Every key of an input except the done flags."""
-        return self._spec({key: leaf for key, leaf in self._driver.layout.inputs.items() if leaf.role != Role.ENDING})
+        inputs = self._driver.layout.inputs
+        return spec_of(self._driver, {key: leaf for key, leaf in inputs.items() if leaf.role != Role.ENDING})
 
     @cached_property
     def action_spec(self) -> CompositeSpec:
         """The actions of every group."""
-        return self._spec(self._driver.layout.actions)
+        return spec_of(self._driver, self._driver.layout.actions)
 
     @cached_property
     def reward_spec(self) -> CompositeSpec:
         """The rewards of every group."""
-        return self._spec(self._driver.layout.rewards)
+        return spec_of(self._driver, self._driver.layout.rewards)
 
     @cached_property
     def done_spec(self) -> CompositeSpec:
         """`done`, `terminated` and `truncated`, at the root and in every group."""
-        return self._spec(self._driver.layout.with_role(Role.ENDING))
+        return spec_of(self._driver, self._driver.layout.with_role(Role.ENDING))
 
     def fake_tensordict(self) -> TensorDict:
         """One step of a rollout, all zeros."""
         layout = self._driver.layout
-        step = self._spec(layout.inputs | layout.actions).zero()
-        return step.set("next", self._spec(layout.inputs | layout.rewards).zero())
+        step = spec_of(self._driver, layout.inputs | layout.actions).zero()
+        return step.set("next", spec_of(self._driver, layout.inputs | layout.rewards).zero())
 
     def set_seed(self, seed: SeedLike) -> None:
         """Seed `rand_action` now, and the env at its next reset, automatic or not."""
@@ -93,13 +94,7 @@ class EnvBase:
             ids: The envs of a `VectorEnv` that they are for. By default all.
         """
         with self._driver.claim():
-            chosen = self._choose(ids).ids
-            each = objects(options) if isinstance(options, list | tuple) else objects([options]).repeat(len(chosen))
-            if len(each) != len(chosen):
-                raise ArgumentError(
-                    f"options lists {len(each)} entries for {len(chosen)} envs. Give one for each, or one dict."
-                )
-            self._driver.pool.set_options(chosen, each)
+            self._driver.set_options(self._choose(ids).ids, options)
 
     def reset(self, *, ids: Ids = None, seed: SeedLike = None, options: dict[str, Any] | None = None) -> TensorDict:
         """Start a new episode and return its first input.
@@ -212,12 +207,8 @@ class EnvBase:
             actions: `{agent: action}` for the agents that act, with values from their own action
                 spaces. For a `VectorEnv`, a list with one such dict for each row.
         """
-        driver, selection = self._driver, self._selection_of(tensordict, None)
-        rows = [actions] if isinstance(actions, Mapping) else list(actions)
-        if len(rows) != len(selection.ids) or not all(isinstance(row, Mapping) for row in rows):
-            raise ArgumentError(f"There must be one {{agent: action}} dict for each of the {len(selection.ids)} envs.")
-        acting = {group: driver.arrays[group, "mask"][selection.ids] for group in driver.group_sizes}
-        for key, action in driver.to_tensors(dicts.encode_actions(driver.layout, rows, acting)).items():
+        selection = self._selection_of(tensordict, None)
+        for key, action in dicts.action_tensors(self._driver, selection.ids, actions).items():
             tensordict.set(key, action if selection.batch_size else action[0])
         return tensordict
 
@@ -250,17 +241,7 @@ class EnvBase:
         return pickled_as(partial(with_options, make, self._options.values.tolist()) if has_options else make)
 
     def __repr__(self) -> str:
-        layout = self._driver.layout
-        api = "Parallel" if self.parallel else "AEC"
-        envs = f", {self.batch_size[0]} envs" if self.batch_size else ""
-        lines = [f"{type(self).__name__}({self._driver.task.name}, {api}{envs}, {self.device})"]
-        spec = self._spec(layout.inputs | layout.actions | layout.rewards)
-        for group, members in layout.groups.items():
-            shown = members if len(members) <= 4 else [*members[:2], "...", members[-1]]
-            lines.append(f"  {group}: {', '.join(map(str, shown))}")
-            lines += [f"    {line}" for line in repr(spec[group]).splitlines()]
-        root = self._spec({key: leaf for key, leaf in layout.inputs.items() if leaf.group is None})
-        return "\n".join(lines + [f"  {line}" for line in repr(root).splitlines()])
+        return summary(type(self).__name__, self._driver)
 
     def _choose(self, ids: Ids) -> Selection:
         """The envs that `ids` names."""
@@ -307,21 +288,9 @@ class EnvBase:
         tensors = self._driver.inputs(selection) | recurrent.forget(state, selection, restarted)
         return self._driver.nest(tensors, selection.batch_size)
 
-    def _spec(self, leaves: Leaves) -> CompositeSpec:
-        specs = {key: Spec(leaf, self.batch_size, self.device) for key, leaf in leaves.items()}
-        return CompositeSpec(specs, self.batch_size, self._driver.group_sizes, self.device)
-
 
 def driver_of(env: object) -> Driver[Pool]:
     """The insides of an env, for the rest of the package."""
     if not isinstance(env, EnvBase):
         raise ArgumentTypeError(f"env must be a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
     return env._driver
-
-
-def usable_device(device: torch.device | str | int) -> torch.device:
-    """`device` with its index filled in, if tensors can be put there."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise ArgumentError(f"device={device!r} cannot be used here ({error}). Pass device='cpu'.") from error

@@ -7,16 +7,29 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from marlenv._errors import ActionError, ArgumentError
-from marlenv.env.tensors import flatten, to_array
+from marlenv.env.driver import Driver
+from marlenv.env.tensors import Tensors, flatten, to_array
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, corner, under
 from marlenv.layout.options import Agent
 from marlenv.layout.readers import make_reader
 from marlenv.layout.values import Misfit
 from marlenv.layout.writers import make_writer
+from marlenv.pool.base import Pool
+
+ByAgent = Mapping[Agent, Any]
 
 
-def encode_actions(layout: Layout, actions: Sequence[Mapping[Agent, Any]], acting: Mapping[str, Array]) -> Arrays:
+def action_tensors(driver: Driver[Pool], ids: Array, actions: ByAgent | Sequence[ByAgent]) -> Tensors:
+    """`[len(ids), n, ...]` tensors of one `{agent: action}` for each of these envs."""
+    rows = [actions] if isinstance(actions, Mapping) else list(actions)
+    if len(rows) != len(ids) or not all(isinstance(row, Mapping) for row in rows):
+        raise ArgumentError(f"There must be one {{agent: action}} dict for each of the {len(ids)} envs.")
+    acting = {group: driver.arrays[group, "mask"][ids] for group in driver.group_sizes}
+    return driver.to_tensors(encode_actions(driver.layout, rows, acting))
+
+
+def encode_actions(layout: Layout, actions: Sequence[ByAgent], acting: Mapping[str, Array]) -> Arrays:
     """`[len(actions), n, ...]` arrays of one `{agent: action}` for each env. `acting` holds each group's mask."""
     arrays = {
         key: np.zeros(

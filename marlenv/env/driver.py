@@ -95,6 +95,15 @@ class Driver(Generic[PoolType]):
             self.sampler.seed(ids[given], seeds[given])
             self.pool.starts.give(ids[given], seeds[given], first=first)
 
+    def set_options(self, ids: Array, options: Any) -> None:
+        """Give these envs standing reset options: the same for all, or a list with one for each."""
+        each = objects(options) if isinstance(options, list | tuple) else objects([options]).repeat(len(ids))
+        if len(each) != len(ids):
+            raise ArgumentError(
+                f"options lists {len(each)} entries for {len(ids)} envs. Give one for each, or one dict."
+            )
+        self.pool.set_options(ids, each)
+
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """See `Pool.reset`."""
         self.pool.reset(ids, options, automatic=automatic)
@@ -115,7 +124,7 @@ class Driver(Generic[PoolType]):
         self.pool.starts.load_state_dict(state["starts"])
         options, ids = pickle.loads(state["options"]), self.everyone.ids
         if any(one is not None for one in options) or self.pool.starts.options.is_set(ids).any():
-            self.pool.set_options(ids, objects(options))
+            self.set_options(ids, options)
 
     def all_ready(self) -> bool:
         """Whether every env can step."""

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 
 from marlenv._warnings import Warner
-from marlenv.env.base import EnvBase, usable_device
+from marlenv.env.base import EnvBase
 from marlenv.env.driver import Driver
+from marlenv.env.tensors import usable_device
 from marlenv.layout.options import GroupMapLike, InfoSpacesLike, Options
 from marlenv.pool.single import SinglePool
 from marlenv.tasks import recipes

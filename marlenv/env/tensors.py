@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
-from marlenv._errors import ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.layout.leaves import Array, Key
 
 Tensors = dict[Key, torch.Tensor]
@@ -95,3 +95,11 @@ def assign(target: torch.Tensor, index: Any, value: torch.Tensor | int) -> None:
 def per_row(flags: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """`flags`, which cover the first dimensions of `like`, shaped to broadcast over it."""
     return flags.to(like.device).reshape((*flags.shape, *[1] * (like.ndim - flags.ndim)))
+
+
+def usable_device(device: torch.device | str | int) -> torch.device:
+    """`device` with its index filled in, if tensors can be put there."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ArgumentError(f"device={device!r} cannot be used here ({error}). Pass device='cpu'.") from error
