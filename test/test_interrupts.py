@@ -201,6 +201,11 @@ def heavy():
         (ValueError, "action space", lambda: PettingZooEnv(Together, action_space=spaces.Discrete(10**12))),
         (ValueError, "nests", lambda: PettingZooEnv(Together, action_space=nested(100))),
         (ValueError, "nests", lambda: PettingZooEnv(Together, observation_space=nested(100), see=lambda *_: 0)),
+        (
+            MemoryError,
+            "action space",
+            lambda: PettingZooEnv(Together, action_space=spaces.MultiDiscrete([2**24] * 10**5)),
+        ),
         (MemoryError, "num_envs=1,000,000", lambda: VectorEnv(heavy, 10**6)),
         (MemoryError, "num_envs", lambda: VectorEnv(Together, 10**6, observation_space=spaces.Box(0, 1, (2**17,)))),
         (

@@ -3,6 +3,7 @@
 Specs, buffers and shared memory all derive from it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -39,6 +40,7 @@ PASSING = (Role.IS_INIT, Role.FAILED, Role.ACTS, Role.LEGAL, Role.INFO, Role.INF
 
 _LASTING = (Role.ENDING, Role.OBSERVATION, Role.ALIVE, Role.STATE)
 _ALIGNMENT = 8
+_FRAMES = 4  # That a step needs: two in the buffers, and two returned.
 
 
 class Layout:
@@ -97,7 +99,7 @@ class Layout:
         self.inputs = self.with_role(*_LASTING) | passing | self.with_role(Role.ENV_ID)
 
         advice = "Make its spaces smaller, or pass a smaller max_length."
-        require_room(4 * self.row_size, "Stepping one env", advice)  # Two frames in the buffers, and two returned.
+        require_room(_FRAMES * self.row_size, "Stepping one env", advice)
         row = np.zeros(self.row_size, np.uint8)
         views = self.views(row)
         for key, choices in self.choices.items():
@@ -159,6 +161,8 @@ class Layout:
         self._add(Role.REWARD, {("reward",): Leaf.of("box", (size, objectives), np.float32, -np.inf, np.inf)}, group)
         for path, leaf in actions.items():
             if leaf.kind == "discrete":
+                flags = math.prod(leaf.shape) * (int(leaf.high.max(initial=0)) + 1)
+                require_room(_FRAMES * flags, f"The action_mask of {group!r}", "Make its action space smaller.")
                 choices = self.choices[(group, "action", *path)] = leaf.choices()
                 self._add(Role.LEGAL, {(MASK, *path): Leaf.flag(*choices.shape)}, group)
                 leaf = leaf if self.options.categorical_actions else leaf.one_hot()
