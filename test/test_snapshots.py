@@ -244,3 +244,15 @@ def test_set_attr_reaches_a_property_without_a_value_and_a_replaced_method_comes
     assert venv.get_attr("bonus") == [3]
     rewards = venv.rollout(3, tensordict=venv.restore(start))["next", "a", "reward"]
     assert rewards[0, :, 0, 0].tolist() == [1, 2, 3]
+
+
+def test_the_record_of_set_attr_takes_one_copy_for_all_envs():
+    class Weights:
+        copies = 0
+
+        def __deepcopy__(self, memo):
+            Weights.copies += 1
+            return Weights()
+
+    VectorEnv(Counter, 10).set_attr("blob", Weights())
+    assert Weights.copies == 10 + 1

@@ -47,11 +47,15 @@ class Settings:
 
     def assign(self, name: str, value: Any) -> None:
         """Set an attribute."""
+        self.adopt(name, own_copy(value))
+
+    def adopt(self, name: str, value: Any) -> None:
+        """`assign` a value that nobody will change, so that the record of many envs can share it."""
         if name not in self._originals:
             with contextlib.suppress(Exception):  # A property may have no value until it is set.
                 self._originals[name] = _copy_unless_method(self._read(name))
         self._write(name, own_copy(value))
-        self.values = {**self.values, name: own_copy(value)}
+        self.values = {**self.values, name: value}
 
     def become(self, values: Mapping[str, Any]) -> None:
         """Have these set, and any other as it was at first."""

@@ -84,8 +84,10 @@ class SimBlock:
         return self._each(ids, lambda index: own_copy(_read(self._envs[index], name)))
 
     def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
+        kept = own_copy(value)
+
         def set_one(index: int) -> None:
-            self._settings[index].assign(name, value)
+            self._settings[index].adopt(name, kept)
             self._sims[index].note_setting(name)
 
         self._each(ids, set_one)
