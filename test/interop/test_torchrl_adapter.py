@@ -9,7 +9,7 @@ import torch
 import torchrl.collectors
 from envs import PAIR, Together, knockout
 from gymnasium import spaces
-from helpers import assert_same, flat
+from helpers import assert_same, flat, refused
 from slow_turns import assert_gae, assert_transitions
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorDictReplayBuffer
@@ -227,3 +227,12 @@ def test_vector_rewards_keep_their_shape():
     env = transformed(to_torchrl(PettingZooEnv(game)))
     check_env_specs(env)
     assert env.rollout(9)["next", "a", "episode_reward"][-1].tolist() == [[4, -10]] * 2
+
+
+def test_envs_in_flight_are_not_reset_through_the_adapter():
+    venv = VectorEnv(Together, 2)
+    adapter = to_torchrl(venv)
+    venv.send(venv.rand_action(venv.reset()))
+    with refused(RuntimeError, "in flight"):
+        adapter.reset()
+    assert venv.recv(2)[0]["next", "a", "observation"].eq(1).all()

@@ -99,6 +99,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         driver = self._driver
         with driver.claim():
             ids = self._chosen(tensordict, "_reset").ids
+            driver.require_idle(ids)
             driver.seed(seed, ids)
             driver.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
             return self._nest(self._present(driver.read(self._input_keys, driver.everyone), {}))
