@@ -111,7 +111,7 @@ class VectorPool(Pool):
         self._supervisor.remember(ids, name, value, for_all)
 
     def has_game(self, ids: Array) -> Array:
-        return super().has_game(ids) & ~self._supervisor.rebuilt[ids]  # type: ignore[no-any-return]
+        return super().has_game(ids) & ~self._supervisor.rebuilt[ids]
 
     def require_usable(self) -> None:
         if self._owner is not None and self._owner != os.getpid():
