@@ -8,6 +8,8 @@ PEERS := $(VENV)-peers
 OLDEST := $(VENV)-oldest
 SETUP := pyproject.toml constraints.txt
 
+# The tests start hundreds of processes, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export SDL_VIDEODRIVER ?= dummy
 
 .PHONY: demo test test-atari test-benchmarl test-oldest test-twins lint docs bench bench-peers soak
@@ -18,7 +20,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout pistonball_v6 n_pistons=21 --steps 50
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n 2 --ignore test/test_ray.py --ignore test/interop/test_benchmarl.py
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore test/test_ray.py --ignore test/interop/test_benchmarl.py
 	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/test_ray.py; \
 	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
 

@@ -38,9 +38,12 @@ def pgx(task, envs):
     env = pgx.make(names.get(task, task))
     move = jax.vmap(auto_reset(env.step, env.init), (0, 0, None))  # These games use no key.
 
+    scramble = jax.random.bits(jax.random.key(2), (env.num_actions,)) | 1
+
     def step(state, key):
-        ranks = state.legal_action_mask.cumsum(-1)  # One draw for each env is quicker than a categorical's.
-        return move(state, (ranks > jax.random.uniform(key, (envs, 1)) * ranks[:, -1:]).argmax(-1), key)
+        # One draw for each env, scrambled for each action, is random enough and far quicker than a categorical.
+        noise = jax.random.bits(key, (envs, 1)) * scramble | 1
+        return move(state, (noise * state.legal_action_mask).argmax(-1), key)
 
     return scanned(jax.vmap(env.init), step, envs)
 
@@ -69,6 +72,7 @@ def vmas(task, envs):
 
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
+    torch.set_flush_denormal(True)  # Its contact forces underflow, which is slow.
     agents = {"n_agents": 3} if task == "simple_spread" else {}
     env = vmas.make_env(task, envs, continuous_actions=False, seed=0, **agents)
     sizes = [int(space.n) for space in env.action_space]

@@ -2,7 +2,7 @@
 
 It trains on the twin, and is judged on the plain task.
 
-python examples/mappo_spread.py [--seed 0] [--frames 10000000] [--out results]
+python examples/mappo_spread.py [--seed 0] [--frames 7000000] [--out results]
 """
 
 import argparse
@@ -18,7 +18,7 @@ from marlenv import Collector, EpisodeStats, PettingZooEnv, VectorEnv, evaluate,
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=10_000_000)
+parser.add_argument("--frames", type=int, default=7_000_000)
 parser.add_argument("--episodes", type=int, default=200, help="to evaluate on")
 parser.add_argument("--out", type=Path, default=Path("results"))
 args = parser.parse_args()
