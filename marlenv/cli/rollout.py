@@ -69,8 +69,9 @@ def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bo
         return VectorEnv(task, num_envs, **settings)
     if not to_film:
         return PettingZooEnv(task, **settings)
+    drawing: dict[str, Any] = {"render_mode": "rgb_array"} | settings
     try:
-        return PettingZooEnv(task, **{"render_mode": "rgb_array"} | settings)
+        return PettingZooEnv(task, **drawing)
     except ArgumentTypeError as error:
         if "'render_mode'" not in str(error):
             raise
