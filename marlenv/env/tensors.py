@@ -87,9 +87,16 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def assign(target: torch.Tensor, index: Any, value: torch.Tensor | int) -> None:
     """`target[index] = value`, which torch lacks for the wider unsigned dtypes."""
+    if isinstance(index, torch.Tensor) and isinstance(value, torch.Tensor) and _is_bytes(target) and _is_bytes(value):
+        target.numpy()[to_array(index)] = value.numpy()  # NumPy copies whole rows, and torch byte by byte.
+        return
     if signed := _SIGNED.get(target.dtype):
         target, value = target.view(signed), value.view(signed) if isinstance(value, torch.Tensor) else value
     target[index] = value
+
+
+def _is_bytes(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.bool, torch.int8, torch.uint8)
 
 
 def per_row(flags: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

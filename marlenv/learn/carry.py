@@ -56,7 +56,7 @@ class Seam:
             frames["seen", *key], frames[key] = frames[_UNDER_WAY], witness.after[:, -1]
             if key in table.tensors:
                 compared = expected & table.tensors["seen", *key][ids]
-                left, found = table.tensors[key][ids], witness.before[:, 0]
+                left, found = table.tensors[key].index_select(0, ids), witness.before[:, 0]
                 differs = compared & witness.contradicts(left, found)
                 if not witness.is_observation:
                     skipped |= differs
