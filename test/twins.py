@@ -12,7 +12,7 @@ import torch
 from marlenv import MarlGroupMapType, VectorEnv
 
 LONG = int(os.environ.get("TWIN_STEPS", 0))
-ENVS = 3
+ENVS = 10 if LONG else 3
 
 
 def draw_options(rng):

@@ -47,7 +47,7 @@ def draw_arguments(task, rng):
 
 @pytest.mark.parametrize("task", COUNTS)
 def test_twin_equals_its_task(task):
-    assert prove(task, lambda rng: draw_arguments(task, rng), rounds=6, steps=30, long_steps=500) > 0
+    assert prove(task, lambda rng: draw_arguments(task, rng), rounds=6, steps=30, long_steps=250) > 0
 
 
 def play_both(task, steps, policy, **arguments):
