@@ -53,6 +53,7 @@ def test_only_the_later_of_two_equal_derived_seeds_is_drawn_again(root):
 def test_drawing_ahead_changes_no_number_across_seeds_and_checkpoints(make, draw):
     streams, generators, chance = make(), [numpys(seed, 7) for seed in (5, 6, 7)], np.random.default_rng(0)
     streams.seed(np.arange(3), np.array([5, 6, 7]))
+    everyone = np.arange(3)
     for step in range(400):
         if step == 150:
             streams.seed(np.array([1]), np.array([9]))
@@ -60,5 +61,5 @@ def test_drawing_ahead_changes_no_number_across_seeds_and_checkpoints(make, draw
         if step % 101 == 100:
             state, streams = streams.state_dict(), make()
             streams.load_state_dict(state)
-        ids = chance.permutation(3)[: chance.integers(1, 4)]
+        ids = everyone if step < 95 or 140 < step < 310 else chance.permutation(3)[: chance.integers(1, 4)]
         assert streams.take(ids).tolist() == [draw(generators[env_id]).tolist() for env_id in ids]

@@ -15,8 +15,8 @@ from marlenv.env.tensors import Tensors, nest, to_array
 from marlenv.layout.actions import checked_action
 from marlenv.layout.entries import pickled
 from marlenv.layout.frames import Buffers
-from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Key, Role
+from marlenv.layout.ranking import RankingSampler
 from marlenv.layout.sampling import NumpySampler, Sampler
 from marlenv.layout.seeds import NO_SEED, SeedLike, seeds_for
 from marlenv.layout.values import name_envs
@@ -43,7 +43,7 @@ class Driver(Generic[PoolType]):
         self.group_sizes = {group: len(members) for group, members in self.layout.groups.items()}
         self.mask_keys = list(self.layout.with_role(Role.LEGAL))
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
-        self.sampler = _sampler(self.layout, self.num_envs)
+        self.sampler = _sampler(pool, batched)
         self.state_keys: set[Key] = set()
         self._pool: PoolType | None = pool
         self._everyones = {key: array[self.everyone.index] for key, array in self.arrays.items()}
@@ -128,7 +128,7 @@ class Driver(Generic[PoolType]):
 
     def all_ready(self) -> bool:
         """Whether every env can step."""
-        return int(np.count_nonzero(self.pool.ready)) == self.num_envs
+        return self.pool.all_ready()
 
     def unready(self, ids: Array) -> Array:
         """Those of these envs that need a reset before they can step."""
@@ -217,7 +217,11 @@ class Driver(Generic[PoolType]):
         return {key: arrays[key][index].copy() for key in keys}
 
 
-def _sampler(layout: Layout, num_envs: int) -> Sampler:
+def _sampler(pool: Pool, batched: bool) -> Sampler:
+    """The quickest way to draw random actions here. All give the same ones."""
+    layout, num_envs = pool.layout, pool.num_envs
+    if not batched and RankingSampler.suits(layout):
+        return RankingSampler(layout, pool.buffers.current.arrays)
     if not layout.roster.compiled:
         return NumpySampler(layout, num_envs)
     from marlenv.batched.sampling import CompiledSampler

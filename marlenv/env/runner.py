@@ -54,9 +54,10 @@ class Runner:
         driver, everyone = self._driver, self._driver.everyone
         driver.require_ready(everyone.ids)
         tape = Tape(driver, steps, grows=until_done)
+        take_step = driver.pool.step
         for step in range(steps):
             self._act(tape, everyone, step)
-            self._follow(tape, everyone, step, driver.step(everyone.ids, not until_done and step < steps - 1))
+            self._follow(tape, everyone, step, take_step(everyone.ids, not until_done and step < steps - 1))
             if until_done and not driver.all_ready():
                 break
         return tape.finish(step + 1)

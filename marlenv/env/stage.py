@@ -18,32 +18,31 @@ _SKEW = 64  # Bytes between steps. Without them, a power of two of envs would pu
 
 
 class Stage:
-    """A run of steps of some leaves, for a tape of about `length` steps."""
+    """A run of steps of some leaves, for a tape of about `length` steps.
+
+    Attributes:
+        count: The steps that it holds. It must be emptied when they fill its `room`.
+    """
 
     def __init__(self, buffers: Buffers, keys: Iterable[Key], length: int) -> None:
         self._layout, self._spans = buffers.current.layout, buffers.current.spans(keys)
         self._current = [buffers.current.items(span) for span in self._spans]
         self._final = [buffers.final.items(span) for span in self._spans]
         step_size = max(1, sum(items.nbytes for items in self._current))
-        self._room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 5), 1))
+        self.room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 5), 1))
         self._steps = [
-            np.empty((self._room + 1, len(items) + -(-_SKEW // items.itemsize)), items.dtype)[:, : len(items)]
+            np.empty((self.room + 1, len(items) + -(-_SKEW // items.itemsize)), items.dtype)[:, : len(items)]
             for items in self._current
         ]
         self._copies = list(zip(self._steps, self._current, strict=True))
-        self._count = 0
+        self.count = 0
         self._finals: list[tuple[int, Array, list[Array]]] = []  # A step, the envs that ended on it, their spans.
-
-    @property
-    def is_full(self) -> bool:
-        """Whether it must be emptied before the next `add`."""
-        return self._count == self._room
 
     def add(self) -> None:
         """Keep the envs' current frames and actions."""
         for steps, current in self._copies:
-            steps[self._count] = current
-        self._count += 1
+            steps[self.count] = current
+        self.count += 1
 
     def add_finals(self, ids: Array, step: int) -> None:
         """Keep the frames that a step ended these envs' episodes on."""
@@ -51,10 +50,10 @@ class Stage:
 
     def empty(self, tape: Arrays, end: int) -> None:
         """Write the steps into `tape`, up to `end`. Where it has a key under `"next"`, that is the frame after."""
-        if not (count := self._count):
+        if not (count := self.count):
             return
         self.add()
-        self._count = 0
+        self.count = 0
         for span, steps in zip(self._spans, self._steps, strict=True):
             for key, frames in self._leaves(span, steps[: count + 1].T).items():
                 if key in tape:

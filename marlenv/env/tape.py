@@ -56,7 +56,7 @@ class Tape:
             if step == self._end:
                 self._stage.empty(self._pieces[-1], step - self._start)
                 self._add_piece(min(max(self._end - self._start, step // 4), self._length - step))
-            elif self._stage.is_full:
+            elif self._stage.count == self._stage.room:
                 self._stage.empty(self._pieces[-1], step - self._start)
             self._stage.add()
         for target, current in self._direct_inputs:

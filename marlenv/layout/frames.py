@@ -55,6 +55,12 @@ class Frames:
         offsets = self.layout.offsets
         return as_items(self.rows[:, offsets[span[0]] : offsets[span[-1]] + self.layout.leaves[span[-1]].nbytes])
 
+    def copy_from(self, other: "Frames", ids: Array) -> None:
+        """Give these envs the bytes that they have in `other`."""
+        index = slice(None) if len(ids) == len(self.rows) else ids
+        for ours, theirs in zip(self._whole, other._whole, strict=True):
+            ours[index] = theirs[index]
+
     def take(self, ids: Array) -> list[Array]:
         """A copy of these envs' bytes, for `put`."""
         return [items[ids] for items in self._whole]

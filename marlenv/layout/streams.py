@@ -21,18 +21,24 @@ class Streams:
 
     def seed(self, ids: Array, seeds: Array) -> None:
         """Start these envs' streams again."""
+        self._part()
         self._seeds = replaced(self._seeds, ids, seeds)
         self._taken[ids] = 0
         self._moved(ids)
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds and positions, as lists."""
+        self._part()
         return {"seeds": self._seeds.tolist(), "taken": self._taken.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to what `state_dict` gave."""
+        self._part()
         self._seeds, self._taken = as_seeds(state["seeds"]), np.array(state["taken"], np.int64)
         self._moved(np.arange(len(self._seeds)))
+
+    def _part(self) -> None:
+        """Make `_taken` exact for each env, where it has run ahead for all."""
 
     def _moved(self, ids: Array) -> None:
         """Drop whatever was worked out from these envs' old positions."""
@@ -52,21 +58,38 @@ class UniformStreams(Streams):
         self._ends = np.arange(1, num_envs + 1) * self._depth  # Where each env's share of `_ahead` ends.
         self._drawn = np.zeros(num_envs, np.int64)
         self._generators = np.full(num_envs, None)
+        # While all envs draw together, their next draws lie ready here, the last first. They count as taken.
+        self._together: tuple[Array | None, list[Array]] = None, []
 
     def take(self, ids: Array) -> Array:
-        """The next draw of each of these envs, as `[len(ids), width]`."""
+        """The next draw of each of these envs, as `[len(ids), width]`. It holds until the next call."""
+        same_ids, ready = self._together
+        if ids is same_ids and ready:
+            return ready.pop()
+        self._part()
         taken = self._taken[ids]
         left = self._drawn[ids] - taken
         if np.count_nonzero(left) < len(ids):
             self._refill(ids[left == 0])
             left[left == 0] = self._depth
+        if len(ids) == len(self._ends) and (left == left[0]).all() and (ids[1:] > ids[:-1]).all():
+            ready = list(self._shares()[:, ::-1][:, : left[0]].swapaxes(0, 1))
+            self._taken, self._together = taken + left, (ids, ready)
+            return ready.pop()
         self._taken[ids] = taken + 1
         return self._ahead.take(self._ends[ids] - left, 0)
+
+    def _part(self) -> None:
+        if ready := self._together[1]:
+            self._taken, self._together = self._taken - len(ready), (None, [])
+
+    def _shares(self) -> Array:
+        return self._ahead.reshape(len(self._ends), self._depth, self._width)
 
     def _refill(self, ids: Array) -> None:
         # A generator is put back only once its draws are counted, so an interrupt cannot make it skip any.
         generators, self._generators[ids] = self._generators[ids], None
-        shares = self._ahead.reshape(len(self._ends), self._depth, self._width)
+        shares = self._shares()
         for place, env_id in enumerate(ids.tolist()):
             if generators[place] is None:
                 generators[place] = stream(int(self._seeds[env_id]), self._purpose)

@@ -31,7 +31,9 @@ class Pool(ABC):
         self.layout, self.buffers, self.warner = layout, buffers, warner
         self.num_envs = len(buffers.current.rows)
         self.starts = Starts(self.num_envs, warner, reseed=layout.options.reseed, restart=restart)
-        self.ready = np.zeros(self.num_envs, bool)
+        self._ready_bytes = bytearray(self.num_envs)
+        self._all_bytes = {ready: bytes([ready]) * self.num_envs for ready in (False, True)}
+        self.ready = np.frombuffer(self._ready_bytes, bool)
         self.moves = 0
 
     @property
@@ -39,12 +41,16 @@ class Pool(ABC):
         """The envs whose step was started by an earlier call, and is yet to be finished."""
         return NO_IDS
 
+    def all_ready(self) -> bool:
+        """Whether every env can step."""
+        return 0 not in self._ready_bytes
+
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
         self._begin(ids)
         self._reset(ids, options)
         self.starts.started(ids, options, automatic=automatic)
-        self.ready[ids] = True
+        self._set_ready(ids, True)
 
     def step(self, ids: Array, autoreset: bool) -> Array:
         """Step on the actions in the buffers, and return the ids that were reset.
@@ -129,7 +135,13 @@ class Pool(ABC):
 
     def _begin(self, ids: Array) -> None:
         self.moves += 1
-        self.ready[ids] = False
+        self._set_ready(ids, False)
+
+    def _set_ready(self, ids: Array, ready: bool) -> None:
+        if len(ids) == self.num_envs:
+            self._ready_bytes[:] = self._all_bytes[ready]  # NumPy would add a twentieth to a cheap move.
+        else:
+            self.ready[ids] = ready
 
     def _conclude(self, ids: Array, ended: Array, autoreset: bool) -> Array:
         if len(ended) and not autoreset:
@@ -137,5 +149,5 @@ class Pool(ABC):
             return NO_IDS
         if len(ended):
             self.starts.started(ended, automatic=True)
-        self.ready[ids] = True
+        self._set_ready(ids, True)
         return ended

@@ -77,7 +77,7 @@ class Host:
         """Step, and return the ids whose episode ended. With `autoreset`, those start again from `seeds`."""
         ended = self.block.step(ids)
         if autoreset and len(ended):
-            self.buffers.final.put(ended, self.buffers.current.take(ended))
+            self.buffers.final.copy_from(self.buffers.current, ended)
             self.reset(ended, None if seeds is None else seeds[places_in(ids, ended)])
         return ended
 

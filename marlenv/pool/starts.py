@@ -42,7 +42,7 @@ class Starts:
 
     def restart_seeds(self, ids: Array) -> Array:
         """Seeds to build these envs again with."""
-        return self._streams["restarts"].take(ids)[:, 0]
+        return self._streams["restarts"].take(ids)[:, 0].copy()
 
     def seeds(self, ids: Array, rebuilt: Array | None = None) -> Array | None:
         """The seeds for these envs' next resets, or None if none has one. Those `rebuilt` get a new one."""

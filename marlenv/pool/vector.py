@@ -158,7 +158,7 @@ class VectorPool(Pool):
     def _start_step(self, ids: Array, autoreset: bool) -> list[Job]:
         lost: list[Job] = []
         if self._last_good is not None:
-            self._last_good.put(ids, self.buffers.current.take(ids))
+            self._last_good.copy_from(self.buffers.current, ids)
             self._mend([])
             if (rebuilt := self._supervisor.rebuilt[ids]).any():
                 ids, lost = ids[~rebuilt], self._dispatcher.shares(ids[rebuilt])
@@ -181,7 +181,7 @@ class VectorPool(Pool):
         self._supervisor.succeeded(np.setdiff1d(ids, failed))
         self._mend(failures)
         frames = self.buffers.final if autoreset else self.buffers.current
-        frames.put(failed, self._last_good.take(failed))
+        frames.copy_from(self._last_good, failed)
         mark_failed(frames, failed)
         if autoreset:
             self._reset(failed, None)

@@ -265,7 +265,8 @@ def _copied(rewards: Mapping[Agent, Any]) -> dict[Agent, Any]:
 
 
 def _pays_anew(rewards: Mapping[Agent, Any], before: Mapping[Agent, Any]) -> bool:
-    return any(is_nonzero(paid) and not np.array_equal(paid, before.get(agent, 0)) for agent, paid in rewards.items())
+    paying = (agent for agent, paid in rewards.items() if is_nonzero(paid) and paid is not before.get(agent))
+    return any(not np.array_equal(rewards[agent], before.get(agent, 0)) for agent in paying)
 
 
 def _shown(reward: Any) -> str:
