@@ -62,7 +62,8 @@ class Stage:
                     as_items(tape[("next", *key)], 2)[:, end - count : end] = frames[:, 1:]
 
     def write_finals(self, tape: Arrays, length: int) -> None:
-        """Put each final frame under the `"next"` of its step, in a whole tape of `length` steps."""
+        """Put each final frame under the `"next"` of its step, in a whole tape of `length` steps. This ends its use."""
+        self._steps, self._copies = [], []  # Joining the final frames needs the room.
         if not self._finals:
             return
         steps, envs, spans = zip(*self._finals, strict=True)
