@@ -1,6 +1,6 @@
 """PPO on pistonball from small grey frames, with one network that all the pistons share.
 
-python examples/pixels_pistonball.py [--seed 0] [--frames 10000] [--frozen] [--out results]
+python examples/pixels_pistonball.py [--seed 0] [--frames 5000] [--frozen] [--out results]
 """
 
 import argparse
@@ -18,8 +18,8 @@ from marlenv.fast import pistonball
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=10_000)
-parser.add_argument("--episodes", type=int, default=48, help="to evaluate on")
+parser.add_argument("--frames", type=int, default=5_000)
+parser.add_argument("--episodes", type=int, default=32, help="to evaluate on")
 parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--frozen", action="store_true", help="show the network one blank frame throughout, as a control")
 parser.add_argument("--out", type=Path, default=Path("results"))

@@ -14,7 +14,7 @@ from marlenv.layout.leaves import Array, Arrays, Key
 _BYTES = 4 << 20  # What stays in the cache.
 _LEAST_STEPS = 32  # What makes turning cheap. A short tape gets fewer, so that the stage stays a small part of it.
 _FREE = 1 << 14  # Bytes that are too few to count beside any tape.
-_SKEW = 64  # Bytes between steps. Without them, a power of two of envs would put all steps in one set of the cache.
+_SKEW = 64  # Items between the steps of many envs, which would otherwise all fall in one set of the cache.
 
 
 class Stage:
@@ -31,7 +31,7 @@ class Stage:
         step_size = max(1, sum(items.nbytes for items in self._current))
         self.room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 5), 1))
         self._steps = [
-            np.empty((self.room + 1, len(items) + -(-_SKEW // items.itemsize)), items.dtype)[:, : len(items)]
+            np.empty((self.room + 1, len(items) + _SKEW * (len(items) > _SKEW)), items.dtype)[:, : len(items)]
             for items in self._current
         ]
         self._copies = list(zip(self._steps, self._current, strict=True))
