@@ -4,7 +4,7 @@ python benchmarks/peers.py PEER TASK: for each number on its input, it makes tha
 Each peer plays random legal actions, resets finished games, and stores nothing but its latest state.
 """
 
-import contextlib
+import os
 import sys
 import time
 
@@ -116,7 +116,8 @@ def rate(run):
 if __name__ == "__main__":
     name, task = sys.argv[1:]
     sizes = (8192, 32768) if name == "VMAS" else SIZES.get(task, (1024, 8192))
-    with contextlib.redirect_stdout(sys.stderr):
-        best = max((PEERS[name](task, envs) for envs in sizes), key=rate)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Some peers print as they load.
+    best = max((PEERS[name](task, envs) for envs in sizes), key=rate)
     for line in sys.stdin:
-        print(sum(best() for _ in range(int(line))), flush=True)
+        print(sum(best() for _ in range(int(line))), file=answers, flush=True)

@@ -101,18 +101,17 @@ def twins(args):
     header = ["task", "envs", "plain loop, steps a second", "twin, steps a second", "times as fast"]
     print_table("Twins", [*header, "times as fast as each peer", "peak memory over the data"], rows)
     if args.chart:
-        chart(results, args.chart)
+        chart(
+            {task: statistics.median(times["bare"].over(times["twin"])) for task, times in results.items()}, args.chart
+        )
 
 
-def chart(results, path):
-    _, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
-    gains = [statistics.median(times["bare"].over(times["twin"])) for times in results.values()]
-    labels = [
-        f"{gain:,.0f}x, {times['twin'].rate:,.0f} steps a second"
-        for gain, times in zip(gains, results.values(), strict=True)
-    ]
-    axes.bar_label(axes.barh(list(results), [gain - 1 for gain in gains], left=1), labels, padding=3, fontsize=9)
-    axes.set(xscale="log", xlim=(1, 40 * max(gains)), xlabel="times as fast as a plain PettingZoo loop, on one core")
+def chart(gains, path):
+    _, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
+    bars = axes.barh(list(gains), [gain - 1 for gain in gains.values()], left=1)
+    axes.bar_label(bars, [f"{gain:.{int(gain < 10)}f} times" for gain in gains.values()], padding=3)
+    axes.set(xscale="log", xlim=(1, 3 * max(gains.values())))
+    axes.set_xlabel("speed of the twin, as a multiple of a plain PettingZoo loop's, on one core")
     axes.invert_yaxis()
     plt.savefig(path)
 
