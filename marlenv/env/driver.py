@@ -132,7 +132,8 @@ class Driver(Generic[PoolType]):
 
     def unready(self, ids: Array) -> Array:
         """Those of these envs that need a reset before they can step."""
-        return ids[~self.pool.ready[ids]]
+        unready: Array = ids[~self.pool.ready[ids]]
+        return unready
 
     def require_ready(self, ids: Array) -> None:
         """Refuse envs that cannot step."""
