@@ -15,7 +15,8 @@ def run(name, folder, *arguments):
 
 
 def numbers(pattern, text):
-    return [[float(number) for number in found] for found in re.findall(pattern.replace("#", r"(-?[\d.]+)"), text)]
+    """For each match of `pattern`, the numbers that stand where it has a `#`."""
+    return [list(map(float, found.groups())) for found in re.finditer(pattern.replace("#", r"(-?[\d.]+)"), text)]
 
 
 def test_selfplay_soon_beats_what_random_play_gets(tmp_path):
