@@ -24,7 +24,7 @@ PEERS_PYTHON = os.environ.get("PEERS_PYTHON")
 
 # The envs and steps of one rollout, and the peers that have the task.
 TWINS = {
-    "tictactoe": (16384, 64, ["Pgx"]),
+    "tictactoe": (4096, 64, ["Pgx"]),
     "connect_four": (8192, 64, ["Pgx"]),
     "simple_spread": (8192, 50, ["VMAS", "JaxMARL"]),
     "simple_tag": (8192, 50, ["VMAS", "JaxMARL"]),
