@@ -220,6 +220,50 @@ def test_peak_memory_follows_the_data(shape, until_done):
     assert peak < 1.3 * data.bytes()
 
 
+def large_env():
+    """It shows the number of the step in every pixel, and 100 steps take 16 MB."""
+    return PettingZooEnv(Together(observation_space=spaces.Box(0, 999, (100, 100)), length=999), seed=0)
+
+
+def go_on(env, latest):
+    return env.rollout(100, break_when_any_done=False, tensordict=latest)
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda seen: seen, lambda seen: seen[5:, 0], lambda seen: seen.numpy()[::2], np.from_dlpack]
+)
+def test_the_memory_of_a_rollout_is_not_used_again_while_any_view_of_it_lives(keep):
+    env = large_env()
+    latest, kept = env.reset(), []
+    for index in range(6):
+        data = go_on(env, latest)
+        assert data["a", "observation"][:, 0, -1, -1].tolist() == list(range(100 * index, 100 * index + 100))
+        if index % 3 != 1:
+            view = keep(data["next", "a", "observation"])
+            kept.append((view, np.asarray(view).copy()))
+        latest = step_mdp(data[-1]).clone()
+        del data
+    assert all(np.array_equal(view, copy) and copy.all() for view, copy in kept)
+
+
+def test_a_loop_of_rollouts_takes_no_fresh_memory_and_close_frees_what_it_kept():
+    env = large_env()
+    tracemalloc.start()
+    data = go_on(env, env.reset())
+    data = go_on(env, step_mdp(data[-1]))
+    size, held = data.bytes(), tracemalloc.get_traced_memory()[0]
+    tracemalloc.reset_peak()
+    for _ in range(4):
+        data = go_on(env, step_mdp(data[-1]))
+    peak = tracemalloc.get_traced_memory()[1]
+    del data
+    env.close()
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert peak < held + size / 10
+    assert left < size / 10
+
+
 def test_a_rollout_that_cannot_fit_is_refused_before_it_starts():
     env = PettingZooEnv(Together)
     with refused(MemoryError, "GB", "Collector"):

@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from marlenv._errors import ArgumentError, EnvStateError
+from marlenv.env.memory import Lender
 from marlenv.env.selection import Selection
 from marlenv.env.tensors import Tensors, nest, to_array
 from marlenv.layout.actions import checked_action
@@ -33,6 +34,7 @@ class Driver(Generic[PoolType]):
     Attributes:
         everyone: All the envs. For a `PettingZooEnv`, the one env without a batch dimension.
         state_keys: The keys that a policy has used as recurrent state in this env.
+        lender: The memory of this env's rollouts.
     """
 
     def __init__(self, pool: PoolType, task: Task, batched: bool, device: torch.device) -> None:
@@ -45,6 +47,7 @@ class Driver(Generic[PoolType]):
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
         self.sampler = _sampler(pool, batched)
         self.state_keys: set[Key] = set()
+        self.lender = Lender()
         self._pool: PoolType | None = pool
         self._everyones = {key: array[self.everyone.index] for key, array in self.arrays.items()}
         self._lock = threading.RLock()
@@ -84,6 +87,7 @@ class Driver(Generic[PoolType]):
     def close(self) -> None:
         """Close the pool, once."""
         pool, self._pool, self._everyones = self._pool, None, {}  # The arrays hold on to the pool's memory.
+        self.lender = Lender()
         if pool is not None:
             pool.close()
 

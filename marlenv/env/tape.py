@@ -6,7 +6,7 @@ import numpy as np
 from tensordict import TensorDict
 
 from marlenv.env.driver import Driver
-from marlenv.env.memory import map_ahead
+from marlenv.env.memory import Lender, map_ahead
 from marlenv.env.selection import Selection
 from marlenv.env.stage import Stage
 from marlenv.env.table import TensorTable
@@ -45,6 +45,7 @@ class Tape:
         self._pieces: list[Arrays] = []
         self._start = self._end = 0  # The steps that the latest piece holds.
         self._extras = TensorTable((num_envs, 0))
+        self._borrows = not grows and num_envs * length * (layout.row_size + layout.frame_size) in Lender.SIZES
         first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
         self._stage = Stage(driver.buffers, layout.leaves.keys() - self._direct, first)
         self._add_piece(first)
@@ -87,7 +88,7 @@ class Tape:
                 arrays[key] = arrays[key][:, : length - self._start]
                 arrays[key] = np.ascontiguousarray(np.concatenate([piece.pop(key) for piece in self._pieces], 1))
         for key in self._late:
-            following = arrays[("next", *key)] = np.empty_like(arrays[key])
+            following = arrays[("next", *key)] = self._empty(("next", *key), key, length)
             size = following[0, 0].size
             following.reshape(-1)[: following.size - size] = arrays[key].reshape(-1)[size:]
             following[:, -1] = driver.arrays[key]
@@ -100,15 +101,18 @@ class Tape:
         names = [*[None] * len(batch_size), "time"]
         return nest(tensors, (*batch_size, length), driver.group_sizes, driver.device, names)
 
+    def _empty(self, place: Key, key: Key, length: int) -> Array:
+        """Room for `length` steps of the leaf `key`, which go under `place`."""
+        leaf = self._driver.layout.leaves[key]
+        shape = (self._driver.num_envs, length, *leaf.shape)
+        return self._driver.lender.empty(place, shape, leaf.dtype) if self._borrows else np.empty(shape, leaf.dtype)
+
     def _add_piece(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length
         self._extras.resize(1, self._end)
-        buffers, leaves = self._driver.buffers, self._driver.layout.leaves
-
-        def empty(key: Key) -> Array:
-            return np.empty((self._driver.num_envs, length, *leaves[key].shape), leaves[key].dtype)
-
-        piece = {key: empty(key) for key in self._inputs} | {("next", *key): empty(key) for key in self._outcomes}
+        buffers = self._driver.buffers
+        keys = {key: key for key in self._inputs} | {("next", *key): key for key in self._outcomes}
+        piece = {place: self._empty(place, key, length) for place, key in keys.items()}
         self._pieces.append(piece)
         map_ahead(list(piece.values()))
         self._direct_inputs = [
