@@ -1,5 +1,6 @@
 """`step` and `rollout`: actions, policies, seeds and memory."""
 
+import gc
 import random
 import tracemalloc
 
@@ -254,10 +255,12 @@ def test_a_loop_of_rollouts_takes_no_fresh_memory_and_close_frees_what_it_kept()
     size, held = data.bytes(), tracemalloc.get_traced_memory()[0]
     tracemalloc.reset_peak()
     for _ in range(4):
+        gc.collect()  # With tensordict 0.11, a dropped rollout can be held by a cycle.
         data = go_on(env, step_mdp(data[-1]))
     peak = tracemalloc.get_traced_memory()[1]
     del data
     env.close()
+    gc.collect()
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert peak < held + size / 10
