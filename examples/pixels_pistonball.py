@@ -1,6 +1,6 @@
 """PPO on pistonball from small grey frames, with one network that all the pistons share.
 
-python examples/pixels_pistonball.py [--seed 0] [--frames 5000] [--frozen] [--out results]
+python examples/pixels_pistonball.py [--seed 0] [--frames 7680] [--pistons 20] [--frozen] [--out results]
 """
 
 import argparse
@@ -18,7 +18,8 @@ from marlenv.fast import pistonball
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--frames", type=int, default=5_000)
+parser.add_argument("--frames", type=int, default=7_680)
+parser.add_argument("--pistons", type=int, default=20)
 parser.add_argument("--episodes", type=int, default=32, help="to evaluate on")
 parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--frozen", action="store_true", help="show the network one blank frame throughout, as a control")
@@ -27,12 +28,12 @@ args = parser.parse_args()
 torch.manual_seed(args.seed)
 torch.set_num_threads(1)
 
-PISTONS, HEIGHT, WIDTH, STACK = 10, 38, 10, 2
+HEIGHT, WIDTH, STACK = 38, 10, 2
 LEARNING_RATE, REWARD_SCALE = 2e-3, 0.02
 
 
 def make(render_mode=None):
-    env = pistonball.parallel_env(n_pistons=PISTONS, continuous=False, render_mode=render_mode)
+    env = pistonball.parallel_env(n_pistons=args.pistons, continuous=False, render_mode=render_mode)
     env = supersuit.frame_skip_v0(env, 4)
     env = supersuit.color_reduction_v0(env, mode="R")  # One channel makes the frame grey.
     env = supersuit.resize_v1(env, x_size=WIDTH, y_size=HEIGHT)
@@ -101,7 +102,7 @@ file = args.out / f"pixels_pistonball_{'frozen_' if args.frozen else ''}{args.se
 plt.figure(figsize=(5, 3.2), layout="constrained")
 plt.plot(thousands, returns, label="PPO on frozen frames" if args.frozen else "PPO")
 plt.axhline(random, color="grey", linestyle=":", label="random")
-plt.gca().set(xlabel="thousand steps", ylabel="mean return", title=f"Pistonball, seed {args.seed}")
+plt.gca().set(xlabel="thousand steps", ylabel="mean return", ylim=(-20, 100), title=f"Pistonball, seed {args.seed}")
 plt.legend()
 plt.savefig(file.with_suffix(".png"))
 

@@ -60,7 +60,7 @@ def test_the_league_is_killed_goes_on_and_beats_both_judges(tmp_path):
 
 
 def test_the_pistons_soon_beat_random_play(tmp_path):
-    output = run("pixels_pistonball", tmp_path, "--frames", 2048, "--episodes", 16, "--workers", 0)
+    output = run("pixels_pistonball", tmp_path, "--pistons", 10, "--frames", 2048, "--episodes", 16, "--workers", 0)
     [[trained, random]] = numbers("PPO #, random #", output)
     assert trained > random + 25
     assert len(imageio.imread(tmp_path / "results/pixels_pistonball_0.gif", index=None)) > 5
