@@ -25,7 +25,8 @@ test: $(VENV)/has-test
 	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
 
 test-twins: $(VENV)/has-test
-	TWIN_STEPS=100000 $(BIN)/pytest -q -s --timeout 0 test/fast -k "equals_its_task or equals_the_plain_task"
+	TWIN_STEPS=100000 $(BIN)/pytest -q -n 2 --dist worksteal --timeout 0 -rP --show-capture stdout \
+		test/fast -k "equals_its_task or equals_the_plain_task"
 
 test-atari: $(ATARI)/has-atari
 	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
