@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from marlenv._errors import MissingPackageError
+from marlenv.chance.pcg import HAS_SPARE, HIGH, LOW, LOW_HALF, MULTIPLIER, SPARE, STEP_HIGH, STEP_LOW
 from marlenv.layout.leaves import Array
-from marlenv.layout.pcg import HAS_SPARE, HIGH, LOW, LOW_HALF, MULTIPLIER, SPARE, STEP_HIGH, STEP_LOW
 
 try:
     import numba

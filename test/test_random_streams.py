@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from marlenv import jit
-from marlenv.layout import pcg
-from marlenv.layout.seeds import as_seeds, seeds_for
-from marlenv.layout.streams import SeedStreams, UniformStreams
+from marlenv.chance import pcg
+from marlenv.chance.seeds import as_seeds, seeds_for
+from marlenv.chance.streams import SeedStreams, UniformStreams
 
 SEEDS = [0, 1, 2**31, 2**32, 2**63 - 1, *range(1000, 1020)]
 LIMITS = [1, 2, 3, 3 * 2**30, 2**32]  # The fourth rejects a quarter of its draws.

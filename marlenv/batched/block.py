@@ -12,14 +12,15 @@ from marlenv._limits import require_room
 from marlenv._warnings import Warner
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.sim import BatchedSim
-from marlenv.layout import pcg
-from marlenv.layout.block import Maker, own_copy
-from marlenv.layout.entries import Entries, Settings, pickled
+from marlenv.block.entries import Entries, pickled
+from marlenv.block.protocol import Maker
+from marlenv.block.settings import Settings, own_copy
+from marlenv.chance import pcg
+from marlenv.chance.seeds import NO_SEED
 from marlenv.layout.frames import Buffers, Frames, as_items
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Role
 from marlenv.layout.options import Options
-from marlenv.layout.seeds import NO_SEED
 from marlenv.layout.survey import Survey
 from marlenv.layout.values import Misfit, brief, cast
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvAttributeError, EnvDataError
 from marlenv.batched.declaration import UNDECLARED, Declaration
-from marlenv.layout import pcg
+from marlenv.chance import pcg
 from marlenv.layout.leaves import Array, Space
 
 

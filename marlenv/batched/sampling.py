@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
+from marlenv.chance import pcg
+from marlenv.chance.sampling import make_draw, noise_shapes
+from marlenv.chance.seeds import ACTIONS, stream
+from marlenv.chance.streams import Streams
 from marlenv.jit import _advanced, kernel, random
-from marlenv.layout import pcg
 from marlenv.layout.layout import Layout, mask_key
 from marlenv.layout.leaves import Array, Arrays
-from marlenv.layout.sampling import make_draw, noise_shapes
-from marlenv.layout.seeds import ACTIONS, stream
-from marlenv.layout.streams import Streams
 
 
 class CompiledSampler(Streams):

@@ -14,11 +14,11 @@ from marlenv.batched.lives import Lives, Standing
 from marlenv.batched.mistakes import explain
 from marlenv.batched.moves import Actions, LegalActions
 from marlenv.batched.rows import ALL, Rows, any_last
-from marlenv.layout import pcg
+from marlenv.chance import pcg
+from marlenv.chance.seeds import fresh_seeds
 from marlenv.layout.frames import Frames
 from marlenv.layout.layout import FLAGS
 from marlenv.layout.leaves import Array, Arrays, Role
-from marlenv.layout.seeds import fresh_seeds
 
 
 class BatchedSim:

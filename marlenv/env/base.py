@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
+from marlenv.chance.seeds import SeedLike
 from marlenv.env import dicts, recurrent
 from marlenv.env.actor import PolicyLike
 from marlenv.env.driver import Driver
@@ -19,7 +20,6 @@ from marlenv.env.specs import CompositeSpec
 from marlenv.env.summary import spec_of, summary
 from marlenv.env.tensors import Tensors, flatten, require_tensordict
 from marlenv.layout.leaves import Array, Role
-from marlenv.layout.seeds import SeedLike
 from marlenv.pool.base import Pool
 
 Ids = int | Sequence[int] | torch.Tensor | None

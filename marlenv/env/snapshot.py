@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, SnapshotIndexError
+from marlenv.block.entries import Entries
 from marlenv.env.driver import Driver
 from marlenv.env.stored import stamp, unstamp
-from marlenv.layout.entries import Entries
 from marlenv.layout.leaves import Array, Role
 from marlenv.pool.base import Pool
 from marlenv.pool.values import objects

@@ -9,9 +9,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import NotDiscreteError, SpecKeyError
+from marlenv.chance.sampling import make_draw
 from marlenv.env.tensors import nest, to_array
 from marlenv.layout.leaves import Key, Leaf, under
-from marlenv.layout.sampling import make_draw
 
 
 class Spec:

@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, require_count, require_seconds
 from marlenv._limits import MAX_ENVS, MAX_WORKERS
+from marlenv.chance.seeds import SeedLike, seeds_for
 from marlenv.env.base import EnvBase, Ids
 from marlenv.env.driver import Driver
 from marlenv.env.selection import Selection, as_ids, require_distinct, same_ids
@@ -18,7 +19,6 @@ from marlenv.env.table import TensorTable
 from marlenv.env.tensors import flatten, require_tensordict, usable_device
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
-from marlenv.layout.seeds import SeedLike, seeds_for
 from marlenv.pool.backend import Backend, InlineBackend
 from marlenv.pool.process import ProcessBackend
 from marlenv.pool.values import objects

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, UnknownNameError, require_count
+from marlenv.chance.seeds import fresh_seeds
 from marlenv.env.actor import ActorMaker
 from marlenv.env.driver import Driver
 from marlenv.env.stored import stamp, unstamp
-from marlenv.layout.seeds import fresh_seeds
 from marlenv.learn.league_actor import LeagueActor
 from marlenv.learn.lineups import Rules, Teams, as_teams
 from marlenv.learn.members import LEARNER, Member, MemberPolicy, checked_weight, frozen_copy

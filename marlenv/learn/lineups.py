@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.layout import pcg
+from marlenv.chance import pcg
+from marlenv.chance.seeds import LINEUPS
 from marlenv.layout.groups import Groups
 from marlenv.layout.leaves import Array
-from marlenv.layout.seeds import LINEUPS
 from marlenv.learn.members import LEARNER
 
 Teams = Sequence[Sequence[Any]]

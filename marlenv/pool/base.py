@@ -7,8 +7,8 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv._warnings import Warner
-from marlenv.layout.block import own_copy
-from marlenv.layout.entries import Entries
+from marlenv.block.entries import Entries
+from marlenv.block.settings import own_copy
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array

@@ -7,7 +7,8 @@ from marlenv._errors import ArgumentError
 from marlenv._warnings import Warner
 from marlenv.batched.block import BatchedBlock
 from marlenv.batched.env import BatchedEnv
-from marlenv.layout.block import Block, OnError, own_copy
+from marlenv.block.protocol import Block, OnError
+from marlenv.block.settings import own_copy
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options

@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from marlenv._warnings import Warner
-from marlenv.layout.entries import Entries
+from marlenv.block.entries import Entries
+from marlenv.chance.seeds import SeedLike, seeds_for
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
-from marlenv.layout.seeds import SeedLike, seeds_for
 from marlenv.pool.base import Pool
 from marlenv.pool.host import Host
 from marlenv.pool.values import objects

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import WorkerError
-from marlenv.layout.block import own_copy
+from marlenv.block.settings import own_copy
 from marlenv.layout.frames import NO_IDS
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array

@@ -11,7 +11,7 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
-from marlenv.layout.entries import Entries
+from marlenv.block.entries import Entries
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array

@@ -11,13 +11,14 @@ import psutil
 from marlenv._errors import ArgumentError, EnvAttributeError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
-from marlenv.layout.block import Maker, OnError, own_copy
-from marlenv.layout.entries import Entries, Settings
+from marlenv.block.entries import Entries
+from marlenv.block.protocol import Maker, OnError
+from marlenv.block.settings import Settings, own_copy
+from marlenv.chance.seeds import as_optional
 from marlenv.layout.frames import NO_IDS, Buffers, Frames
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
-from marlenv.layout.seeds import as_optional
 from marlenv.layout.survey import Survey
 from marlenv.sim.api import is_env
 from marlenv.sim.build import make_sim, probe

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from marlenv._warnings import Warner
+from marlenv.chance.sampling import NumpySampler
+from marlenv.chance.seeds import EPISODES, as_seeds, draw_seed, stream
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
-from marlenv.layout.sampling import NumpySampler
-from marlenv.layout.seeds import EPISODES, as_seeds, draw_seed, stream
 from marlenv.sim.aec import AECSim
 from marlenv.sim.base import Sim
 from marlenv.sim.parallel import ParallelSim

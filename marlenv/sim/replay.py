@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvStateError
-from marlenv.layout.block import own_copy
-from marlenv.layout.entries import Settings, pickled
+from marlenv.block.entries import pickled
+from marlenv.block.settings import Settings, own_copy
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Key, Role
 from marlenv.sim.base import Sim

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from marlenv._errors import ArgumentError
+from marlenv.chance import seeds
 from marlenv.env.policy import BoundPolicy
 from marlenv.env.tensors import Tensors, to_array
 from marlenv.interop.gymnasium._game import Game, Player
-from marlenv.layout import seeds
 from marlenv.layout.options import Agent
 
 

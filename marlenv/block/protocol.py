@@ -1,15 +1,12 @@
 """What a block is: a run of envs that one call resets or steps. Ids count from the block's first env."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from marlenv.block.entries import Entries
 from marlenv.layout.frames import Frames
 from marlenv.layout.leaves import Array
 from marlenv.layout.survey import Survey
-
-if TYPE_CHECKING:
-    from marlenv.layout.entries import Entries
 
 OnError = Callable[[Array, Exception], None]
 """Hears of the envs that an exception came from. Unless it raises, the block goes on with the others."""
@@ -44,10 +41,10 @@ class Block(Protocol):
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What a method returns for each env."""
 
-    def snapshot(self, ids: Array) -> "Entries":
+    def snapshot(self, ids: Array) -> Entries:
         """The games of these envs."""
 
-    def restore(self, ids: Array, entries: "Entries", for_all: bool) -> list[Mapping[str, Any]]:
+    def restore(self, ids: Array, entries: Entries, for_all: bool) -> list[Mapping[str, Any]]:
         """Put these envs into saved games. Returns the `set_attr` values that each then has.
 
         It raises `ArgumentError` only before anything changes.
@@ -58,11 +55,3 @@ class Block(Protocol):
 
     def close(self) -> None:
         """Close the envs."""
-
-
-def own_copy(value: Any) -> Any:
-    """A copy where one can be made, so that envs share nothing here that they would not in workers."""
-    try:
-        return copy.deepcopy(value)
-    except Exception:
-        return value

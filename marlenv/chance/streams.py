@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from marlenv.chance.seeds import SEED_LIMIT, as_seeds, fresh_seeds, replaced, stream
 from marlenv.layout.leaves import Array
-from marlenv.layout.seeds import SEED_LIMIT, as_seeds, fresh_seeds, replaced, stream
 
 _AHEAD_DRAWS = 64
 _AHEAD_BYTES = 32 << 20  # For all envs together, unless a single draw of each takes more.

@@ -1,36 +1,10 @@
-"""What blocks save of their games, and the `set_attr` values that go with them."""
+"""The `set_attr` values of one env object."""
 
 import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import cloudpickle
-import numpy as np
-
-from marlenv._errors import EnvStateError
-from marlenv.layout.block import own_copy
-from marlenv.layout.leaves import Arrays
-
-
-@dataclass(frozen=True)
-class Entries:
-    """Arrays with an entry for each game. Each holds numbers, or pickles as `bytes`."""
-
-    arrays: Arrays
-
-    @classmethod
-    def joined(cls, parts: Sequence["Entries"]) -> "Entries":
-        """Several blocks' entries, one after the other."""
-        return cls({key: np.concatenate([part.arrays[key] for part in parts]) for key in parts[0].arrays})
-
-    def __len__(self) -> int:
-        return len(next(iter(self.arrays.values())))
-
-    def __getitem__(self, places: Any) -> "Entries":
-        """Those for some envs. A single entry is for all."""
-        return self if len(self) == 1 else Entries({key: array[places] for key, array in self.arrays.items()})
 
 
 class Settings:
@@ -70,11 +44,9 @@ def _copy_unless_method(value: Any) -> Any:
     return value if inspect.ismethod(value) else own_copy(value)  # A copy would be bound to a copy of the env.
 
 
-def pickled(value: Any) -> bytes:
-    """Reset options or `set_attr` values, as they are stored."""
+def own_copy(value: Any) -> Any:
+    """A copy where one can be made, so that envs share nothing here that they would not in workers."""
     try:
-        return cloudpickle.dumps(value, protocol=5)  # type: ignore[no-any-return]
-    except Exception as error:
-        raise EnvStateError(
-            f"Reset options and set_attr values are saved as pickles, but: {error}. Give values that can be pickled."
-        ) from error
+        return copy.deepcopy(value)
+    except Exception:
+        return value

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from marlenv._errors import ArgumentError, require_count
-from marlenv.layout import pcg
+from marlenv.chance import pcg
 from marlenv.layout.leaves import Array
 
 SeedLike = int | Sequence[int | None] | None

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from marlenv.chance.sampling import NumpySampler
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays
-from marlenv.layout.sampling import NumpySampler
 
 _FEW = 64  # Values in all. Ranking more would cost more than it saves.
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from marlenv.chance.seeds import ACTIONS
+from marlenv.chance.streams import UniformStreams
 from marlenv.layout.layout import Layout, mask_key
 from marlenv.layout.leaves import Array, Arrays, Key, Leaf
-from marlenv.layout.seeds import ACTIONS
-from marlenv.layout.streams import UniformStreams
 
 Draw = Callable[[Array, Any], Array]
 """Turns uniform noise and, for a discrete leaf, a mask of legal values into a value of a leaf."""
