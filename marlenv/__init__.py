@@ -8,24 +8,26 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
+from marlenv._moved import keep_old_names
+
 if TYPE_CHECKING:
     from marlenv._errors import MarlEnvError, WorkerError
     from marlenv.batched.env import BatchedEnv
+    from marlenv.collect.collector import Collector
+    from marlenv.collect.evaluation import evaluate
     from marlenv.env.base import EnvBase
     from marlenv.env.checks import check_env_specs
     from marlenv.env.mdp import step_mdp
     from marlenv.env.single import PettingZooEnv
-    from marlenv.env.snapshot import Snapshot
     from marlenv.env.vector import VectorEnv
     from marlenv.layout.options import MarlGroupMapType
+    from marlenv.league.league import League
+    from marlenv.league.tournaments import tournament
     from marlenv.learn.advantages import gae
-    from marlenv.learn.collector import Collector
     from marlenv.learn.episodes import EpisodeStats
-    from marlenv.learn.evaluation import evaluate
-    from marlenv.learn.league import League
     from marlenv.learn.sequences import agent_sequences
-    from marlenv.learn.tournaments import tournament
     from marlenv.learn.transitions import AgentTransitions
+    from marlenv.saving.snapshot import Snapshot
 
 __version__ = "0.2.0"
 
@@ -53,23 +55,25 @@ __all__ = [
 _MODULES = {
     "AgentTransitions": "learn.transitions",
     "BatchedEnv": "batched.env",
-    "Collector": "learn.collector",
+    "Collector": "collect.collector",
     "EnvBase": "env.base",
     "EpisodeStats": "learn.episodes",
-    "League": "learn.league",
+    "League": "league.league",
     "MarlEnvError": "_errors",
     "MarlGroupMapType": "layout.options",
     "PettingZooEnv": "env.single",
-    "Snapshot": "env.snapshot",
+    "Snapshot": "saving.snapshot",
     "VectorEnv": "env.vector",
     "WorkerError": "_errors",
     "agent_sequences": "learn.sequences",
     "check_env_specs": "env.checks",
-    "evaluate": "learn.evaluation",
+    "evaluate": "collect.evaluation",
     "gae": "learn.advantages",
     "step_mdp": "env.mdp",
-    "tournament": "learn.tournaments",
+    "tournament": "league.tournaments",
 }
+
+keep_old_names()
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
@@ -78,7 +82,7 @@ if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any 
             raise AttributeError(f"module 'marlenv' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"marlenv.{_MODULES[name]}"), name)
         if "torch" in sys.modules:  # From now on, `torch.load` must know snapshots.
-            importlib.import_module("marlenv.env.snapshot")
+            importlib.import_module("marlenv.saving.snapshot")
         return globals()[name]
 
     def __dir__() -> list[str]:

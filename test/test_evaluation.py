@@ -13,7 +13,7 @@ from envs import knockout
 from helpers import refused
 
 from marlenv import League, PettingZooEnv, VectorEnv, evaluate, tournament
-from marlenv.learn.ratings import ratings
+from marlenv.league.ratings import ratings
 
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
 ELO = 400 / math.log(10)

@@ -7,9 +7,9 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from marlenv.cli.findings import Findings
-from marlenv.env.tensors import flatten
 from marlenv.env.vector import VectorEnv
 from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.tensors.flat import flatten
 
 _TOLERANCE = 1e-5
 _EPISODES, _LEAST_STEPS = 2, 100  # For each env.

@@ -11,11 +11,11 @@ from marlenv.cli.frames import frame_faults
 from marlenv.cli.traces import Trace, checksums, first_difference
 from marlenv.cli.watch import Watch
 from marlenv.env.base import driver_of
-from marlenv.env.selection import Selection
 from marlenv.env.vector import VectorEnv
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.tasks.recipes import Task
+from marlenv.tensors.selection import Selection
 
 _EPISODES = 2  # For each env, so that one of them starts among other envs' games in progress.
 

@@ -1,1 +1,1 @@
-"""Internal: where arrays become TensorDicts. The public names are imported from `marlenv`."""
+"""Internal: `PettingZooEnv` and `VectorEnv`, with their specs."""

@@ -9,18 +9,19 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
 from marlenv.chance.seeds import SeedLike
-from marlenv.env import dicts, recurrent
-from marlenv.env.actor import PolicyLike
-from marlenv.env.driver import Driver
+from marlenv.env import dicts
 from marlenv.env.pickling import pickled_as, with_options
-from marlenv.env.runner import Runner
-from marlenv.env.selection import Selection, same_ids
-from marlenv.env.snapshot import Snapshot, entries_for, take_snapshot
 from marlenv.env.specs import CompositeSpec
 from marlenv.env.summary import spec_of, summary
-from marlenv.env.tensors import Tensors, flatten, require_tensordict
 from marlenv.layout.leaves import Array, Role
+from marlenv.play import recurrent
+from marlenv.play.actor import PolicyLike
+from marlenv.play.runner import Runner
 from marlenv.pool.base import Pool
+from marlenv.saving.snapshot import Snapshot, entries_for, take_snapshot
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, flatten, require_tensordict
+from marlenv.tensors.selection import Selection, same_ids
 
 Ids = int | Sequence[int] | torch.Tensor | None
 

@@ -3,8 +3,8 @@
 from marlenv._errors import EnvDataError
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.specs import CompositeSpec
-from marlenv.env.tensors import flatten
 from marlenv.layout.leaves import Key, Role
+from marlenv.tensors.flat import flatten
 
 
 def check_env_specs(env: EnvBase, steps: int = 10) -> None:

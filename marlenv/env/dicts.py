@@ -7,8 +7,6 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from marlenv._errors import ActionError, ArgumentError
-from marlenv.env.driver import Driver
-from marlenv.env.tensors import Tensors, flatten, to_array
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, corner, under
 from marlenv.layout.options import Agent
@@ -16,6 +14,8 @@ from marlenv.layout.readers import make_reader
 from marlenv.layout.values import Misfit
 from marlenv.layout.writers import make_writer
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, flatten, to_array
 
 ByAgent = Mapping[Agent, Any]
 

@@ -3,8 +3,8 @@
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError
-from marlenv.env.tensors import flatten, nest, require_tensordict
 from marlenv.layout.groups import ROOT_KEYS
+from marlenv.tensors.flat import flatten, nest, require_tensordict
 
 
 def step_mdp(tensordict: TensorDictBase) -> TensorDict:

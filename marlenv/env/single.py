@@ -8,11 +8,11 @@ import torch
 
 from marlenv._warnings import Warner
 from marlenv.env.base import EnvBase
-from marlenv.env.driver import Driver
-from marlenv.env.tensors import usable_device
 from marlenv.layout.options import GroupMapLike, InfoSpacesLike, Options
 from marlenv.pool.single import SinglePool
 from marlenv.tasks import recipes
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import usable_device
 
 
 class PettingZooEnv(EnvBase):

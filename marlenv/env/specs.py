@@ -10,8 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import NotDiscreteError, SpecKeyError
 from marlenv.chance.sampling import make_draw
-from marlenv.env.tensors import nest, to_array
 from marlenv.layout.leaves import Key, Leaf, under
+from marlenv.tensors.flat import nest, to_array
 
 
 class Spec:

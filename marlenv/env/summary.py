@@ -1,9 +1,9 @@
 """What an env says of its own keys: their specs, and the text that it prints as."""
 
-from marlenv.env.driver import Driver
 from marlenv.env.specs import CompositeSpec, Spec
 from marlenv.layout.leaves import Leaves
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
 
 
 def spec_of(driver: Driver[Pool], leaves: Leaves) -> CompositeSpec:

@@ -13,10 +13,6 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, req
 from marlenv._limits import MAX_ENVS, MAX_WORKERS
 from marlenv.chance.seeds import SeedLike, seeds_for
 from marlenv.env.base import EnvBase, Ids
-from marlenv.env.driver import Driver
-from marlenv.env.selection import Selection, as_ids, require_distinct, same_ids
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import flatten, require_tensordict, usable_device
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.pool.backend import Backend, InlineBackend
@@ -24,6 +20,10 @@ from marlenv.pool.process import ProcessBackend
 from marlenv.pool.values import objects
 from marlenv.pool.vector import VectorPool
 from marlenv.tasks import recipes
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import flatten, require_tensordict, usable_device
+from marlenv.tensors.selection import Selection, as_ids, require_distinct, same_ids
+from marlenv.tensors.table import TensorTable
 
 
 class VectorEnv(EnvBase):

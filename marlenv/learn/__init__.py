@@ -1,1 +1,1 @@
-"""Internal: from rollouts to training data. The public names are imported from `marlenv`."""
+"""Internal: from batches of steps to what a loss needs: turns, advantages, sequences and episodes."""

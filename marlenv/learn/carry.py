@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from marlenv._errors import ArgumentError
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors
 from marlenv.learn.order import is_rescaled, require_order
 from marlenv.learn.steps import Steps
+from marlenv.tensors.flat import Tensors
+from marlenv.tensors.table import TensorTable
 
 _UNDER_WAY = ("under_way",)
 _OTHER_VIEW = (

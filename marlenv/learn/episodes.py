@@ -9,12 +9,12 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.env.stored import stamp, unstamp
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, nest, per_row
 from marlenv.learn.carry import Seam
 from marlenv.learn.steps import GroupSteps, Steps, as_key, pick
 from marlenv.learn.turns import sum_ahead
+from marlenv.saving.format import stamp, unstamp
+from marlenv.tensors.flat import Tensors, nest, per_row
+from marlenv.tensors.table import TensorTable
 
 _BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
 

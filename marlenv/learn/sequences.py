@@ -5,9 +5,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlenv._errors import require_count
-from marlenv.env.tensors import nest
 from marlenv.learn.order import require_order
 from marlenv.learn.steps import GroupSteps, Steps, pick
+from marlenv.tensors.flat import nest
 
 
 @torch.no_grad()

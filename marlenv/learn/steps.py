@@ -9,8 +9,8 @@ from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.env.mdp import group_sizes
-from marlenv.env.tensors import Tensors, flatten, require_tensordict
 from marlenv.layout.leaves import Key
+from marlenv.tensors.flat import Tensors, flatten, require_tensordict
 
 
 class Steps:

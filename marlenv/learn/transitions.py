@@ -9,13 +9,13 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.env.stored import stamp, unstamp
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, assign, nest
 from marlenv.learn.advantages import Estimator
 from marlenv.learn.carry import Seam
 from marlenv.learn.steps import GroupSteps, Steps, pick
 from marlenv.learn.turns import Turns
+from marlenv.saving.format import stamp, unstamp
+from marlenv.tensors.flat import Tensors, assign, nest
+from marlenv.tensors.table import TensorTable
 
 
 class AgentTransitions:

@@ -8,10 +8,10 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.chance import seeds
-from marlenv.env.policy import BoundPolicy
-from marlenv.env.tensors import Tensors, to_array
 from marlenv.interop.gymnasium._game import Game, Player
 from marlenv.layout.options import Agent
+from marlenv.play.policy import BoundPolicy
+from marlenv.tensors.flat import Tensors, to_array
 
 
 class Opponents:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, OneHot
 
-from marlenv.env.driver import Driver
-from marlenv.env.tensors import Tensors, nest
 from marlenv.layout.layout import mask_key
 from marlenv.layout.leaves import Key
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, nest
 
 Specs = dict[Key, Any]
 

@@ -12,12 +12,12 @@ from marlenv._errors import ArgumentTypeError
 from marlenv._warnings import show
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.pickling import pickled_as
-from marlenv.env.selection import Selection
-from marlenv.env.tensors import Tensors, per_row, to_array
 from marlenv.interop.torchrl._action_spec import ActionSpec
 from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
 from marlenv.layout.leaves import Leaves, Role
+from marlenv.tensors.flat import Tensors, per_row, to_array
+from marlenv.tensors.selection import Selection
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:

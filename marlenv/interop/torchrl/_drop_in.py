@@ -11,7 +11,6 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.env import single
 from marlenv.env.base import driver_of
-from marlenv.env.tensors import Tensors
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
 from marlenv.layout.layout import FLAGS, Layout
@@ -19,6 +18,7 @@ from marlenv.layout.leaves import MASK, Role
 from marlenv.layout.options import GroupMapLike, MarlGroupMapType, Options
 from marlenv.sim.api import is_parallel
 from marlenv.tasks import catalog, recipes
+from marlenv.tensors.flat import Tensors
 
 
 class _TaskNames:

@@ -7,13 +7,13 @@ from typing import Any
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, UnknownNameError, require_count
 from marlenv.chance.seeds import fresh_seeds
-from marlenv.env.actor import ActorMaker
-from marlenv.env.driver import Driver
-from marlenv.env.stored import stamp, unstamp
-from marlenv.learn.league_actor import LeagueActor
-from marlenv.learn.lineups import Rules, Teams, as_teams
-from marlenv.learn.members import LEARNER, Member, MemberPolicy, checked_weight, frozen_copy
+from marlenv.league.actor import LeagueActor
+from marlenv.league.lineups import Rules, Teams, as_teams
+from marlenv.league.members import LEARNER, Member, MemberPolicy, checked_weight, frozen_copy
+from marlenv.play.actor import ActorMaker
 from marlenv.pool.base import Pool
+from marlenv.saving.format import stamp, unstamp
+from marlenv.tensors.driver import Driver
 
 
 class League(ActorMaker):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.env.tensors import Tensors, assign
 from marlenv.layout.leaves import Key
+from marlenv.tensors.flat import Tensors, assign
 
 
 class TensorTable:

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 
 from marlenv._errors import ArgumentTypeError
-from marlenv.env.tensors import Tensors, flatten, nest, require_tensordict, to_array
 from marlenv.layout.leaves import Array, Key
+from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict, to_array
 
 Policy = Callable[[Any], TensorDictBase]
 

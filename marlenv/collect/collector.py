@@ -9,12 +9,12 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
-from marlenv.env.actor import PolicyLike
 from marlenv.env.base import EnvBase, driver_of
-from marlenv.env.runner import Runner
-from marlenv.env.snapshot import as_state, describe, entries_for, from_state, require_same_env, take_snapshot
-from marlenv.env.stored import stamp, unstamp
+from marlenv.play.actor import PolicyLike
+from marlenv.play.runner import Runner
 from marlenv.pool.vector import VectorPool
+from marlenv.saving.format import stamp, unstamp
+from marlenv.saving.snapshot import as_state, describe, entries_for, from_state, require_same_env, take_snapshot
 
 _STORED = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
 

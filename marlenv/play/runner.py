@@ -6,15 +6,15 @@ import numpy as np
 from tensordict import TensorDict
 
 from marlenv._limits import require_room
-from marlenv.env.actor import PolicyLike, make_actor
-from marlenv.env.driver import Driver
-from marlenv.env.policy import has_values
-from marlenv.env.selection import Selection
-from marlenv.env.tape import Tape
-from marlenv.env.tensors import Tensors
 from marlenv.layout.leaves import Array
+from marlenv.play.actor import PolicyLike, make_actor
+from marlenv.play.policy import has_values
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
+from marlenv.record.tape import Tape
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors
+from marlenv.tensors.selection import Selection
 
 
 class Runner:

@@ -14,16 +14,16 @@ from marlenv.block.entries import pickled
 from marlenv.chance.ranking import RankingSampler
 from marlenv.chance.sampling import NumpySampler, Sampler
 from marlenv.chance.seeds import NO_SEED, SeedLike, seeds_for
-from marlenv.env.memory import Lender
-from marlenv.env.selection import Selection
-from marlenv.env.tensors import Tensors, nest, to_array
 from marlenv.layout.actions import checked_action
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array, Arrays, Key, Role
 from marlenv.layout.values import name_envs
 from marlenv.pool.base import Pool
 from marlenv.pool.values import objects, places_in
+from marlenv.record.memory import Lender
 from marlenv.tasks.recipes import Task
+from marlenv.tensors.flat import Tensors, nest, to_array
+from marlenv.tensors.selection import Selection
 
 PoolType = TypeVar("PoolType", bound=Pool, covariant=True)
 

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
-from marlenv.env.driver import Driver
-from marlenv.env.memory import Lender, map_ahead
-from marlenv.env.selection import Selection
-from marlenv.env.stage import Stage
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, nest
 from marlenv.layout.frames import as_items
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.pool.base import Pool
 from marlenv.pool.values import places_in
+from marlenv.record.memory import Lender, map_ahead
+from marlenv.record.stage import Stage
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, nest
+from marlenv.tensors.selection import Selection
+from marlenv.tensors.table import TensorTable
 
 _FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
 # A leaf is written straight to its place if it fills a cache line for one env, and a page for all.

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from marlenv._errors import ActionError
-from marlenv.env.driver import Driver
-from marlenv.env.policy import has_values
-from marlenv.env.selection import Selection
-from marlenv.env.tensors import Tensors, assign, to_array
 from marlenv.layout.leaves import Array, Arrays, Key
-from marlenv.learn.bound_member import BoundMember
-from marlenv.learn.members import LEARNER
+from marlenv.league.bound_member import BoundMember
+from marlenv.league.members import LEARNER
+from marlenv.play.policy import has_values
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, assign, to_array
+from marlenv.tensors.selection import Selection
 
 POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
 

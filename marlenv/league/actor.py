@@ -7,20 +7,20 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.env.actor import Actor
-from marlenv.env.driver import Driver
-from marlenv.env.selection import Selection
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, per_row, to_array
 from marlenv.layout.leaves import Array
-from marlenv.learn.bound_member import BoundMember
-from marlenv.learn.lineups import Lineups
-from marlenv.learn.members import LEARNER, Member
-from marlenv.learn.routing import IS_LEARNER, POLICY, GroupRouter
+from marlenv.league.bound_member import BoundMember
+from marlenv.league.lineups import Lineups
+from marlenv.league.members import LEARNER, Member
+from marlenv.league.routing import IS_LEARNER, POLICY, GroupRouter
+from marlenv.play.actor import Actor
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, per_row, to_array
+from marlenv.tensors.selection import Selection
+from marlenv.tensors.table import TensorTable
 
 if TYPE_CHECKING:
-    from marlenv.learn.league import League
+    from marlenv.league.league import League
 
 
 class LeagueActor(Actor):

@@ -12,7 +12,7 @@ from marlenv.chance import pcg
 from marlenv.chance.seeds import LINEUPS
 from marlenv.layout.groups import Groups
 from marlenv.layout.leaves import Array
-from marlenv.learn.members import LEARNER
+from marlenv.league.members import LEARNER
 
 Teams = Sequence[Sequence[Any]]
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.env import recurrent
-from marlenv.env.driver import Driver
-from marlenv.env.policy import BoundPolicy, Policy, has_values
-from marlenv.env.selection import Selection
-from marlenv.env.tensors import Tensors, assign
 from marlenv.layout.leaves import Array, Key
+from marlenv.play import recurrent
+from marlenv.play.policy import BoundPolicy, Policy, has_values
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, assign
+from marlenv.tensors.selection import Selection
 
 _CHANGED = "changed input"
 

@@ -12,17 +12,17 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
+from marlenv.collect.evaluation import play_shares, progress_bar
 from marlenv.env.base import EnvBase, driver_of
-from marlenv.env.tensors import to_array
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Role
-from marlenv.learn.bound_member import BoundMember
-from marlenv.learn.evaluation import play_shares, progress_bar
-from marlenv.learn.league import League
-from marlenv.learn.lineups import Teams, as_teams, assign_teams
-from marlenv.learn.members import Member, MemberPolicy
-from marlenv.learn.ratings import ratings
+from marlenv.league.bound_member import BoundMember
+from marlenv.league.league import League
+from marlenv.league.lineups import Teams, as_teams, assign_teams
+from marlenv.league.members import Member, MemberPolicy
+from marlenv.league.ratings import ratings
 from marlenv.learn.steps import Steps
+from marlenv.tensors.flat import to_array
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,13 +5,13 @@ from collections.abc import Collection
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.env.driver import Driver
-from marlenv.env.policy import BoundPolicy
-from marlenv.env.table import TensorTable
-from marlenv.env.tensors import Tensors, assign
 from marlenv.layout.leaves import Array, Key
-from marlenv.learn.members import Member, by_group
+from marlenv.league.members import Member, by_group
+from marlenv.play.policy import BoundPolicy
 from marlenv.pool.base import Pool
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, assign
+from marlenv.tensors.table import TensorTable
 
 
 class BoundMember:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.env.tensors import to_array
 from marlenv.layout.leaves import Array
+from marlenv.tensors.flat import to_array
 
 
 @dataclass(frozen=True, eq=False)

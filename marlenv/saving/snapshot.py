@@ -11,11 +11,11 @@ import torch
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, SnapshotIndexError
 from marlenv.block.entries import Entries
-from marlenv.env.driver import Driver
-from marlenv.env.stored import stamp, unstamp
 from marlenv.layout.leaves import Array, Role
 from marlenv.pool.base import Pool
 from marlenv.pool.values import objects
+from marlenv.saving.format import stamp, unstamp
+from marlenv.tensors.driver import Driver
 
 _RULES = ("categorical_actions", "use_mask", "use_action_mask", "done_on_any", "observe", "max_episode_steps")
 _INFO_KEY = re.compile(r"(^|\.)info(_mask)?\.")

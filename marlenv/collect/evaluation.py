@@ -11,11 +11,11 @@ from tensordict.utils import NestedKey
 from tqdm import tqdm
 
 from marlenv._errors import require_count
-from marlenv.env.actor import PolicyLike, make_actor
+from marlenv.collect.collector import Collector
 from marlenv.env.base import EnvBase, driver_of
-from marlenv.env.tensors import to_array
-from marlenv.learn.collector import Collector
 from marlenv.learn.episodes import EpisodeStats
+from marlenv.play.actor import PolicyLike, make_actor
+from marlenv.tensors.flat import to_array
 
 _BATCH_STEPS, _BATCH_BYTES = 32, 64 << 20  # The most that is played between two looks at the count.
 

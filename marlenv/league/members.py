@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module, ModuleDict
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.env.policy import Policy
+from marlenv.play.policy import Policy
 
 MemberPolicy = Policy | Mapping[str, Policy | None] | None
 

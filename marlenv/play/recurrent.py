@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.env.driver import Driver
-from marlenv.env.selection import Selection
-from marlenv.env.tensors import Tensors, per_row
 from marlenv.layout.leaves import Array, Key
 from marlenv.pool.base import Pool
 from marlenv.pool.values import places_in
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import Tensors, per_row
+from marlenv.tensors.selection import Selection
 
 
 def state_key(driver: Driver[Pool], key: Key) -> Key | None:

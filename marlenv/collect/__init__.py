@@ -1,0 +1,1 @@
+"""Internal: batches and whole episodes from an env."""

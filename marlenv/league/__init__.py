@@ -1,0 +1,1 @@
+"""Internal: leagues and tournaments."""

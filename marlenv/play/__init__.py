@@ -1,0 +1,1 @@
+"""Internal: calling policies, and the loop that plays them."""

@@ -1,0 +1,1 @@
+"""Internal: recording steps as they are played."""

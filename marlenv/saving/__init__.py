@@ -1,0 +1,1 @@
+"""Internal: snapshots, and the format of all that is saved."""

@@ -1,0 +1,1 @@
+"""Internal: the boundary between a pool's arrays and tensors."""
