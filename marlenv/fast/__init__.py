@@ -1,22 +1,22 @@
 """Twins: stock tasks written again, to give the same data sooner. Ask for one as `"fast/<task>"`.
 
-The module of a twin is named for its task, and has an `env` if it is turn-based or a `parallel_env` if it is not.
+The module of a twin has an `env` if it is turn-based, or a `parallel_env` if it is not.
 """
 
-TWINS = (
-    "chess_v6",
-    "connect_four_v3",
-    "go_v6",
-    "pistonball_v6",
-    "simple_adversary_v3",
-    "simple_crypto_v3",
-    "simple_push_v3",
-    "simple_reference_v3",
-    "simple_speaker_listener_v4",
-    "simple_spread_v4",
-    "simple_tag_v4",
-    "simple_v3",
-    "simple_world_comm_v3",
-    "tictactoe_v3",
-)
-"""The tasks that have a twin."""
+TWINS = {
+    "chess_v6": "marlenv.fast.chess.game",
+    "connect_four_v3": "marlenv.fast.connect_four",
+    "go_v6": "marlenv.fast.go.game",
+    "pistonball_v6": "marlenv.fast.pistonball",
+    "simple_adversary_v3": "marlenv.fast.mpe.simple_adversary",
+    "simple_crypto_v3": "marlenv.fast.mpe.simple_crypto",
+    "simple_push_v3": "marlenv.fast.mpe.simple_push",
+    "simple_reference_v3": "marlenv.fast.mpe.simple_reference",
+    "simple_speaker_listener_v4": "marlenv.fast.mpe.simple_speaker_listener",
+    "simple_spread_v4": "marlenv.fast.mpe.simple_spread",
+    "simple_tag_v4": "marlenv.fast.mpe.simple_tag",
+    "simple_v3": "marlenv.fast.mpe.simple",
+    "simple_world_comm_v3": "marlenv.fast.mpe.simple_world_comm",
+    "tictactoe_v3": "marlenv.fast.tictactoe",
+}
+"""The tasks that have a twin, and the module of each twin."""

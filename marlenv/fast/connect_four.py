@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, win
+from marlenv.fast.duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, win
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

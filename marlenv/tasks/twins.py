@@ -27,7 +27,7 @@ def find_twin(
         )
         raise ArgumentError(f"There is no twin {task!r}. {hint}")
     try:
-        aec, joint = catalog.module_factories(importlib.import_module(f"marlenv.fast.{catalog.stem(plain)}"))
+        aec, joint = catalog.module_factories(importlib.import_module(TWINS[plain]))
     except MissingPackageError:
         raise
     except ImportError as error:

@@ -7,8 +7,8 @@ from duels import play_both
 from pettingzoo.classic.chess import chess_utils
 from twins import LONG, prove
 
-from marlenv.fast._chess_board import ACTIONS, BLACK, NOWHERE
-from marlenv.fast._chess_moves import legal_moves, play
+from marlenv.fast.chess.board import ACTIONS, BLACK, NOWHERE
+from marlenv.fast.chess.moves import legal_moves, play
 
 GOES_ON, DRAWN, WHITE_WINS, BLACK_WINS = None, [0, 0], [1, -1], [-1, 1]
 WHITE_FORFEITS, BLACK_FORFEITS = [-1, 0], [0, -1]

@@ -13,7 +13,7 @@ from twins import assert_bits_equal, compare, prove
 from marlenv import VectorEnv
 from marlenv._errors import ArgumentError
 from marlenv.fast import TWINS
-from marlenv.fast._particles_physics import BATCH
+from marlenv.fast.particles.physics import BATCH
 
 COUNTS = {  # For each task, the least and the most of each count that is drawn.
     "simple_spread_v4": {"N": (1, 5)},

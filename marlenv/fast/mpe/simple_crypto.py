@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from marlenv.fast._particles import Particles
-from marlenv.fast._particles_physics import Body
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import Particles
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

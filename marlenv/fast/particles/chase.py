@@ -2,7 +2,7 @@
 
 import math
 
-from marlenv.fast._particles_physics import Body
+from marlenv.fast.particles.physics import Body
 from marlenv.jit import kernel
 
 HUNTER = Body(0.075, solid=True, thrust=3.0, top_speed=1.0)

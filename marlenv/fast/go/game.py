@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
-from marlenv.fast._duel import Duel, draw, forfeit, is_legal, win
-from marlenv.fast._go_rules import BLACK, EDGE, EMPTY, NOWHERE, STONE, black_lead, is_suicide, neighbours, place
+from marlenv.fast.duel import Duel, draw, forfeit, is_legal, win
+from marlenv.fast.go.rules import BLACK, EDGE, EMPTY, NOWHERE, STONE, black_lead, is_suicide, neighbours, place
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

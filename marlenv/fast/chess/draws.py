@@ -4,8 +4,8 @@ Repetitions are found exactly, by taking moves back. The *trail* lists the moves
 undone. Each entry is a `SOURCE`, a `TARGET`, and `REPEATED`: whether the position that it led to had occurred before.
 """
 
-from marlenv.fast._chess_board import BISHOP, EMPTY, KIND, KING, KNIGHT, PAWN, SQUARES, squares_of
-from marlenv.fast._chess_moves import is_en_passant
+from marlenv.fast.chess.board import BISHOP, EMPTY, KIND, KING, KNIGHT, PAWN, SQUARES, squares_of
+from marlenv.fast.chess.moves import is_en_passant
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

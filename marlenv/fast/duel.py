@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._twin import Twin
+from marlenv.fast.twin import Twin
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

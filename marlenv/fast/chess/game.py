@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.fast._chess_board import ACTIONS, EMPTY, NOWHERE, SQUARES, START, plain_int, squares_of
-from marlenv.fast._chess_draws import (
+from marlenv.fast.chess.board import ACTIONS, EMPTY, NOWHERE, SQUARES, START, plain_int, squares_of
+from marlenv.fast.chess.draws import (
     FIFTY_MOVES,
     REPEATED,
     SOURCE,
@@ -17,9 +17,9 @@ from marlenv.fast._chess_draws import (
     look_back,
     resets_clock,
 )
-from marlenv.fast._chess_moves import ALL_RIGHTS, find_king, is_attacked, legal_moves, play
-from marlenv.fast._chess_planes import HISTORY, PLANES, remember, show_history, show_position
-from marlenv.fast._duel import Duel, draw, forfeit, is_legal, win
+from marlenv.fast.chess.moves import ALL_RIGHTS, find_king, is_attacked, legal_moves, play
+from marlenv.fast.chess.planes import HISTORY, PLANES, remember, show_history, show_position
+from marlenv.fast.duel import Duel, draw, forfeit, is_legal, win
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

@@ -9,10 +9,10 @@ from marlenv.layout.leaves import Array
 
 
 class Twin(BatchedEnv):
-    """A batched env that stands in for the stock task that its module is named for."""
+    """A batched env that stands in for the stock task that `TWINS` lists its module under."""
 
     def render(self, ids: Array) -> NoReturn:
         """Refuse, and name the task that can be drawn."""
         modules = {kind.__module__ for kind in type(self).__mro__}
-        plain = next(task for task in TWINS if f"{__package__}.{task.rpartition('_')[0]}" in modules)
+        plain = next(task for task, module in TWINS.items() if module in modules)
         raise EnvAttributeError(f"A twin draws nothing. Use the plain task {plain!r} with render_mode=.")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marlenv.fast._particles import Particles, numbered, require_ratio
-from marlenv.fast._particles_physics import Body
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import Particles, numbered, require_ratio
 from marlenv.layout.leaves import Array
 
 _AGENTS, _LANDMARKS, _GOALS = range(2), range(2, 5), range(5, 7)  # Each agent knows one goal, which is its partner's.

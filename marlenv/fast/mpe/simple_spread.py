@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from marlenv._errors import require_count
-from marlenv.fast._particles import SightedParticles, numbered, require_ratio
-from marlenv.fast._particles_physics import Body, length, squared
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body, length, squared
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import SightedParticles, numbered, require_ratio
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

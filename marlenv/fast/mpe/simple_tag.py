@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from marlenv._errors import require_count
-from marlenv.fast._particles import SightedParticles, numbered
-from marlenv.fast._particles_chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
-from marlenv.fast._particles_physics import length
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
+from marlenv.fast.particles.physics import length
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import SightedParticles, numbered
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

@@ -5,7 +5,7 @@ The thirteen are the player's own six kinds, the opponent's six, and whether the
 
 import numpy as np
 
-from marlenv.fast._chess_board import BLACK, KIND, KING, NOWHERE, PAWN, SQUARES
+from marlenv.fast.chess.board import BLACK, KIND, KING, NOWHERE, PAWN, SQUARES
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

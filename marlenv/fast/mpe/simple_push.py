@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marlenv.fast._particles import SightedParticles
-from marlenv.fast._particles_physics import Body
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import SightedParticles
 from marlenv.layout.leaves import Array
 
 _ADVERSARY, _AGENT, _LANDMARKS, _GOAL = 0, 1, range(2, 4), 4

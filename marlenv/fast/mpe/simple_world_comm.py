@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from marlenv._errors import require_count
-from marlenv.fast._particles import SightedParticles, numbered
-from marlenv.fast._particles_chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
-from marlenv.fast._particles_physics import Body, length
-from marlenv.fast._particles_views import View, table_of
+from marlenv.fast.particles.chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
+from marlenv.fast.particles.physics import Body, length
+from marlenv.fast.particles.views import View, table_of
+from marlenv.fast.particles.world import SightedParticles, numbered
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

@@ -7,7 +7,7 @@ over, or `NOWHERE`. The kernels that list moves append actions to `moves[:count]
 
 import numpy as np
 
-from marlenv.fast._chess_board import (
+from marlenv.fast.chess.board import (
     ATTACKS,
     BLACK,
     EMPTY,

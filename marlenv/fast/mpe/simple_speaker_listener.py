@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marlenv.fast._particles import Particles
-from marlenv.fast._particles_physics import Body
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import Particles
 from marlenv.layout.leaves import Array
 
 _SPEAKER, _LISTENER, _LANDMARKS, _GOAL = 0, 1, range(2, 5), 5

@@ -6,7 +6,7 @@ throttle for each move and then a loudness for each word, all clipped to between
 
 import numpy as np
 
-from marlenv.fast._particles_physics import times
+from marlenv.fast.particles.physics import times
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from marlenv.fast._particles_physics import BATCH
+from marlenv.fast.particles.physics import BATCH
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from marlenv.fast._particles import Particles
-from marlenv.fast._particles_physics import Body
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import Particles
 from marlenv.layout.leaves import Array
 
 _AGENT, _LANDMARK = range(2)

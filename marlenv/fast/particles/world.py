@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, require_flag
-from marlenv.fast._particles_actions import MOVES, continuous_thrusts, discrete_thrusts, say_blend, say_word
-from marlenv.fast._particles_physics import Body, as_points, as_table, move, squared
-from marlenv.fast._particles_views import View, show_messages, show_motion, show_state, table_of
-from marlenv.fast._twin import Twin
+from marlenv.fast.particles.actions import MOVES, continuous_thrusts, discrete_thrusts, say_blend, say_word
+from marlenv.fast.particles.physics import Body, as_points, as_table, move, squared
+from marlenv.fast.particles.views import View, show_messages, show_motion, show_state, table_of
+from marlenv.fast.twin import Twin
 from marlenv.jit import integers, kernel, random
 from marlenv.layout.leaves import Array
 

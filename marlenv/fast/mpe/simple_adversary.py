@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from marlenv._errors import require_count
-from marlenv.fast._particles import SightedParticles, numbered
-from marlenv.fast._particles_physics import Body
-from marlenv.fast._particles_views import View
+from marlenv.fast.particles.physics import Body
+from marlenv.fast.particles.views import View
+from marlenv.fast.particles.world import SightedParticles, numbered
 from marlenv.layout.leaves import Array
 
 _ADVERSARY = 0

@@ -1,0 +1,1 @@
+"""The twins of the MPE tasks, one in each file."""
