@@ -9,10 +9,10 @@ from marlenv.layout.frames import as_items
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.pool.base import Pool
 from marlenv.pool.values import places_in
-from marlenv.record.memory import Lender, map_ahead
 from marlenv.record.stage import Stage
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, nest
+from marlenv.tensors.memory import Lender, map_ahead
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import TensorTable
 

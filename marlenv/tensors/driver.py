@@ -20,9 +20,9 @@ from marlenv.layout.leaves import Array, Arrays, Key, Role
 from marlenv.layout.values import name_envs
 from marlenv.pool.base import Pool
 from marlenv.pool.values import objects, places_in
-from marlenv.record.memory import Lender
 from marlenv.tasks.recipes import Task
 from marlenv.tensors.flat import Tensors, nest, to_array
+from marlenv.tensors.memory import Lender
 from marlenv.tensors.selection import Selection
 
 PoolType = TypeVar("PoolType", bound=Pool, covariant=True)

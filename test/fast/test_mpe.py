@@ -140,7 +140,7 @@ def test_arguments_have_the_names_and_defaults_of_mpe2(task):
     def defaults(factory):
         return {name: parameter.default for name, parameter in inspect.signature(factory).parameters.items()}
 
-    twin = importlib.import_module(f"marlenv.fast.{task.rpartition('_')[0]}").parallel_env
+    twin = importlib.import_module(TWINS[task]).parallel_env
     assert defaults(twin) | {"render_mode": None} == defaults(importlib.import_module(f"mpe2.{task}").raw_env)
 
 
@@ -171,7 +171,7 @@ def test_rendering_is_left_to_the_plain_task(task):
 
 
 def test_twins_need_neither_mpe2_nor_pygame():
-    modules = [f"marlenv.fast.{task.rpartition('_')[0]}" for task in TWINS if task.startswith("simple")]
+    modules = [module for task, module in TWINS.items() if task.startswith("simple")]
     assert len(modules) == len(COUNTS)
     program = f"import sys; sys.modules.update(mpe2=None, pygame=None); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", program], check=True)

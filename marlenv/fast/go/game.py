@@ -1,4 +1,4 @@
-"""The twin of `go_v6`: its turns, its endings and what its players see. The stones' rules are in `_go_rules`."""
+"""The twin of `go_v6`: its turns, its endings and what its players see. The stones' rules are in `rules.py`."""
 
 import numbers
 from typing import Any
@@ -21,7 +21,7 @@ class Go(Duel):
     """Go on a board of any size. Nothing is drawn, so `screen_height` has no effect.
 
     Attributes:
-        board: The colour of each point. `_go_rules` describes it, `chains` and `breaths`.
+        board: The colour of each point. `rules.py` describes it, `chains` and `breaths`.
         history: For each point, in the order of the actions, a bit for each plane of stones.
         passed: Whether the last move was a pass.
     """
