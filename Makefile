@@ -20,8 +20,8 @@ demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout pistonball_v6 n_pistons=21 --steps 50
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore test/test_ray.py --ignore test/interop/test_benchmarl.py
-	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/test_ray.py; \
+	$(BIN)/pytest -q -n 2 --dist worksteal --ignore test/pool/test_ray.py --ignore test/interop/test_benchmarl.py
+	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/pool/test_ray.py; \
 	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
 
 test-twins: $(VENV)/has-test
@@ -30,14 +30,14 @@ test-twins: $(VENV)/has-test
 
 test-atari: $(ATARI)/has-atari
 	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
-	$(ATARI)/bin/pytest -q test/test_atari.py
+	$(ATARI)/bin/pytest -q test/tasks/test_atari.py
 
 test-benchmarl: $(BENCHMARL)/has-benchmarl
 	$(BENCHMARL)/bin/python -c "import benchmarl"
 	$(BENCHMARL)/bin/pytest -q -n 2 test/interop/test_benchmarl.py test/interop/test_torchrl_*.py
 
 test-oldest: $(OLDEST)/has-oldest
-	$(OLDEST)/bin/pytest -q -n 2 $(patsubst %,test/test_%.py,\
+	$(OLDEST)/bin/pytest -q -n 2 $(patsubst %,test/*/test_%.py,\
 		assumptions batched_rules cli collector drawn_envs groups infos lives policies rollout spaces starts stock_tasks tasks vector)
 
 lint: $(VENV)/has-dev

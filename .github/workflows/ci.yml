@@ -47,4 +47,4 @@ jobs:
       - name: The core tests
         run: >-
           pytest -q test/fast/test_tictactoe.py
-          test/test_{batched,collector,drawn_envs,groups,infos,lives,policies,random_streams,rollout,spaces,turns,vector}.py
+          test/*/test_{batched,collector,drawn_envs,groups,infos,lives,policies,random_streams,rollout,spaces,turns,vector}.py

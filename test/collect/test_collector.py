@@ -5,9 +5,9 @@ import pytest
 import torch
 from envs import Dice, InTurn, Together
 from helpers import assert_same, refused
+from policies import counting
 from tensordict.nn import InteractionType, TensorDictModule
 from tensordict.nn.probabilistic import interaction_type
-from test_rollout import counting
 
 from marlenv import Collector, PettingZooEnv, VectorEnv
 

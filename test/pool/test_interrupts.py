@@ -16,7 +16,7 @@ import torch
 from envs import Counter, Dice, Together
 from gymnasium import spaces
 from helpers import eventually, refused, run_python
-from test_faults import _nothing_is_left_behind, is_gone, linux_only  # noqa: F401
+from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
 
 import marlenv
 from marlenv import MarlEnvError, PettingZooEnv, VectorEnv, WorkerError

@@ -6,36 +6,9 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay import assert_replays
-from strategies import games
+from strategies import fixed_leaves, games, nested, sizes
 
 from marlenv import MarlGroupMapType, PettingZooEnv, check_env_specs
-
-sizes, starts = st.integers(1, 4), st.integers(-3, 3)
-boxes = st.builds(
-    spaces.Box,
-    st.integers(0, 2),
-    st.integers(3, 9),
-    st.lists(sizes, max_size=2).map(tuple),
-    st.sampled_from([np.float32, np.float64, np.uint8, np.int32]),
-)
-fixed_leaves = st.one_of(
-    boxes,
-    st.builds(spaces.Discrete, sizes, start=starts),
-    st.lists(st.tuples(sizes, starts), min_size=1, max_size=3).map(
-        lambda parts: spaces.MultiDiscrete([n for n, _ in parts], start=[s for _, s in parts])
-    ),
-    st.builds(spaces.MultiBinary, sizes),
-)
-
-
-def nested(leaves):
-    def containers(inner):
-        return st.dictionaries(st.sampled_from("xyz"), inner, min_size=1).map(spaces.Dict) | st.lists(
-            inner, min_size=1, max_size=3
-        ).map(spaces.Tuple)
-
-    return st.recursive(leaves, containers, max_leaves=4)
-
 
 observation_spaces = nested(
     fixed_leaves | st.builds(spaces.Text, sizes) | st.builds(spaces.Sequence, nested(fixed_leaves))

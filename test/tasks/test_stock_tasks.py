@@ -8,21 +8,12 @@ import pytest
 import torch
 from helpers import both_apis
 from replay import assert_replays
+from stock import ENTRIES, SHORT, pairs
 
 from marlenv import MarlGroupMapType, PettingZooEnv, check_env_specs
 from marlenv.tasks import catalog
 
-ENTRIES = {entry.name: entry for entry in catalog.entries() if entry.family != "atari"}
 CURRENT = hasattr(pettingzoo, "aec_registry")
-SHORT = {
-    "pistonball": {"n_pistons": 4, "max_cycles": 5},
-    "cooperative_pong": {"max_cycles": 8},
-    "go": {"board_size": 5},
-    "pursuit": {"max_cycles": 6},
-    "waterworld": {"max_cycles": 20},
-    "multiwalker": {"max_cycles": 20},
-    "knights_archers_zombies": {"max_cycles": 20},
-}
 GROUPINGS = [None, MarlGroupMapType.ALL_IN_ONE_GROUP, MarlGroupMapType.ONE_GROUP_PER_AGENT]
 
 
@@ -35,11 +26,6 @@ def bare(name, parallel, **kwargs):
         kwargs["render_mode"] = "rgb_array"  # They draw nothing without it.
     module = importlib.import_module(ENTRIES[name].module)
     return (module.parallel_env if parallel else module.env)(**kwargs)
-
-
-def pairs():
-    turn_based = [name for name, entry in ENTRIES.items() if entry.family == "classic" and not name.startswith("rps")]
-    return [(name, parallel) for name in ENTRIES for parallel in (False, True) if not (parallel and name in turn_based)]
 
 
 @pytest.mark.skipif(not CURRENT, reason="older releases ship other tasks")

@@ -9,8 +9,7 @@ import pytest
 import torch
 from batched_envs import Race
 from envs import Dice, levels
-from helpers import ROOT, assert_same, refused, run_python
-from test_snapshots import through_a_file
+from helpers import ROOT, assert_same, refused, run_python, through_a_file
 
 from marlenv import Collector, PettingZooEnv, VectorEnv
 
@@ -23,7 +22,7 @@ def assert_all_same(batches, expected):
 
 @pytest.mark.parametrize("task", ["tictactoe_v3", "fast/tictactoe_v3"])
 def test_a_killed_script_goes_on_to_the_same_batches_and_weights(task, tmp_path):
-    script = ROOT / "test/resumable.py"
+    script = ROOT / "test/support/resumable.py"
     whole = run_python(script, task, 0, tmp_path / "whole.pt").stdout.splitlines()
     killed = run_python(script, task, 2, tmp_path / "parts.pt", 3, check=False)
     assert killed.returncode == -signal.SIGKILL

@@ -10,16 +10,10 @@ import torch
 from envs import PAIR, THREE, Dice, InTurn, Together
 from gymnasium import spaces
 from helpers import assert_same, refused
+from policies import counting
 from tensordict import TensorDict
 
 from marlenv import PettingZooEnv, VectorEnv, step_mdp
-
-
-def counting(group):
-    """A recurrent policy for one group: it counts its calls, and plays the count."""
-    count = group.get("count", torch.zeros(group.batch_size, dtype=torch.int64))
-    group["next", "count"], group["action"] = count + 1, count % 3
-    return group
 
 
 def whole_counting(td):

@@ -1,6 +1,5 @@
 """`snapshot` and `restore`. The future of a restored game is compared with that of the game that never stopped."""
 
-import io
 import itertools
 import os
 import signal
@@ -11,18 +10,12 @@ import torch
 from batched_envs import PlainRace, Race
 from envs import Counter, Dice, Together, knockout, levels
 from gymnasium import spaces
-from helpers import assert_same, refused, run_python
-from test_stock_tasks import SHORT, pairs
+from helpers import assert_same, refused, run_python, through_a_file
+from stock import SHORT, pairs
 
 from marlenv import PettingZooEnv, VectorEnv, step_mdp
 
 both_kinds = pytest.mark.parametrize("task", [Race, Dice], ids=["batched", "plain"])
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()))
 
 
 def last_legal(td):

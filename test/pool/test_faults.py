@@ -13,29 +13,14 @@ import psutil
 import pytest
 from envs import Dice
 from helpers import F, T, assert_same, eventually, flat, python_env, refused, run_python
+from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
 
 from marlenv import Collector, VectorEnv, WorkerError
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's own facilities")
 
 
 def with_one_bad(**fault):
     """Four envs, of which env 2 has the fault."""
     return [Dice, Dice, functools.partial(Dice, **fault), Dice]
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@pytest.fixture(autouse=True)
-def _nothing_is_left_behind():
-    before = set(psutil.Process().children())
-    yield
-    assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])

@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import contextlib
+import io
 import os
 import re
 import subprocess
@@ -13,7 +14,7 @@ import torch
 
 from marlenv import MarlEnvError
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 T, F = True, False
 
 both_apis = pytest.mark.parametrize("parallel", [True, False], ids=["parallel", "aec"])
@@ -47,7 +48,7 @@ def refused(kind, *words):
 
 
 def python_env():
-    path = os.pathsep.join(filter(None, [str(ROOT / "test"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT / "test/support"), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path, "MPLBACKEND": "Agg", "RL_LOGGING_LEVEL": "WARNING"}
 
 
@@ -81,3 +82,9 @@ def assert_snippets_print_what_is_shown(page, folder, needs=None):
     printed = run_python(script, cwd=folder).stdout.split("<block>\n")
     for (_, shown), output in zip(blocks, printed, strict=True):
         assert not shown or output == shown, output
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()))

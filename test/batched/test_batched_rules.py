@@ -10,8 +10,7 @@ from gymnasium import spaces
 from helpers import assert_same, both_apis
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from strategies import games
-from test_drawn_envs import fixed_leaves, nested
+from strategies import fixed_leaves, games, nested
 
 from marlenv import MarlGroupMapType, VectorEnv
 

@@ -18,7 +18,7 @@ from gymnasium import spaces
 import marlenv
 from marlenv import Collector, MarlGroupMapType, PettingZooEnv, VectorEnv
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 MIXED = spaces.Dict(aim=spaces.Box(-1, 1, (2,)), keys=spaces.MultiDiscrete([2, 3]), on=spaces.MultiBinary(2))
 
 

@@ -13,8 +13,8 @@ import ray
 from batched_envs import PlainRace, Race
 from envs import Dice
 from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused, run_python
+from processes import is_gone
 from ray.cluster_utils import Cluster
-from test_faults import is_gone
 
 from marlenv import Collector, VectorEnv, WorkerError
 
@@ -71,7 +71,7 @@ def test_actor_options_spread_the_workers_over_two_nodes():
     ("fault", "word", "lost"),
     [("raise", "in strike", [2]), ("exit", "died", [2, 3]), ("hang", "worker_timeout", [2, 3])],
 )
-def test_faults_are_worker_errors(fault, word, lost):
+def processes_are_worker_errors(fault, word, lost):
     with (
         on_ray([Dice, Dice, functools.partial(Dice, fault, 2), Dice], 4, worker_timeout=3) as venv,
         refused(WorkerError, word) as caught,

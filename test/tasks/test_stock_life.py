@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from test_stock_tasks import SHORT, pairs
+from stock import SHORT, pairs
 
 from marlenv import PettingZooEnv, step_mdp
 
