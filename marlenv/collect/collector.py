@@ -90,16 +90,16 @@ class Collector:
         The policy's weights and torch's generator are yours to save. A PettingZoo env needs `reseed=True`.
         """
         driver = self._driver
-        with driver.claim():
-            ids, goes_on = driver.everyone.ids, self._moves == driver.moves
-            driver.require_idle(ids)
+        with driver.pool.claim():
+            ids, goes_on = driver.everyone.ids, self._moves == driver.pool.moves
+            driver.pool.require_idle(ids)
             # Even a game that the next batch will reset holds its env's generator and `set_attr` values.
             ids = ids[driver.pool.has_game(ids)]
             fields = {
                 "env": self._describe(),
                 "ids": ids.tolist(),
                 "games": as_state(take_snapshot(driver, ids)) if len(ids) else None,
-                "streams": driver.state_dict(),
+                "streams": driver.pool.state_dict(),
                 "actor": self._runner.actor.state_dict(),
                 "goes_on": goes_on,
                 "batches": self._done,
@@ -117,17 +117,17 @@ class Collector:
         require_same_env(self._describe(), state["env"], "state")
         ids = np.array(state["ids"], np.intp)
         entries = entries_for(driver, from_state(state["games"]), len(ids)) if len(ids) else None
-        with driver.claim():
-            driver.require_idle(driver.everyone.ids)
+        with driver.pool.claim():
+            driver.pool.require_idle(driver.everyone.ids)
             self._runner.actor.load_state_dict(state["actor"])
             driver.pool.drop(driver.everyone.ids)
             if entries is not None:
                 driver.pool.restore(ids, entries)
-            driver.load_state_dict(state["streams"])
+            driver.pool.load_state_dict(state["streams"])
             driver.pool.starts.seed_afresh(np.setdiff1d(driver.everyone.ids, ids))
             self._done, self._resumes = state["batches"], True
             self._episodes, self._current = state["episodes"], state["current"].clone()
-            self._moves = driver.moves if state["goes_on"] else None
+            self._moves = driver.pool.moves if state["goes_on"] else None
 
     def _describe(self) -> dict[str, Any]:
         driver = self._driver
@@ -146,10 +146,10 @@ class Collector:
 
     def _collect(self) -> TensorDict:
         driver, runner = self._driver, self._runner
-        with driver.claim():
-            driver.require_idle(driver.everyone.ids)
+        with driver.pool.claim():
+            driver.pool.require_idle(driver.everyone.ids)
             runner.actor.refresh()
-            goes_on, self._moves = self._moves == driver.moves, None
+            goes_on, self._moves = self._moves == driver.pool.moves, None
             if goes_on:
                 runner.restart_finished()
             else:
@@ -159,7 +159,7 @@ class Collector:
                     batch = runner.run_apart(driver.pool, self._steps)
                 else:
                     batch = runner.run(self._steps, until_done=False)
-            moves = driver.moves
+            moves = driver.pool.moves
         ids = self._number_episodes(batch["is_init"]).reshape(batch.batch_size)
         if "collector" in driver.group_sizes:  # A group of that name has a row for each agent.
             ids = ids[..., None].repeat_interleave(driver.group_sizes["collector"], -1)

@@ -32,7 +32,7 @@ class EnvBase:
     def __init__(self, driver: Driver[Pool], seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
         self._driver, self._remake, self._seed = driver, remake, seed
         self._options = driver.pool.starts.options  # They outlast `close`, for pickling.
-        driver.seed(seed, driver.everyone.ids, first=True)
+        driver.pool.seed(seed, driver.everyone.ids, first=True)
 
     @property
     def batch_size(self) -> torch.Size:
@@ -83,8 +83,8 @@ class EnvBase:
 
     def set_seed(self, seed: SeedLike) -> None:
         """Seed `rand_action` now, and the env at its next reset, automatic or not."""
-        with self._driver.claim():
-            self._driver.seed(seed, self._driver.everyone.ids)
+        with self._driver.pool.claim():
+            self._driver.pool.seed(seed, self._driver.everyone.ids)
             self._seed = seed
 
     def set_options(self, options: Any, ids: Ids = None) -> None:
@@ -94,8 +94,8 @@ class EnvBase:
             options: What PettingZoo's `reset` gets as `options`, or a list with one for each env. None clears them.
             ids: The envs of a `VectorEnv` that they are for. By default all.
         """
-        with self._driver.claim():
-            self._driver.set_options(self._choose(ids).ids, options)
+        with self._driver.pool.claim():
+            self._driver.pool.set_options(self._choose(ids).ids, options)
 
     def reset(self, *, ids: Ids = None, seed: SeedLike = None, options: dict[str, Any] | None = None) -> TensorDict:
         """Start a new episode and return its first input.
@@ -106,16 +106,16 @@ class EnvBase:
             options: Goes to PettingZoo, for this reset alone. See `set_options`.
         """
         driver = self._driver
-        with driver.claim():
+        with driver.pool.claim():
             selection = self._select(ids)
-            driver.seed(seed, selection.ids)
-            driver.reset(selection.ids, options)
+            driver.pool.seed(seed, selection.ids)
+            driver.pool.reset(selection.ids, options)
             return driver.nest(driver.inputs(selection), selection.batch_size)
 
     def rand_action(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write random legal actions into `tensordict`, and return it."""
         driver = self._driver
-        with driver.claim():
+        with driver.pool.claim():
             selection = self._selection_of(tensordict, None)
             masks = {key: mask for key in driver.mask_keys if (mask := tensordict.get(key, None)) is not None}
             for key, action in driver.to_tensors(driver.random_actions(selection, masks)).items():
@@ -129,7 +129,7 @@ class EnvBase:
             tensordict: An input with actions.
             ids: The envs of a `VectorEnv` that its rows are for. By default its `"env_id"`.
         """
-        with self._driver.claim():
+        with self._driver.pool.claim():
             self._step(tensordict, ids, autoreset=False)
         return tensordict
 
@@ -139,7 +139,7 @@ class EnvBase:
         Returns:
             `tensordict`, whose `"next"` holds the true last observation, and the input to go on from.
         """
-        with self._driver.claim():
+        with self._driver.pool.claim():
             return tensordict, self._following(*self._step(tensordict, ids, autoreset=True))
 
     def rollout(
@@ -161,7 +161,7 @@ class EnvBase:
         """
         driver, steps = self._driver, require_count("max_steps", max_steps)
         until_done = require_flag("break_when_any_done", break_when_any_done)
-        with driver.claim():
+        with driver.pool.claim():
             runner, everyone = Runner(driver, policy), self._select(None)
             if not until_done:
                 runner.require_room(steps)
@@ -181,7 +181,7 @@ class EnvBase:
         Args:
             ids: The envs of a `VectorEnv` to save, in this order. By default all.
         """
-        with self._driver.claim():
+        with self._driver.pool.claim():
             return take_snapshot(self._driver, self._select(ids).ids)
 
     def restore(self, snapshot: Snapshot, ids: Ids = None) -> TensorDict:
@@ -193,7 +193,7 @@ class EnvBase:
             ids: The envs of a `VectorEnv` to restore. Only their rows are returned, in this order.
         """
         driver = self._driver
-        with driver.claim():
+        with driver.pool.claim():
             selection = self._select(ids)
             driver.pool.restore(selection.ids, entries_for(driver, snapshot, len(selection.ids)))
             return driver.nest(driver.inputs(selection), selection.batch_size)
@@ -253,7 +253,7 @@ class EnvBase:
     def _select(self, ids: Ids) -> Selection:
         """The envs that `ids` names, none of which may be in flight."""
         selection = self._choose(ids)
-        self._driver.require_idle(selection.ids)
+        self._driver.pool.require_idle(selection.ids)
         return selection
 
     def _selection_of(self, tensordict: TensorDictBase, ids: Ids) -> Selection:
@@ -266,7 +266,7 @@ class EnvBase:
     def _load(self, tensordict: TensorDictBase, ids: Ids) -> tuple[Selection, Tensors]:
         """Put an input's actions in the buffers. Returns its envs and their next recurrent state."""
         driver, selection = self._driver, self._selection_of(tensordict, ids)
-        driver.require_ready(selection.ids)
+        driver.pool.require_ready(selection.ids)
         driver.load_actions({key: tensordict.get(key, None) for key in driver.layout.actions}, selection)
         nodes = (tensordict, *(tensordict.get(group, None) for group in driver.group_sizes))
         if not driver.state_keys and not any(node is not None and "next" in node.keys() for node in nodes):
@@ -278,7 +278,7 @@ class EnvBase:
         selection, state = self._load(tensordict, ids)
         if tensordict.is_locked:
             raise ArgumentError("The input is locked, so the outcome cannot be written to it. Pass td.copy().")
-        restarted = self._driver.step(selection.ids, autoreset)
+        restarted = self._driver.pool.step(selection.ids, autoreset)
         tensordict.set("next", self._outcome(selection, state, restarted))
         return selection, state, restarted
 

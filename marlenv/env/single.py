@@ -85,7 +85,7 @@ class PettingZooEnv(EnvBase):
         pool = SinglePool(recipe, options, seed, Warner(), borrowed=recipes.is_built(task))
         self._env = pool.host.block.unwrapped()
         remake = functools.partial(PettingZooEnv, task, parallel, device=device, task_kwargs=kwargs, **vars(options))
-        super().__init__(Driver(pool, recipe, False, device), seed, remake)
+        super().__init__(Driver(pool, recipe, device), seed, remake)
 
     @property
     def unwrapped(self) -> Any:
@@ -94,5 +94,5 @@ class PettingZooEnv(EnvBase):
 
     def render(self) -> Any:
         """What the env's `render` returns. Build it with `render_mode=` for that."""
-        with self._driver.claim():
+        with self._driver.pool.claim():
             return self._driver.pool.ask("call", self._driver.everyone.ids, name="render", args=(), kwargs={})[0]

@@ -101,7 +101,7 @@ class VectorEnv(EnvBase):
             restart=on_failure == "restart",
         )
         self._sent, self._sent_state = TensorTable((num_envs,)), TensorTable((num_envs,))
-        super().__init__(Driver(pool, tasks[0], True, device), seed, remake)
+        super().__init__(Driver(pool, tasks[0], device), seed, remake)
 
     @property
     def num_envs(self) -> int:
@@ -115,7 +115,7 @@ class VectorEnv(EnvBase):
 
     def send(self, tensordict: TensorDictBase) -> None:
         """Start `step_and_maybe_reset` for the envs in `tensordict["env_id"]`, without waiting."""
-        with self._driver.claim(), torch.no_grad():  # The tables outlive the step, and must not keep its graph.
+        with self._driver.pool.claim(), torch.no_grad():  # The tables outlive the step, and must not keep its graph.
             pool = self._driver.pool
             selection, state = self._load(tensordict, None)
             given = {key: value.to(self.device) for key, value in flatten(tensordict).items() if key[0] != "next"}
@@ -138,7 +138,7 @@ class VectorEnv(EnvBase):
         """
         min_envs = require_count("min_envs", min_envs, minimum=0)
         require_seconds("timeout", timeout, may_be_zero=True)
-        with self._driver.claim():
+        with self._driver.pool.claim():
             if not len(self._driver.pool.in_flight):
                 raise EnvStateError("No env is in flight, so recv has nothing to wait for. Call send first.")
             ids, restarted = self._driver.pool.recv(min_envs, timeout)
@@ -149,19 +149,19 @@ class VectorEnv(EnvBase):
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """An attribute of each env, from the outermost wrapper or env that itself defines it."""
-        with self._driver.claim():
+        with self._driver.pool.claim():
             return self._driver.pool.ask("get_attr", self._select(ids).ids, name=name)
 
     def set_attr(self, name: str, value: Any, ids: Ids = None) -> list[None]:
         """Set an existing attribute of each env, where `get_attr` reads it. Restarted envs keep it."""
-        with self._driver.claim():
+        with self._driver.pool.claim():
             chosen = self._select(ids).ids
             self._driver.pool.set_attr(chosen, name, value)
             return [None] * len(chosen)
 
     def call(self, name: str, *args: Any, ids: Ids = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, found as by `get_attr`, and return the results."""
-        with self._driver.claim():
+        with self._driver.pool.claim():
             return self._driver.pool.ask("call", self._select(ids).ids, name=name, args=args, kwargs=kwargs)
 
     def render(self, env_id: int = 0) -> Any:

@@ -26,7 +26,7 @@ class Runner:
 
     def start(self) -> None:
         """Reset all envs."""
-        self._driver.reset(self._driver.everyone.ids, automatic=True)
+        self._driver.pool.reset(self._driver.everyone.ids, automatic=True)
         self.actor.begin(None)
 
     def start_from(self, given: Tensors) -> None:
@@ -45,27 +45,27 @@ class Runner:
 
     def restart_finished(self) -> None:
         """Reset the envs that cannot step."""
-        if len(ids := self._driver.unready(self._driver.everyone.ids)):
-            self._driver.reset(ids, automatic=True)
+        if len(ids := self._driver.pool.unready(self._driver.everyone.ids)):
+            self._driver.pool.reset(ids, automatic=True)
             self.actor.restart(ids)
 
     def run(self, steps: int, *, until_done: bool) -> TensorDict:
         """Step all envs together. They are reset as they finish, except by the last step."""
         driver, everyone = self._driver, self._driver.everyone
-        driver.require_ready(everyone.ids)
+        driver.pool.require_ready(everyone.ids)
         tape = Tape(driver, steps, grows=until_done)
         take_step = driver.pool.step
         for step in range(steps):
             self._act(tape, everyone, step)
             self._follow(tape, everyone, step, take_step(everyone.ids, not until_done and step < steps - 1))
-            if until_done and not driver.all_ready():
+            if until_done and not driver.pool.all_ready():
                 break
         return tape.finish(step + 1)
 
     def run_apart(self, pool: VectorPool, steps: int) -> TensorDict:
         """Step each env as soon as it is ready, until all have taken `steps`."""
         ready = self._driver.everyone.ids
-        self._driver.require_ready(ready)
+        self._driver.pool.require_ready(ready)
         tape, taken = Tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
         try:
             while len(ready) or len(pool.in_flight):

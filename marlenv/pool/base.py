@@ -1,5 +1,7 @@
 """What every pool does, wherever its envs run: it knows which envs can step, and how their episodes start."""
 
+import pickle
+import threading
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -7,13 +9,17 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv._warnings import Warner
-from marlenv.block.entries import Entries
+from marlenv.block.entries import Entries, pickled
 from marlenv.block.settings import own_copy
+from marlenv.chance.ranking import RankingSampler
+from marlenv.chance.sampling import NumpySampler, Sampler
+from marlenv.chance.seeds import NO_SEED, SeedLike, seeds_for
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.values import name_envs
 from marlenv.pool.starts import Starts
+from marlenv.pool.values import objects
 
 
 class Pool(ABC):
@@ -25,7 +31,11 @@ class Pool(ABC):
     Attributes:
         ready: Whether each env can step.
         moves: Counts the calls that moved envs, so that a collector can tell whether others used them.
+        sampler: Draws their random actions.
     """
+
+    is_single = False
+    """It is the one env of a `PettingZooEnv`."""
 
     def __init__(self, layout: Layout, buffers: Buffers, warner: Warner, *, restart: bool = False) -> None:
         self.layout, self.buffers, self.warner = layout, buffers, warner
@@ -35,6 +45,8 @@ class Pool(ABC):
         self._all_bytes = {ready: bytes([ready]) * self.num_envs for ready in (False, True)}
         self.ready = np.frombuffer(self._ready_bytes, bool)
         self.moves = 0
+        self.sampler = self._quickest_sampler()
+        self._lock = threading.RLock()
 
     @property
     def in_flight(self) -> Array:
@@ -44,6 +56,37 @@ class Pool(ABC):
     def all_ready(self) -> bool:
         """Whether every env can step."""
         return 0 not in self._ready_bytes
+
+    def claim(self) -> threading.RLock:
+        """The lock to hold while using the envs, so that threads take turns."""
+        return self._lock
+
+    def unready(self, ids: Array) -> Array:
+        """Those of these envs that need a reset before they can step."""
+        unready: Array = ids[~self.ready[ids]]
+        return unready
+
+    def require_ready(self, ids: Array) -> None:
+        """Refuse envs that cannot step."""
+        if not self.all_ready() and len(unready := self.unready(ids)):
+            raise EnvStateError(
+                f"{'The env' if self.is_single else name_envs(unready)} cannot step: the episode is done, has not "
+                "started or was broken off by an error. "
+                "Call reset() first. To have finished episodes reset for you, use step_and_maybe_reset."
+            )
+
+    def require_idle(self, ids: Array) -> None:
+        """Refuse envs that were sent and not yet received."""
+        if len(sent := self.in_flight) and len(self.unready(ids)) and len(busy := np.intersect1d(sent, ids)):
+            raise EnvStateError(f"{name_envs(busy)} are in flight. Call recv for them first.")
+
+    def seed(self, seed: SeedLike, ids: Array, *, first: bool = False) -> None:
+        """Seed the random actions of these envs now, and the envs at their next reset."""
+        if seed is not None:
+            seeds = seeds_for(seed, ids, self.num_envs)
+            given = seeds != NO_SEED
+            self.sampler.seed(ids[given], seeds[given])
+            self.starts.give(ids[given], seeds[given], first=first)
 
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
@@ -60,11 +103,29 @@ class Pool(ABC):
         self._begin(ids)
         return self._conclude(ids, self._step(ids, autoreset), autoreset)
 
-    def set_options(self, ids: Array, options: Array) -> None:
-        """Give each env its entry of `options` for the resets that have none of their own."""
-        options = own_copy(options)
-        self._set_options(ids, options)
-        self.starts.options.assign(ids, options)
+    def set_options(self, ids: Array, options: Any) -> None:
+        """Give these envs standing reset options: the same for all, or a list with one for each."""
+        each = objects(options) if isinstance(options, list | tuple) else objects([options]).repeat(len(ids))
+        if len(each) != len(ids):
+            raise ArgumentError(
+                f"options lists {len(each)} entries for {len(ids)} envs. Give one for each, or one dict."
+            )
+        each = own_copy(each)
+        self._set_options(ids, each)
+        self.starts.options.assign(ids, each)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that shapes the envs' later steps, except their games."""
+        options = pickled(self.starts.options.values.tolist())
+        return {"actions": self.sampler.state_dict(), "starts": self.starts.state_dict(), "options": options}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to what `state_dict` gave."""
+        self.sampler.load_state_dict(state["actions"])
+        self.starts.load_state_dict(state["starts"])
+        options, ids = pickle.loads(state["options"]), np.arange(self.num_envs)
+        if any(one is not None for one in options) or self.starts.options.is_set(ids).any():
+            self.set_options(ids, options)
 
     def has_game(self, ids: Array) -> Array:
         """Whether each env is in an episode, or at the end of one."""
@@ -106,10 +167,6 @@ class Pool(ABC):
         """What `Block.<method>` gives for each env."""
 
     @abstractmethod
-    def require_usable(self) -> None:
-        """Refuse a process that may not touch the envs."""
-
-    @abstractmethod
     def close(self) -> None:
         """Close every env."""
 
@@ -132,6 +189,16 @@ class Pool(ABC):
     @abstractmethod
     def _restore(self, ids: Array, entries: Entries) -> None:
         """Have the blocks restore these games."""
+
+    def _quickest_sampler(self) -> Sampler:
+        """All give the same actions."""
+        if self.is_single and RankingSampler.suits(self.layout):
+            return RankingSampler(self.layout, self.buffers.current.arrays)
+        if not self.layout.roster.compiled:
+            return NumpySampler(self.layout, self.num_envs)
+        from marlenv.batched.sampling import CompiledSampler
+
+        return CompiledSampler(self.layout, self.num_envs)
 
     def _begin(self, ids: Array) -> None:
         self.moves += 1

@@ -24,6 +24,8 @@ class SinglePool(Pool):
         borrowed: The env is the user's own object, and theirs to try again with if building fails.
     """
 
+    is_single = True
+
     def __init__(self, task: Task, options: Options, seed: SeedLike, warner: Warner, *, borrowed: bool = False) -> None:
         self.host, ids = Host(warner, _raise), np.arange(1)
         try:
@@ -39,9 +41,6 @@ class SinglePool(Pool):
 
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
         return getattr(self.host.block, method)(ids, **arguments)  # type: ignore[no-any-return]
-
-    def require_usable(self) -> None:
-        """A fork may use it: it has a copy of its own."""
 
     def close(self) -> None:
         self.host.close()

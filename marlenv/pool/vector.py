@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -113,12 +114,13 @@ class VectorPool(Pool):
     def has_game(self, ids: Array) -> Array:
         return super().has_game(ids) & ~self._supervisor.rebuilt[ids]
 
-    def require_usable(self) -> None:
+    def claim(self) -> threading.RLock:
         if self._owner is not None and self._owner != os.getpid():
             raise EnvStateError(
                 f"This VectorEnv and its workers belong to process {self._owner}, so a fork of that process, "
                 "such as a DataLoader's worker, cannot use them. Build another VectorEnv in the fork."
             )
+        return self._lock
 
     def close(self) -> None:
         self._dispatcher.close()

@@ -47,7 +47,7 @@ class Tape:
         self._extras = TensorTable((num_envs, 0))
         self._borrows = not grows and num_envs * length * (layout.row_size + layout.frame_size) in Lender.SIZES
         first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
-        self._stage = Stage(driver.buffers, layout.leaves.keys() - self._direct, first)
+        self._stage = Stage(driver.pool.buffers, layout.leaves.keys() - self._direct, first)
         self._add_piece(first)
 
     def record_inputs(self, selection: Selection, step: Any, extras: Tensors) -> None:
@@ -110,7 +110,7 @@ class Tape:
     def _add_piece(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length
         self._extras.resize(1, self._end)
-        buffers = self._driver.buffers
+        buffers = self._driver.pool.buffers
         keys = {key: key for key in self._inputs} | {("next", *key): key for key in self._outcomes}
         piece = {place: self._empty(place, key, length) for place, key in keys.items()}
         self._pieces.append(piece)

@@ -1,25 +1,17 @@
-"""The driver: a pool of envs, seen as tensors. It is all that `learn` and `interop` know of an env's insides."""
+"""The driver: the boundary between a pool's arrays and the tensors that users see."""
 
-import pickle
-import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
 from marlenv._errors import ArgumentError, EnvStateError
-from marlenv.block.entries import pickled
-from marlenv.chance.ranking import RankingSampler
-from marlenv.chance.sampling import NumpySampler, Sampler
-from marlenv.chance.seeds import NO_SEED, SeedLike, seeds_for
 from marlenv.layout.actions import checked_action
-from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array, Arrays, Key, Role
-from marlenv.layout.values import name_envs
 from marlenv.pool.base import Pool
-from marlenv.pool.values import objects, places_in
+from marlenv.pool.values import places_in
 from marlenv.tasks.recipes import Task
 from marlenv.tensors.flat import Tensors, nest, to_array
 from marlenv.tensors.memory import Lender
@@ -29,7 +21,7 @@ PoolType = TypeVar("PoolType", bound=Pool, covariant=True)
 
 
 class Driver(Generic[PoolType]):
-    """Moves a pool's envs, and copies their frames and actions to and from tensors.
+    """Copies a pool's frames to tensors, and actions from tensors to the pool. The pool itself moves the envs.
 
     Attributes:
         everyone: All the envs. For a `PettingZooEnv`, the one env without a batch dimension.
@@ -37,20 +29,18 @@ class Driver(Generic[PoolType]):
         lender: The memory of this env's rollouts.
     """
 
-    def __init__(self, pool: PoolType, task: Task, batched: bool, device: torch.device) -> None:
+    def __init__(self, pool: PoolType, task: Task, device: torch.device) -> None:
         self.task, self.device = task, device
         self.layout, self.num_envs, self.warner = pool.layout, pool.num_envs, pool.warner
         ids = np.arange(self.num_envs)
-        self.everyone = Selection(ids, slice(None), (len(ids),)) if batched else Selection.alone(0)
+        self.everyone = Selection.alone(0) if pool.is_single else Selection(ids, slice(None), (len(ids),))
         self.group_sizes = {group: len(members) for group, members in self.layout.groups.items()}
         self.mask_keys = list(self.layout.with_role(Role.LEGAL))
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
-        self.sampler = _sampler(pool, batched)
         self.state_keys: set[Key] = set()
         self.lender = Lender()
         self._pool: PoolType | None = pool
         self._everyones = {key: array[self.everyone.index] for key, array in self.arrays.items()}
-        self._lock = threading.RLock()
 
     @property
     def is_open(self) -> bool:
@@ -65,24 +55,9 @@ class Driver(Generic[PoolType]):
         return self._pool
 
     @property
-    def buffers(self) -> Buffers:
-        """The pool's frames."""
-        return self.pool.buffers
-
-    @property
     def arrays(self) -> Arrays:
         """Every leaf of the envs' current frames and actions, as `[num_envs, ...]`. They change as the envs move."""
         return self.pool.buffers.current.arrays
-
-    @property
-    def moves(self) -> int:
-        """A count that grows whenever an env moves."""
-        return self.pool.moves
-
-    def claim(self) -> threading.RLock:
-        """The lock to hold while using the envs, so that threads take turns. A process that may not is refused."""
-        self.pool.require_usable()
-        return self._lock
 
     def close(self) -> None:
         """Close the pool, once."""
@@ -90,68 +65,6 @@ class Driver(Generic[PoolType]):
         self.lender = Lender()
         if pool is not None:
             pool.close()
-
-    def seed(self, seed: SeedLike, ids: Array, *, first: bool = False) -> None:
-        """Seed the random actions of these envs now, and the envs at their next reset."""
-        if seed is not None:
-            seeds = seeds_for(seed, ids, self.num_envs)
-            given = seeds != NO_SEED
-            self.sampler.seed(ids[given], seeds[given])
-            self.pool.starts.give(ids[given], seeds[given], first=first)
-
-    def set_options(self, ids: Array, options: Any) -> None:
-        """Give these envs standing reset options: the same for all, or a list with one for each."""
-        each = objects(options) if isinstance(options, list | tuple) else objects([options]).repeat(len(ids))
-        if len(each) != len(ids):
-            raise ArgumentError(
-                f"options lists {len(each)} entries for {len(ids)} envs. Give one for each, or one dict."
-            )
-        self.pool.set_options(ids, each)
-
-    def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
-        """See `Pool.reset`."""
-        self.pool.reset(ids, options, automatic=automatic)
-
-    def step(self, ids: Array, autoreset: bool) -> Array:
-        """See `Pool.step`."""
-        return self.pool.step(ids, autoreset)
-
-    def state_dict(self) -> dict[str, Any]:
-        """All that shapes the envs' later steps, except their games."""
-        starts = self.pool.starts
-        options = pickled(starts.options.values.tolist())
-        return {"actions": self.sampler.state_dict(), "starts": starts.state_dict(), "options": options}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go back to what `state_dict` gave."""
-        self.sampler.load_state_dict(state["actions"])
-        self.pool.starts.load_state_dict(state["starts"])
-        options, ids = pickle.loads(state["options"]), self.everyone.ids
-        if any(one is not None for one in options) or self.pool.starts.options.is_set(ids).any():
-            self.set_options(ids, options)
-
-    def all_ready(self) -> bool:
-        """Whether every env can step."""
-        return self.pool.all_ready()
-
-    def unready(self, ids: Array) -> Array:
-        """Those of these envs that need a reset before they can step."""
-        unready: Array = ids[~self.pool.ready[ids]]
-        return unready
-
-    def require_ready(self, ids: Array) -> None:
-        """Refuse envs that cannot step."""
-        if not self.all_ready() and len(unready := self.unready(ids)):
-            who = name_envs(unready) if self.everyone.batch_size else "The env"
-            raise EnvStateError(
-                f"{who} cannot step: the episode is done, has not started or was broken off by an error. "
-                "Call reset() first. To have finished episodes reset for you, use step_and_maybe_reset."
-            )
-
-    def require_idle(self, ids: Array) -> None:
-        """Refuse envs that were sent and not yet received."""
-        if len(sent := self.pool.in_flight) and len(self.unready(ids)) and len(busy := np.intersect1d(sent, ids)):
-            raise EnvStateError(f"{name_envs(busy)} are in flight. Call recv for them first.")
 
     def load_actions(self, given: Tensors, selection: Selection, keys: Iterable[Key] | None = None) -> None:
         """Check the actions in `given` and put them in the buffers."""
@@ -171,14 +84,14 @@ class Driver(Generic[PoolType]):
                 raise ArgumentError(f"{key} must have shape {selection.batch_size + shape}, but it has {mask.shape}.")
             masks[key] = mask.reshape(count, *shape)
         actions = {key: np.empty((count, *leaf.shape), leaf.dtype) for key, leaf in self.layout.actions.items()}
-        self.sampler.draw(selection.ids, masks, actions)
+        self.pool.sampler.draw(selection.ids, masks, actions)
         return actions if selection.batch_size else {key: action[0] for key, action in actions.items()}
 
     def load_random_actions(self, selection: Selection) -> None:
         """Put legal random actions in the buffers."""
         arrays = self.arrays
         if selection is self.everyone:
-            self.sampler.draw(selection.ids, arrays, arrays)
+            self.pool.sampler.draw(selection.ids, arrays, arrays)
             return
         for key, action in self.random_actions(selection, {}).items():
             arrays[key][selection.index] = action
@@ -195,7 +108,7 @@ class Driver(Generic[PoolType]):
         """What the last step led to. For envs that it `restarted`, that is their final frame."""
         if not len(restarted):
             return self.read(self.outcome_keys, selection)
-        final = self.buffers.final.arrays
+        final = self.pool.buffers.final.arrays
         if len(restarted) == len(selection.ids):
             return self.to_tensors({key: np.array(final[key][selection.index], order="C") for key in self.outcome_keys})
         arrays, places = self._copy(self.outcome_keys, selection), places_in(selection.ids, restarted)
@@ -220,15 +133,3 @@ class Driver(Generic[PoolType]):
         if isinstance(index, np.ndarray):
             return {key: np.ascontiguousarray(arrays[key][index]) for key in keys}
         return {key: arrays[key][index].copy() for key in keys}
-
-
-def _sampler(pool: Pool, batched: bool) -> Sampler:
-    """The quickest way to draw random actions here. All give the same ones."""
-    layout, num_envs = pool.layout, pool.num_envs
-    if not batched and RankingSampler.suits(layout):
-        return RankingSampler(layout, pool.buffers.current.arrays)
-    if not layout.roster.compiled:
-        return NumpySampler(layout, num_envs)
-    from marlenv.batched.sampling import CompiledSampler
-
-    return CompiledSampler(layout, num_envs)

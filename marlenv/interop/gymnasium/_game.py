@@ -34,14 +34,14 @@ class Game:
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         """Start a new game."""
-        self.driver.seed(seed, self.driver.everyone.ids)
-        self.driver.reset(self.driver.everyone.ids, options)
+        self.driver.pool.seed(seed, self.driver.everyone.ids)
+        self.driver.pool.reset(self.driver.everyone.ids, options)
         for player in self.players.values():
             player.reward.fill(0)
 
     def step(self) -> None:
         """Step on the actions that the players have put."""
-        self.driver.step(self.driver.everyone.ids, autoreset=False)
+        self.driver.pool.step(self.driver.everyone.ids, autoreset=False)
         for player in self.players.values():
             player.reward += player.views[("reward",)][: player.reward.size]
 

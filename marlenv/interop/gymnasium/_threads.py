@@ -103,7 +103,7 @@ class _Table:
                     self.game.reset(_first(seeds), _first(options))
                 for seat in seats:
                     seat.hear()
-                self._running = self.game.driver.all_ready()
+                self._running = self.game.driver.pool.all_ready()
         except Exception as error:
             self._fail(error)
             raise

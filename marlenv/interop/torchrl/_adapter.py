@@ -97,26 +97,26 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
 
     def _reset(self, tensordict: TensorDictBase | None = None, *, seed: Any = None, options: Any = None) -> TensorDict:
         driver = self._driver
-        with driver.claim():
+        with driver.pool.claim():
             ids = self._chosen(tensordict, "_reset").ids
-            driver.require_idle(ids)
-            driver.seed(seed, ids)
-            driver.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
+            driver.pool.require_idle(ids)
+            driver.pool.seed(seed, ids)
+            driver.pool.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
             return self._nest(self._present(driver.read(self._input_keys, driver.everyone), {}))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        with self._driver.claim():
+        with self._driver.pool.claim():
             return self._step_chosen(tensordict)
 
     def _step_chosen(self, tensordict: TensorDictBase) -> TensorDict:
         driver, chosen = self._driver, self._chosen(tensordict, "_step")
-        driver.require_ready(chosen.ids)
+        driver.pool.require_ready(chosen.ids)
         partial = chosen is not driver.everyone
         given = tensordict[torch.from_numpy(chosen.ids)] if partial and self.batch_size else tensordict
         were_alive = self._alive()
         if len(chosen.ids):
             driver.load_actions({key: given.get(key, None) for key in driver.layout.actions}, chosen)
-            driver.step(chosen.ids, autoreset=False)
+            driver.pool.step(chosen.ids, autoreset=False)
         outcome = driver.read(self._outcome_keys, driver.everyone)
         if partial:  # The other envs stay as they are, and earn nothing.
             idle = ~tensordict["_step"].reshape(self.batch_size).to(driver.device)

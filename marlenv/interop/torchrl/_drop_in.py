@@ -113,7 +113,7 @@ class PettingZooWrapper(Adapter):
 
     def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
         tensors = super()._present(tensors, were_alive)
-        if self.done_on_any and self._driver.all_ready():
+        if self.done_on_any and self._driver.pool.all_ready():
             views = self._driver.arrays
             for flag in FLAGS:
                 if any(np.count_nonzero(views[group, flag]) for group in self.group_map):
