@@ -110,7 +110,7 @@ class PolicyActor(Actor):
             # Record the state that the policy was given, even if it wrote over it.
             extras[key] = state[key] if key in state else torch.zeros_like(value)
             extras[("next", *key)] = value
-        self._require_batched(extras, selection)
+        self._require_rows(extras, selection)
         if everyone:
             self._state = self._state | following
             return extras
@@ -161,7 +161,7 @@ class PolicyActor(Actor):
                 "so a loss will not see what the policy saw. Write the new values under a key of your own.",
             )
 
-    def _require_batched(self, extras: Tensors, selection: Selection) -> None:
+    def _require_rows(self, extras: Tensors, selection: Selection) -> None:
         for key, value in extras.items():
             group_size = self._driver.group_sizes.get(key[0])
             start = selection.batch_size if group_size is None else (*selection.batch_size, group_size)

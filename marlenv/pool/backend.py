@@ -13,11 +13,11 @@ File = Callable[[int, Reply], None]
 """Takes a reply, with the number of the request that it answers."""
 
 
-class LinkLost(Exception):
-    """The worker behind a link is gone. The message says how."""
+class WorkerLost(Exception):
+    """The worker behind a connection is gone. The message says how."""
 
 
-class Link(ABC):
+class Connection(ABC):
     """The way to one `Server`. Requests are answered in order, and an interrupt never tears one."""
 
     pid: int | None = None
@@ -25,11 +25,11 @@ class Link(ABC):
 
     @abstractmethod
     def send(self, number: int, request: Request) -> None:
-        """Hand over a request, without waiting for the worker to take it. Raises `LinkLost`."""
+        """Hand over a request, without waiting for the worker to take it. Raises `WorkerLost`."""
 
     @abstractmethod
     def deliver(self, file: File) -> None:
-        """Pass on what has arrived, once `Backend.wait` has named this link. Raises `LinkLost`.
+        """Pass on what has arrived, once `Backend.wait` has named this connection. Raises `WorkerLost`.
 
         A reply is forgotten only after `file` returns, so an interrupt can repeat it but not lose it.
         """
@@ -39,10 +39,10 @@ class Link(ABC):
         """End the worker at once, and free what it held. Doing so again is harmless."""
 
 
-LinkType = TypeVar("LinkType", bound=Link)
+ConnectionType = TypeVar("ConnectionType", bound=Connection)
 
 
-class Backend(ABC, Generic[LinkType]):
+class Backend(ABC, Generic[ConnectionType]):
     """Starts workers, and owns the buffers that their data arrives in."""
 
     buffers: Buffers
@@ -55,19 +55,19 @@ class Backend(ABC, Generic[LinkType]):
         return self.buffers
 
     @abstractmethod
-    def launch(self, envs: range) -> LinkType:
+    def launch(self, envs: range) -> ConnectionType:
         """Start a worker for these envs, without waiting for it."""
 
     @abstractmethod
-    def wait(self, links: Sequence[LinkType], timeout: float) -> list[LinkType]:
-        """Sleep until some of `links` have news or are lost, and return those."""
+    def wait(self, connections: Sequence[ConnectionType], timeout: float) -> list[ConnectionType]:
+        """Sleep until some of `connections` have news or are lost, and return those."""
 
     @abstractmethod
-    def close(self, links: Sequence[LinkType], grace: float) -> None:
+    def close(self, connections: Sequence[ConnectionType], grace: float) -> None:
         """Give the workers `grace` seconds to close their envs, then end them."""
 
 
-class InlineLink(Link):
+class InlineConnection(Connection):
     """A server in this process, which runs each request as it is sent."""
 
     def __init__(self, server: Server) -> None:
@@ -86,17 +86,17 @@ class InlineLink(Link):
         self._server.close()
 
 
-class InlineBackend(Backend[InlineLink]):
+class InlineBackend(Backend[InlineConnection]):
     """The backend of `num_workers=0`."""
 
     in_process = True
 
-    def launch(self, envs: range) -> InlineLink:
-        return InlineLink(Server(lambda layout, envs, num_envs: self.buffers))
+    def launch(self, envs: range) -> InlineConnection:
+        return InlineConnection(Server(lambda layout, envs, num_envs: self.buffers))
 
-    def wait(self, links: Sequence[InlineLink], timeout: float) -> list[InlineLink]:
-        return [link for link in links if link.replies]
+    def wait(self, connections: Sequence[InlineConnection], timeout: float) -> list[InlineConnection]:
+        return [connection for connection in connections if connection.replies]
 
-    def close(self, links: Sequence[InlineLink], grace: float) -> None:
-        for link in links:
-            link.kill()
+    def close(self, connections: Sequence[InlineConnection], grace: float) -> None:
+        for connection in connections:
+            connection.kill()

@@ -18,7 +18,7 @@ import numpy as np
 
 from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array
-from marlenv.pool.backend import Backend, Link, LinkLost
+from marlenv.pool.backend import Backend, Connection, WorkerLost
 from marlenv.pool.server import Failure, Reply, Request
 from marlenv.pool.values import places_by_label
 
@@ -29,11 +29,11 @@ _START_UP = ("build", "attach")  # The timeout does not cover these.
 
 @dataclass(eq=False)
 class Worker:
-    """One link, and the jobs that wait for it by the number of their request."""
+    """One connection, and the jobs that wait for it by the number of their request."""
 
     index: int
     envs: range
-    link: Link
+    connection: Connection
     jobs: dict[int, "Job"] = field(default_factory=dict)
     since: float = 0.0  # When it could start on its oldest job.
     fate: str | None = None  # How it was lost.
@@ -108,8 +108,8 @@ class Dispatcher:
             else:
                 job.timeout = self._timeout
             try:
-                worker.link.send(number, Request(method, job.ids - worker.envs.start, arguments | shared))
-            except LinkLost as lost:
+                worker.connection.send(number, Request(method, job.ids - worker.envs.start, arguments | shared))
+            except WorkerLost as lost:
                 self._lose(worker, str(lost))
                 continue
             if not worker.jobs:
@@ -127,18 +127,18 @@ class Dispatcher:
 
     def pump(self, timeout: float = math.inf) -> bool:
         """Wait a while for replies, and file them. Says whether there was any news."""
-        busy = {worker.link: worker for worker in self.workers if worker.jobs and worker.fate is None}
+        busy = {worker.connection: worker for worker in self.workers if worker.jobs and worker.fate is None}
         if not busy:
             return False
         deadlines = {worker: worker.since + next(iter(worker.jobs.values())).timeout for worker in busy.values()}
         pause = min(timeout, _HEARTBEAT, min(deadlines.values()) - time.monotonic())
         ready = self._backend.wait(list(busy), max(0, pause))
-        for link in ready:
+        for connection in ready:
             try:
-                link.deliver(functools.partial(self._file, busy[link]))
-            except LinkLost as lost:
-                self._lose(busy[link], str(lost))
-            busy[link].since = time.monotonic()
+                connection.deliver(functools.partial(self._file, busy[connection]))
+            except WorkerLost as lost:
+                self._lose(busy[connection], str(lost))
+            busy[connection].since = time.monotonic()
         if not ready:
             for worker in (worker for worker, deadline in deadlines.items() if time.monotonic() >= deadline):
                 self._lose(worker, f"gave no answer within worker_timeout={self._timeout:g} s, and was ended")
@@ -146,7 +146,7 @@ class Dispatcher:
 
     def relaunch(self, worker: Worker) -> None:
         """Start a new worker, without envs, in the place of a lost one."""
-        worker.link.kill()
+        worker.connection.kill()
         self.workers[worker.index] = Worker(worker.index, worker.envs, self._backend.launch(worker.envs))
 
     def _file(self, worker: Worker, number: int, reply: Reply) -> None:
@@ -160,12 +160,12 @@ class Dispatcher:
     def _lose(worker: Worker, how: str) -> None:
         worker.fate = how
         worker.jobs.clear()
-        worker.link.kill()
+        worker.connection.kill()
 
 
 def _close(backend: Backend[Any], workers: list[Worker], owner: int) -> None:
     if os.getpid() == owner:  # Not in a fork of the parent.
         for worker in workers:
             worker.fate = worker.fate or "was closed"
-        backend.close([worker.link for worker in workers], _GRACE)
+        backend.close([worker.connection for worker in workers], _GRACE)
         workers.clear()

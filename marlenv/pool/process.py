@@ -22,7 +22,7 @@ from marlenv._errors import TooLargeError
 from marlenv._limits import require_room
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
-from marlenv.pool.backend import Backend, File, Link, LinkLost
+from marlenv.pool.backend import Backend, Connection, File, WorkerLost
 from marlenv.pool.channel import Channel
 from marlenv.pool.server import Request, pack, unpack
 
@@ -31,7 +31,7 @@ _START = "import sys; sys.path[:] = sys.argv[3:]; from marlenv.pool.worker impor
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-class ProcessLink(Link):
+class ProcessConnection(Connection):
     """One worker process. Its standard input is a lifeline: it exits when that closes."""
 
     def __init__(self, memory: IO[bytes], folder: str) -> None:
@@ -47,7 +47,7 @@ class ProcessLink(Link):
                 **settings,
             )
         self.pid = self.process.pid
-        _LINKS.add(self)
+        _CONNECTIONS.add(self)
 
     def send(self, number: int, request: Request) -> None:
         message = pack(request)
@@ -81,17 +81,17 @@ class ProcessLink(Link):
         if self.process.stdin is not None:
             self.process.stdin.close()
 
-    def _lost(self) -> LinkLost:
+    def _lost(self) -> WorkerLost:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(0.5)
         code = self.process.returncode
         if code is None:
-            return LinkLost(f"(pid {self.pid}) closed its socket")
+            return WorkerLost(f"(pid {self.pid}) closed its socket")
         cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        return LinkLost(f"(pid {self.pid}) died with {cause}")
+        return WorkerLost(f"(pid {self.pid}) died with {cause}")
 
 
-class ProcessBackend(Backend[ProcessLink]):
+class ProcessBackend(Backend[ProcessConnection]):
     """Workers write into shared memory, and only ids and results travel through their sockets."""
 
     def __init__(self, num_workers: int) -> None:
@@ -116,33 +116,33 @@ class ProcessBackend(Backend[ProcessLink]):
             ) from error
         return self.buffers
 
-    def launch(self, envs: range) -> ProcessLink:
-        return ProcessLink(self._memory, self._folder)
+    def launch(self, envs: range) -> ProcessConnection:
+        return ProcessConnection(self._memory, self._folder)
 
-    def wait(self, links: Sequence[ProcessLink], timeout: float) -> list[ProcessLink]:
-        if ready := [link for link in links if link.channel.has_message]:
+    def wait(self, connections: Sequence[ProcessConnection], timeout: float) -> list[ProcessConnection]:
+        if ready := [connection for connection in connections if connection.channel.has_message]:
             return ready
         with _Selector() as selector:
-            for link in links:
-                writing = selectors.EVENT_WRITE if link.channel.has_unsent else 0
-                selector.register(link.channel.socket, selectors.EVENT_READ | writing, link)
+            for connection in connections:
+                writing = selectors.EVENT_WRITE if connection.channel.has_unsent else 0
+                selector.register(connection.channel.socket, selectors.EVENT_READ | writing, connection)
             if ready := [key.data for key, _ in selector.select(timeout)]:
                 return ready
         # A child of the env may hold a dead worker's socket open.
-        return [link for link in links if link.process.poll() is not None]
+        return [connection for connection in connections if connection.process.poll() is not None]
 
-    def close(self, links: Sequence[ProcessLink], grace: float) -> None:
+    def close(self, connections: Sequence[ProcessConnection], grace: float) -> None:
         deadline = time.monotonic() + grace
         try:
-            for link in links:
+            for connection in connections:
                 with contextlib.suppress(OSError):
-                    link.channel.socket.shutdown(socket.SHUT_RDWR)
-            for link in links:
+                    connection.channel.socket.shutdown(socket.SHUT_RDWR)
+            for connection in connections:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    link.process.wait(max(0, deadline - time.monotonic()))
+                    connection.process.wait(max(0, deadline - time.monotonic()))
         finally:
-            for link in links:
-                link.kill()
+            for connection in connections:
+                connection.kill()
             with contextlib.suppress(OSError):
                 self._memory.close()
             vars(self).pop("buffers", None)
@@ -181,10 +181,10 @@ def _inherit(connection: int, file: int) -> tuple[list[int], dict[str, Any]]:
 
 def _let_go_in_fork() -> None:
     """Keep a fork of the parent, such as a data loader's, from holding the lifelines open."""
-    for link in _LINKS:
-        link.let_go()
+    for connection in _CONNECTIONS:
+        connection.let_go()
 
 
-_LINKS: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
+_CONNECTIONS: weakref.WeakSet[ProcessConnection] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_let_go_in_fork)

@@ -12,7 +12,7 @@ from marlenv._errors import ArgumentError, EnvStateError, MissingPackageError
 from marlenv._warnings import Warner
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.leaves import Array, Arrays
-from marlenv.pool.backend import Backend, File, Link, LinkLost
+from marlenv.pool.backend import Backend, Connection, File, WorkerLost
 from marlenv.pool.server import Request, Server, pack, unpack
 
 try:
@@ -28,7 +28,7 @@ Moved = tuple[Array, list[Array]]
 """Some envs, and what `Frames.take` gave for them."""
 
 
-class Actor:
+class RemoteServer:
     """A server with buffers of its own."""
 
     def __init__(self, path: list[str]) -> None:
@@ -55,7 +55,7 @@ class Actor:
         self._server.close()
 
 
-class RayLink(Link):
+class RayConnection(Connection):
     """One actor."""
 
     def __init__(self, backend: "RayBackend", actor: Any, envs: range) -> None:
@@ -92,23 +92,23 @@ class RayLink(Link):
 
     def _require_ray(self) -> None:
         if not self._backend.is_running:
-            raise LinkLost("(a Ray actor) went when Ray was shut down")
+            raise WorkerLost("(a Ray actor) went when Ray was shut down")
 
     def _locate(self) -> None:
         if not ray.wait([self.location], timeout=0)[0]:
-            raise LinkLost(f"was never started. {self._backend.shortage()}")
+            raise WorkerLost(f"was never started. {self._backend.shortage()}")
         machine, pid = _get(self.location)
         self.pid, self.location = pid if machine == socket.gethostname() else None, None
 
 
-class RayBackend(Backend[RayLink]):
+class RayBackend(Backend[RayConnection]):
     """Uses the Ray that is running in this process, or else whatever `ray.init()` finds or starts."""
 
     on_this_machine = False
 
     def __init__(self, actor_options: Mapping[str, Any], timeout: float | None) -> None:
         try:
-            self._actor_class: Any = ray.remote(Actor).options(**actor_options)
+            self._actor_class: Any = ray.remote(RemoteServer).options(**actor_options)
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"Ray refused actor_options: {error}") from error
         if not ray.is_initialized():
@@ -130,27 +130,33 @@ class RayBackend(Backend[RayLink]):
             "Ask for less, use fewer workers, or add nodes."
         )
 
-    def launch(self, envs: range) -> RayLink:
+    def launch(self, envs: range) -> RayConnection:
         if not self.is_running:
             raise EnvStateError("Ray was shut down, and took the envs with it. Make a new VectorEnv.")
-        return RayLink(self, self._actor_class.remote(self._path), envs)
+        return RayConnection(self, self._actor_class.remote(self._path), envs)
 
-    def wait(self, links: Sequence[RayLink], timeout: float) -> list[RayLink]:
+    def wait(self, connections: Sequence[RayConnection], timeout: float) -> list[RayConnection]:
         if not self.is_running:
-            return list(links)
-        oldest = {link.location or link.pending[0][1]: link for link in links}
+            return list(connections)
+        oldest = {connection.location or connection.pending[0][1]: connection for connection in connections}
         if ready := ray.wait(list(oldest), timeout=timeout)[0]:
             return [oldest[future] for future in ready]
-        waited = {link: time.monotonic() - link.launched for link in links if link.location is not None}
+        waited = {
+            connection: time.monotonic() - connection.launched
+            for connection in connections
+            if connection.location is not None
+        }
         if max(waited.values(), default=0) > _SLOW_START:
             self._warner.warn("placing", f"Ray has not yet placed {len(waited)} of the workers. {self.shortage()}")
-        return [link for link, seconds in waited.items() if seconds > self._patience]
+        return [connection for connection, seconds in waited.items() if seconds > self._patience]
 
-    def close(self, links: Sequence[RayLink], grace: float) -> None:
-        if (started := [link for link in links if link.location is None]) and self.is_running:
-            ray.wait([link.actor.close.remote() for link in started], num_returns=len(started), timeout=grace)
-        for link in links:
-            link.kill()
+    def close(self, connections: Sequence[RayConnection], grace: float) -> None:
+        if (started := [connection for connection in connections if connection.location is None]) and self.is_running:
+            ray.wait(
+                [connection.actor.close.remote() for connection in started], num_returns=len(started), timeout=grace
+            )
+        for connection in connections:
+            connection.kill()
 
 
 def _session() -> tuple[str, str]:
@@ -162,4 +168,4 @@ def _get(future: Any) -> Any:
     try:
         return ray.get(future)
     except ray.exceptions.RayError as error:
-        raise LinkLost(f"(a Ray actor) died: {error}") from None
+        raise WorkerLost(f"(a Ray actor) died: {error}") from None

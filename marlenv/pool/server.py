@@ -1,4 +1,4 @@
-"""The far end of a link: it runs requests on a host, and replies with the result, the failures and the warnings."""
+"""The far end of a connection: it runs requests on a host, and replies with results, failures and warnings."""
 
 import contextlib
 import pickle

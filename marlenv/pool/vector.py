@@ -67,7 +67,7 @@ class VectorPool(Pool):
     @property
     def pids(self) -> list[int]:
         """The process ids of the workers on this machine."""
-        return [worker.link.pid for worker in self._dispatcher.workers if worker.link.pid is not None]
+        return [worker.connection.pid for worker in self._dispatcher.workers if worker.connection.pid is not None]
 
     @property
     def in_flight(self) -> Array:
