@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.learn.order import require_order
 from marlenv.learn.steps import GroupSteps, Steps, as_key
 from marlenv.learn.turns import Turns, sum_ahead
@@ -13,7 +13,13 @@ from marlenv.learn.turns import Turns, sum_ahead
 
 @torch.no_grad()
 def gae(
-    batch: TensorDictBase, group: str, *, gamma: float, lmbda: float, value_key: NestedKey = "state_value"
+    batch: TensorDictBase,
+    group: str,
+    *,
+    gamma: float,
+    lmbda: float,
+    value_key: NestedKey = "state_value",
+    check_order: bool = True,
 ) -> TensorDictBase:
     """Write `"advantage"`, `"value_target"` and `"valid"` into a group, and return the batch.
 
@@ -29,11 +35,12 @@ def gae(
         lmbda: The weight of longer returns, from 0 to 1.
         value_key: Where the critic's values are, in the group and in `("next", group)`. They have
             the shape of the rewards.
+        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
     """
     estimator = Estimator(gamma, lmbda, value_key)
     steps = Steps(batch)
     agents = GroupSteps(steps, group)
-    require_order(steps, group)
+    require_order(steps, group, require_flag("check_order", check_order))
     reward, value, next_value = estimator.read(agents)
     done, terminated = agents.endings()
     failed, is_init = steps.flag("next", "failed"), steps.flag("is_init")

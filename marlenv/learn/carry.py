@@ -15,7 +15,8 @@ from marlenv.tensors.table import TensorTable
 _UNDER_WAY = ("under_way",)
 _OTHER_VIEW = (
     "A batch starts on other observations than the last one ended on, so steps seem to be missing, and the turns and "
-    "episodes under way are dropped. Pass every batch in order, and before you add noise to its observations."
+    "episodes under way are dropped. Pass every batch in order. If you change its observations, pass "
+    "check_order=False."
 )
 
 
@@ -38,9 +39,9 @@ class Seam:
     frames: Tensors
 
     @classmethod
-    def find(cls, table: TensorTable, steps: Steps, group: str | None = None) -> "Seam":
+    def find(cls, table: TensorTable, steps: Steps, group: str | None, observations: bool) -> "Seam":
         """Check a batch's order, and compare its start with `table`, which is given room for its envs."""
-        witnesses = require_order(steps, group)
+        witnesses = require_order(steps, group, observations)
         ids = _env_ids(steps)
         table.move_to(steps.device)
         if len(ids) and (needed := int(ids.max()) + 1) > table.shape[0]:

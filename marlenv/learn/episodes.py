@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.learn.carry import Seam
 from marlenv.learn.steps import GroupSteps, Steps, as_key, pick
 from marlenv.learn.turns import sum_ahead
@@ -37,12 +37,16 @@ class EpisodeStats:
     Args:
         keep: Keys whose value on an episode's last step is added, such as
             `[("player", "info", "won")]`. Each is read under `"next"` where it exists there.
+        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
     """
 
-    def __init__(self, *, keep: Iterable[NestedKey] = ()) -> None:
+    _check_order = True  # For pickles of version 0.2.
+
+    def __init__(self, *, keep: Iterable[NestedKey] = (), check_order: bool = True) -> None:
         if isinstance(keep, str) or not isinstance(keep, Iterable):
             raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
         self._keep = [as_key("Each key in keep", key) for key in keep]
+        self._check_order = require_flag("check_order", check_order)
         self.reset()
 
     def reset(self) -> None:
@@ -61,7 +65,7 @@ class EpisodeStats:
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)
-        seam = Seam.find(self._so_far, steps)
+        seam = Seam.find(self._so_far, steps, None, self._check_order)
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
         kept = self._kept(steps, amounts)

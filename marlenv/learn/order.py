@@ -16,6 +16,7 @@ from marlenv.learn.steps import Steps
 
 _GROUPS = 4  # So many groups are compared, which keeps the cost flat where there are thousands.
 _FEATURES = 128  # So many numbers of an agent's observation, at most, which keeps images cheap.
+_CHANGED = " If you change observations, change those under 'next' alike, or pass check_order=False."
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,15 @@ class Witness:
         return not torch.isin(inputs[inputs != 0], results).any()
 
 
-def require_order(steps: Steps, group: str | None = None) -> list[Witness]:
+def require_order(steps: Steps, group: str | None, observations: bool) -> list[Witness]:
     """Refuse a batch in which a step neither goes on from the one before nor is in another episode.
 
-    Returns the witnesses that agree, `group`'s among them.
+    Returns the witnesses that agree, `group`'s among them. They include `observations` only if that is True.
     """
     if steps.device.type == "meta":  # It holds no data.
         return []
     joined, agreeing = ~steps.starts()[:, 1:, 0], []
-    for witness in _witnesses(steps, group):
+    for witness in _witnesses(steps, group, observations):
         broken = joined & witness.contradicts(witness.after[:, :-1], witness.before[:, 1:])
         if broken.any():
             broken &= ~_padding(steps)[:, 1:]
@@ -63,7 +64,7 @@ def require_order(steps: Steps, group: str | None = None) -> list[Witness]:
             witness.was_rewritten() or is_rescaled(witness.after[:, :-1][joined], witness.before[:, 1:][joined])
         ):
             step = int(broken.nonzero()[0, 1])
-            edit = " If you change observations, change those under 'next' alike." if witness.is_observation else ""
+            edit = _CHANGED if witness.is_observation else ""
             raise ArgumentError(
                 f"Step {step + 1} of the batch does not go on from step {step}, as {witness.key} shows. The last "
                 f"dimension of {list(steps.batch.batch_size)} must be time, in order. Pass the batch before "
@@ -91,7 +92,7 @@ def is_rescaled(left: Tensor, found: Tensor) -> bool:
     return bool(follows and (new_rise >= 0).all() and ((old_rise > 0) & (new_rise > 0)).any())
 
 
-def _witnesses(steps: Steps, first: str | None) -> list[Witness]:
+def _witnesses(steps: Steps, first: str | None, observations: bool) -> list[Witness]:
     found = []
     for key in (("env_id",), ("collector", "traj_ids")):
         for ids in steps.leaves(*key).values():
@@ -100,7 +101,9 @@ def _witnesses(steps: Steps, first: str | None) -> list[Witness]:
     groups = list(itertools.islice(steps.sizes, _GROUPS))
     if first is not None and first not in groups:
         groups[-1] = first
-    for group, name in itertools.product(groups, ("mask", "alive", "observation")):
+    for group, name in itertools.product(
+        groups, ("mask", "alive", "observation") if observations else ("mask", "alive")
+    ):
         following = steps.leaves("next", group, name)
         for rest, before in steps.leaves(group, name).items():
             after = following.get(rest)

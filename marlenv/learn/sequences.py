@@ -4,14 +4,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlenv._errors import require_count
+from marlenv._errors import require_count, require_flag
 from marlenv.learn.order import require_order
 from marlenv.learn.steps import GroupSteps, Steps, pick
 from marlenv.tensors.flat import nest
 
 
 @torch.no_grad()
-def agent_sequences(batch: TensorDictBase, group: str, length: int) -> TensorDict:
+def agent_sequences(batch: TensorDictBase, group: str, length: int, *, check_order: bool = True) -> TensorDict:
     """The turns that open in a batch, as `[sequences, length]`.
 
     A sequence is consecutive turns of one agent in one episode, padded at the end. An agent's
@@ -30,11 +30,12 @@ def agent_sequences(batch: TensorDictBase, group: str, length: int) -> TensorDic
         batch: Steps in order, with time as the last dimension.
         group: The group whose turns to take.
         length: The most turns in a sequence. More than that go on in the next one.
+        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
     """
     length = require_count("length", length)
     steps = Steps(batch)
     agents = GroupSteps(steps, group)
-    require_order(steps, group)
+    require_order(steps, group, require_flag("check_order", check_order))
     own = agents.own_keys(reserved={"agent", "filled"})
     _, time, size = agents.shape
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.learn.advantages import Estimator
 from marlenv.learn.carry import Seam
 from marlenv.learn.steps import GroupSteps, Steps, pick
@@ -35,7 +35,10 @@ class AgentTransitions:
         gamma: The discount for one turn.
         lmbda: The weight of longer returns, from 0 to 1.
         value_key: Where the critic's values are, in the group and in `("next", group)`.
+        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
     """
+
+    _check_order = True  # For pickles of version 0.2.
 
     def __init__(
         self,
@@ -44,12 +47,13 @@ class AgentTransitions:
         gamma: float | None = None,
         lmbda: float | None = None,
         value_key: NestedKey = "state_value",
+        check_order: bool = True,
     ) -> None:
         if not isinstance(group, str):
             raise ArgumentTypeError(f"group must be the name of a group, not {type(group).__name__}.")
         if (gamma is None) != (lmbda is None):
             raise ArgumentError("Advantages need both gamma and lmbda. Give both, or neither.")
-        self._group = group
+        self._group, self._check_order = group, require_flag("check_order", check_order)
         self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
         self.reset()
 
@@ -80,7 +84,7 @@ class AgentTransitions:
         """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
         steps = Steps(batch)
         agents = GroupSteps(steps, self._group)
-        seam = Seam.find(self._waiting, steps, self._group)
+        seam = Seam.find(self._waiting, steps, self._group, self._check_order)
         done, terminated = agents.endings()
         turns, credit, waiting = self._credit(agents, seam, done, terminated)
         now, after = _Frames(agents), _Frames(agents, "next")

@@ -149,3 +149,18 @@ def test_a_refused_batch_changes_nothing():
     with refused(ValueError, "in order"):
         stats(shuffled(batches[1]))
     assert stats(batches[1])["length"].tolist() == [25]
+
+
+def test_without_the_check_observations_may_change_and_no_episode_is_dropped():
+    data, stats = played("simple_spread_v4"), EpisodeStats(check_order=False)
+    noisy = data.clone()
+    noisy["agent", "observation"][:, 7::2] += 1
+    with refused(ValueError, "check_order=False"):
+        advantages(noisy, "agent")
+    estimated = gae(noisy.clone(), "agent", gamma=0.9, lmbda=0.8, check_order=False)
+    assert torch.equal(estimated["agent", "advantage"], advantages(data, "agent"))
+    assert len(AgentTransitions("agent", check_order=False)(noisy)) == 4 * 60 * 3
+    assert agent_sequences(noisy, "agent", 5, check_order=False)["filled"].sum() == 4 * 60 * 3
+    assert len(stats(noisy[:, :7])) + len(stats(noisy[:, 7:])) == 4 * 2
+    with refused(ValueError, "must be time"):  # The other keys still count.
+        EpisodeStats(check_order=False)(data.transpose(0, 1))
