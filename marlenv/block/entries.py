@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from marlenv._errors import EnvStateError
+from marlenv._pickling import dumps
 from marlenv.layout.leaves import Arrays
 
 
@@ -33,7 +33,7 @@ class Entries:
 def pickled(value: Any) -> bytes:
     """Reset options or `set_attr` values, as they are stored."""
     try:
-        return cloudpickle.dumps(value, protocol=5)  # type: ignore[no-any-return]
+        return dumps(value)
     except Exception as error:
         raise EnvStateError(
             f"Reset options and set_attr values are saved as pickles, but: {error}. Give values that can be pickled."

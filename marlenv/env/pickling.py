@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
+from marlenv._pickling import dumps
 
 
 def pickled_as(make: Callable[[], Any]) -> tuple[Any, ...]:
     """What `__reduce__` returns for an object that `make` builds again. It may hold lambdas."""
-    return _make, (cloudpickle.dumps(make),)
+    return _make, (dumps(make),)
 
 
 def with_options(make: Callable[[], Any], options: list[Any]) -> Any:

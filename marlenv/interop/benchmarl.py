@@ -5,11 +5,11 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError, MissingPackageError, require_count
+from marlenv._pickling import dumps
 
 try:
     from benchmarl.environments import TaskClass
@@ -44,7 +44,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
     def __init__(self, task: Any, *, max_steps: int | None = None, name: str | None = None, **options: Any) -> None:
         options = {"parallel": True} | options
         # BenchMARL saves its task with plain pickle, which cannot take a lambda.
-        self._recipe = cloudpickle.dumps(functools.partial(VectorEnv, task, **options))
+        self._recipe = dumps(functools.partial(VectorEnv, task, **options))
         here: dict[str, Any] = options | {"num_workers": 0}
         with VectorEnv(task, 1, **here) as sample:
             layout = driver_of(sample).layout

@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from marlenv._errors import ArgumentTypeError, EnvDataError, MarlEnvError
+from marlenv._pickling import dumps
 from marlenv._warnings import Warner
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
@@ -101,7 +100,7 @@ class Server:
     def serve(self, message: bytes) -> bytes:
         """`handle`, between pickles."""
         try:
-            return cloudpickle.dumps(self.handle(pickle.loads(message)))  # type: ignore[no-any-return]
+            return dumps(self.handle(pickle.loads(message)))
         except Exception as error:
             return pickle.dumps(_unpicklable(error))
 
@@ -114,7 +113,7 @@ class Server:
 def pack(request: Request) -> bytes:
     """A request as bytes. Lambdas and classes of a script or notebook travel by value."""
     try:
-        return cloudpickle.dumps(request)  # type: ignore[no-any-return]
+        return dumps(request)
     except Exception as error:
         raise ArgumentTypeError(
             f"Workers need a task, and arguments, that can be pickled, but: {error}. "

@@ -1,0 +1,51 @@
+"""The pickler for all that holds a user's code: tasks, requests to workers, and saved settings."""
+
+import functools
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+_CachedFunction = type(functools.cache(print))
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Cloudpickle, which also takes the cached functions of a script, notebook or file task. Caches arrive empty."""
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        """`value` as bytes, which `pickle.loads` reads."""
+        file = io.BytesIO()
+        cls(file, protocol=5).dump(value)
+        return file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        """How to build `value` again, or `NotImplemented` for the usual way."""
+        if type(value) is _CachedFunction and not _is_importable(value):
+            attributes = dict(vars(value))
+            return _cached, (attributes["__wrapped__"], attributes.pop("cache_parameters")()), attributes
+        if type(value) is functools.cached_property:  # Python 3.11 gives it a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        return super().reducer_override(value)
+
+
+dumps = Pickler.dumps
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Stored pickles name this function."""
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_importable(function: Any) -> bool:
+    """Whether another process finds this very function under its name."""
+    module = getattr(function, "__module__", None)
+    by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
+    if any(f"{module}.".startswith(f"{name}.") for name in by_value):
+        return False
+    try:
+        return functools.reduce(getattr, function.__qualname__.split("."), sys.modules[str(module)]) is function
+    except (AttributeError, KeyError):
+        return False
