@@ -1,8 +1,11 @@
 """How a pool reaches its workers, and the backend whose one worker is this process."""
 
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from marlenv.layout.frames import Buffers
@@ -34,6 +37,13 @@ class Connection(ABC):
         A reply is forgotten only after `file` returns, so an interrupt can repeat it but not lose it.
         """
 
+    def was_compiling(self) -> bool:
+        """Whether a silent worker has compiled for its oldest request since this was last asked.
+
+        A worker that can say so unasked is never silent while it compiles.
+        """
+        return False
+
     @abstractmethod
     def kill(self) -> None:
         """End the worker at once, and free what it held. Doing so again is harmless."""
@@ -48,6 +58,9 @@ class Backend(ABC, Generic[ConnectionType]):
     buffers: Buffers
     in_process = False
     on_this_machine = True
+
+    def prepare(self, num_workers: int) -> None:
+        """Get ready to launch that many workers."""
 
     def allocate(self, layout: Layout, num_envs: int) -> Buffers:
         """Make the buffers."""
@@ -65,6 +78,14 @@ class Backend(ABC, Generic[ConnectionType]):
     @abstractmethod
     def close(self, connections: Sequence[ConnectionType], grace: float) -> None:
         """Give the workers `grace` seconds to close their envs, then end them."""
+
+
+def import_path(folder: str) -> list[str]:
+    """`sys.path` for a worker. Entries that lead into `folder` become absolute, and those for path hooks stay."""
+    return [
+        os.path.join(folder, entry) if os.path.exists(Path(folder, *Path(entry).parts[:1])) else entry
+        for entry in map(str, sys.path)
+    ]
 
 
 class InlineConnection(Connection):

@@ -35,7 +35,7 @@ class Worker:
     envs: range
     connection: Connection
     jobs: dict[int, "Job"] = field(default_factory=dict)
-    since: float = 0.0  # When it could start on its oldest job.
+    since: float = 0.0  # When it could start on its oldest job, or last showed life.
     fate: str | None = None  # How it was lost.
 
 
@@ -77,6 +77,7 @@ class Dispatcher:
     def __init__(
         self, backend: Backend[Any], num_envs: int, num_workers: int, timeout: float | None, warner: Warner
     ) -> None:
+        backend.prepare(num_workers)
         self.workers: list[Worker] = []
         self._backend, self._warner = backend, warner
         self._timeout = math.inf if timeout is None else timeout
@@ -108,7 +109,8 @@ class Dispatcher:
             else:
                 job.timeout = self._timeout
             try:
-                worker.connection.send(number, Request(method, job.ids - worker.envs.start, arguments | shared))
+                own = np.subtract(job.ids, worker.envs.start, dtype=np.intp)  # One dtype, so kernels compile once.
+                worker.connection.send(number, Request(method, own, arguments | shared))
             except WorkerLost as lost:
                 self._lose(worker, str(lost))
                 continue
@@ -141,7 +143,10 @@ class Dispatcher:
             busy[connection].since = time.monotonic()
         if not ready:
             for worker in (worker for worker, deadline in deadlines.items() if time.monotonic() >= deadline):
-                self._lose(worker, f"gave no answer within worker_timeout={self._timeout:g} s, and was ended")
+                if worker.connection.was_compiling():
+                    worker.since = time.monotonic()
+                else:
+                    self._lose(worker, f"gave no answer within worker_timeout={self._timeout:g} s, and was ended")
         return bool(ready)
 
     def relaunch(self, worker: Worker) -> None:

@@ -22,7 +22,7 @@ from marlenv._errors import TooLargeError
 from marlenv._limits import require_room
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
-from marlenv.pool.backend import Backend, Connection, File, WorkerLost
+from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
 from marlenv.pool.channel import Channel
 from marlenv.pool.server import Request, pack, unpack
 
@@ -39,9 +39,8 @@ class ProcessConnection(Connection):
         self.channel, self._killed = Channel(ours), False
         with theirs:
             handles, settings = _inherit(theirs.fileno(), memory.fileno())
-            path = [os.path.join(folder, entry) for entry in map(str, sys.path)]
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, handles), *path],
+                [sys.executable, "-c", _START, *map(str, handles), *import_path(folder)],
                 stdin=subprocess.PIPE,
                 cwd=folder if os.path.isdir(folder) else None,
                 **settings,

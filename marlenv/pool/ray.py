@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+import uuid
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,35 +13,50 @@ from marlenv._errors import ArgumentError, EnvStateError, MissingPackageError
 from marlenv._warnings import Warner
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.leaves import Array, Arrays
-from marlenv.pool.backend import Backend, Connection, File, WorkerLost
+from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
+from marlenv.pool.compiling import CompileWatch
 from marlenv.pool.server import Request, Server, pack, unpack
 
 try:
     import ray
+    from ray.experimental import internal_kv
 except ImportError as error:
     raise MissingPackageError.of("backend='ray'", error, "ray") from error
 
 _WRITE_FRAMES = ("reset", "step", "restore")
 _SLOW_START = 10.0  # Seconds after which an actor that has not started gets a warning.
 _LEAST_PATIENCE = 60.0  # Seconds that it gets to start, however short `worker_timeout` is.
+_FIXED_OPTIONS = {  # The one value that each may have, and what any other would do.
+    "max_restarts": (0, "Ray would restart a worker without its envs. Pass on_failure='restart' instead"),
+    "max_task_retries": (0, "Ray could run a step twice. Pass on_failure='restart' instead"),
+    "max_concurrency": (1, "A worker's calls would overlap. Use more workers instead"),
+    "allow_out_of_order_execution": (False, "A worker's calls would run out of order. Leave it out"),
+}
 
 Moved = tuple[Array, list[Array]]
 """Some envs, and what `Frames.take` gave for them."""
 
 
 class RemoteServer:
-    """A server with buffers of its own."""
+    """A server with buffers of its own.
 
-    def __init__(self, path: list[str]) -> None:
+    A busy actor answers nothing, so it tells that it is compiling in Ray's key-value store, under `key`.
+    """
+
+    def __init__(self, path: list[str], key: bytes) -> None:
         sys.path.extend(entry for entry in path if entry not in sys.path)
         self._server = Server(lambda layout, envs, num_envs: Buffers(layout, envs))
+        self._number = 0
+        self._watch = CompileWatch(lambda: internal_kv._internal_kv_put(key, f"{self._number} {time.monotonic()}"))
 
     def locate(self) -> tuple[str, int]:
         """The machine and process that the actor runs in."""
         return socket.gethostname(), os.getpid()
 
-    def serve(self, message: bytes, ids: Array, actions: Arrays) -> tuple[bytes, list[Moved]]:
+    def serve(self, number: int, message: bytes, ids: Array, actions: Arrays) -> tuple[bytes, list[Moved]]:
         """Run a request. The current frames of `ids` go back with the reply, and the final ones of those reset."""
+        self._number = number
+        self._watch.begin_call()
         buffers = self._server.buffers
         if buffers is None or not len(ids):
             return self._server.serve(message), []
@@ -58,11 +74,12 @@ class RemoteServer:
 class RayConnection(Connection):
     """One actor."""
 
-    def __init__(self, backend: "RayBackend", actor: Any, envs: range) -> None:
+    def __init__(self, backend: "RayBackend", actor: Any, envs: range, key: bytes) -> None:
         self.actor, self.launched = actor, time.monotonic()
         self.pending: deque[tuple[int, Any]] = deque()
         self.location = actor.locate.remote()  # Until the actor has started.
         self._backend, self._first = backend, envs.start
+        self._key, self._last_report = key, b""
 
     def send(self, number: int, request: Request) -> None:
         self._require_ray()
@@ -70,7 +87,7 @@ class RayConnection(Connection):
         if request.method == "step":
             frames = self._backend.buffers.current
             actions = {key: frames.arrays[key][ids + self._first] for key in frames.layout.actions}
-        self.pending.append((number, self.actor.serve.remote(pack(request), ids, actions)))
+        self.pending.append((number, self.actor.serve.remote(number, pack(request), ids, actions)))
 
     def deliver(self, file: File) -> None:
         self._require_ray()
@@ -86,9 +103,14 @@ class RayConnection(Connection):
         file(number, unpack(message))
         self.pending.popleft()
 
+    def was_compiling(self) -> bool:
+        before, self._last_report = self._last_report, internal_kv._internal_kv_get(self._key) or b""
+        return self._last_report != before and self._last_report.startswith(b"%d " % self.pending[0][0])
+
     def kill(self) -> None:
         if self._backend.is_running:
             ray.kill(self.actor)
+            internal_kv._internal_kv_del(self._key)
 
     def _require_ray(self) -> None:
         if not self._backend.is_running:
@@ -107,15 +129,28 @@ class RayBackend(Backend[RayConnection]):
     on_this_machine = False
 
     def __init__(self, actor_options: Mapping[str, Any], timeout: float | None) -> None:
+        for name, (only, harm) in _FIXED_OPTIONS.items():
+            if actor_options.get(name) not in (None, only):
+                raise ArgumentError(f"actor_options cannot have {name}={actor_options[name]!r}. {harm}.")
         try:
-            self._actor_class: Any = ray.remote(RemoteServer).options(**actor_options)
+            self._actor_class: Any = ray.remote(RemoteServer).options(
+                **{**actor_options, "get_if_exists": False}  # An actor that exists holds other envs.
+            )
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"Ray refused actor_options: {error}") from error
-        if not ray.is_initialized():
-            ray.init()
         self._options, self._warner = dict(actor_options), Warner()
         self._patience = float("inf") if timeout is None else max(timeout, _LEAST_PATIENCE)
-        self._path = [os.path.abspath(entry) for entry in sys.path]
+        self._path = import_path(os.getcwd())
+
+    def prepare(self, num_workers: int) -> None:
+        name, is_shared = self._options.get("name"), self._options.get("get_if_exists")
+        if (name and num_workers > 1) or (is_shared and not name):
+            raise ArgumentError(
+                f"Each of the num_workers={num_workers} workers needs a new actor of its own, so they cannot share "
+                "a name or use one that exists. Leave name and get_if_exists out of actor_options."
+            )
+        if not ray.is_initialized():
+            ray.init()
         self._session = _session()
 
     @property
@@ -133,7 +168,14 @@ class RayBackend(Backend[RayConnection]):
     def launch(self, envs: range) -> RayConnection:
         if not self.is_running:
             raise EnvStateError("Ray was shut down, and took the envs with it. Make a new VectorEnv.")
-        return RayConnection(self, self._actor_class.remote(self._path), envs)
+        key = f"marlenv-compiling-{uuid.uuid4()}".encode()
+        try:
+            return RayConnection(self, self._actor_class.remote(self._path, key), envs, key)
+        except ValueError as error:
+            raise ArgumentError(
+                f"Ray refused actor_options={self._options}: {error} "
+                "A worker needs a new actor, so even with get_if_exists, a name must be one that is free."
+            ) from error
 
     def wait(self, connections: Sequence[RayConnection], timeout: float) -> list[RayConnection]:
         if not self.is_running:

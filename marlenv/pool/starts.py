@@ -23,7 +23,7 @@ class Starts:
     def __init__(self, num_envs: int, warner: Warner, *, reseed: bool, restart: bool) -> None:
         self.options = ValueByEnv(num_envs)
         self._warner = warner
-        self._seeds: Array = np.full(num_envs, NO_SEED)
+        self._seeds: Array = np.full(num_envs, NO_SEED, np.int64)
         self._sources = np.full(num_envs, _DERIVED, np.int8)
         self._handed_out = np.zeros(num_envs, bool)  # A seed that is given while a step is under way is not.
         self._had_own_options = np.zeros(num_envs, bool)

@@ -11,6 +11,7 @@ import time
 
 import psutil
 import pytest
+from compiled import Compiles
 from envs import Dice
 from helpers import F, T, assert_same, eventually, flat, python_env, refused, run_python
 from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
@@ -66,6 +67,13 @@ def test_a_silent_worker_is_ended_at_the_timeout(fault):
         with refused(WorkerError, "worker_timeout=1") as caught:
             venv.rollout(3)
         assert (caught.value.env_ids, is_gone(venv.worker_pids[1])) == ([2, 3], True)
+
+
+def test_compiling_is_not_silence_even_after_a_restart_but_a_hung_kernel_is():
+    with VectorEnv(Compiles, 1, num_workers=1, worker_timeout=1, on_failure="restart", seconds=1.2) as venv:
+        venv.call("__setattr__", "hangs", True)
+        venv.call("__setattr__", "seconds", 0)
+        assert flat(venv.rollout(2, break_when_any_done=False)[0], "next", "failed") == [T, F]
 
 
 def test_start_up_does_not_count_against_the_timeout():

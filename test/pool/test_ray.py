@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ if not os.environ.get("MARLENV_LOOPBACK"):
 
 import ray
 from batched_envs import PlainRace, Race
+from compiled import Compiles
 from envs import Dice
 from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused, run_python
 from processes import is_gone
@@ -71,13 +73,63 @@ def test_actor_options_spread_the_workers_over_two_nodes():
     ("fault", "word", "lost"),
     [("raise", "in strike", [2]), ("exit", "died", [2, 3]), ("hang", "worker_timeout", [2, 3])],
 )
-def processes_are_worker_errors(fault, word, lost):
+def test_faults_in_actors_are_worker_errors(fault, word, lost):
     with (
         on_ray([Dice, Dice, functools.partial(Dice, fault, 2), Dice], 4, worker_timeout=3) as venv,
         refused(WorkerError, word) as caught,
     ):
         venv.rollout(3)
     assert caught.value.env_ids == lost
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"name": "table"},
+        {"get_if_exists": True, "name": "table"},
+        {"max_restarts": -1},
+        {"max_task_retries": 1},
+        {"max_concurrency": 2},
+    ],
+)
+def test_actor_options_that_would_give_wrong_data_are_refused(options):
+    with refused(ValueError, *options):
+        on_ray(Dice, 2, actor_options=options)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_one_worker_may_have_a_name_that_is_free():
+    options = {"name": "table", "get_if_exists": True, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
+    named = functools.partial(VectorEnv, Dice, 2, num_workers=1, backend="ray", actor_options=options)
+    with named(on_failure="restart") as venv:
+        with refused(ValueError, "table", "free"):
+            named()
+        start = venv.reset()
+        os.kill(venv.worker_pids[0], signal.SIGKILL)
+        assert flat(venv.rollout(2, break_when_any_done=False, tensordict=start)[0], "next", "failed") == [T, F]
+
+
+@pytest.mark.usefixtures("cluster")
+def test_cached_functions_and_path_hooks_reach_an_actor(monkeypatch):
+    class Searching(Dice):
+        @staticmethod
+        @functools.cache
+        def finds(entry):
+            return entry in sys.path
+
+    hook = "__editable__.games-1.0.finder.__path_hook__"
+    monkeypatch.setattr(sys, "path", [*sys.path, hook])
+    with VectorEnv(Searching, 1, num_workers=1, backend="ray") as venv:
+        assert venv.call("finds", hook) == [True]
+
+
+@pytest.mark.usefixtures("cluster")
+def test_compiling_is_not_silence_but_a_hung_kernel_is():
+    with VectorEnv(Compiles, 1, num_workers=1, backend="ray", worker_timeout=1, seconds=1.2) as venv:
+        assert venv.rollout(2).shape == (1, 2)
+        venv.set_attr("hangs", True)
+        with refused(WorkerError, "worker_timeout=1"):
+            venv.rollout(2)
 
 
 @pytest.mark.usefixtures("cluster")
