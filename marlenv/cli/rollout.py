@@ -1,11 +1,11 @@
 """`marlenv rollout`."""
 
-import sys
 import time
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tqdm import tqdm
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.cli.video import Video
@@ -16,7 +16,7 @@ from marlenv.env.vector import VectorEnv
 from marlenv.learn.episodes import EpisodeStats
 
 _SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.
-_PATIENCE = 1.0  # Seconds before the progress bar appears.
+_PATIENCE = 1.0  # Seconds before the progress bar appears, and between its updates.
 
 
 def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None, num_envs: int) -> None:
@@ -34,24 +34,24 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
             env.rollout(1)
             env.set_seed(settings["seed"])
         following: TensorDictBase = env.reset()
-        taken, playing, started = 0, 0.0, time.perf_counter()
-        while taken < steps:
-            if video:
-                video.add(env.render())
-            size = 1 if video or not playing else max(1, min(steps - taken, int(_SLICE * taken / playing)))
-            before = time.perf_counter()
-            data = env.rollout(size, break_when_any_done=False, tensordict=following)
-            playing += time.perf_counter() - before
-            taken, following, finished = taken + size, step_mdp(data[..., -1]), stats(data)
-            episodes += len(finished)
-            for group in returns:
-                returns[group] += finished[group, "return"].sum(0).reshape_as(returns[group]).cpu()
-                paid[group] += data["next", group, "reward"].flatten(0, -3).sum(0).cpu() / num_envs
-            if video and following["done"] and taken < steps:
-                video.add(env.render())
-                following = env.reset()
-            if time.perf_counter() - started > _PATIENCE:
-                _show_progress(taken, steps)
+        taken, playing = 0, 0.0
+        with tqdm(total=steps, unit="step", delay=_PATIENCE, mininterval=_PATIENCE) as progress:
+            while taken < steps:
+                if video:
+                    video.add(env.render())
+                size = 1 if video or not playing else max(1, min(steps - taken, int(_SLICE * taken / playing)))
+                before = time.perf_counter()
+                data = env.rollout(size, break_when_any_done=False, tensordict=following)
+                playing += time.perf_counter() - before
+                taken, following, finished = taken + size, step_mdp(data[..., -1]), stats(data)
+                episodes += len(finished)
+                for group in returns:
+                    returns[group] += finished[group, "return"].sum(0).reshape_as(returns[group]).cpu()
+                    paid[group] += data["next", group, "reward"].flatten(0, -3).sum(0).cpu() / num_envs
+                if video and following["done"] and taken < steps:
+                    video.add(env.render())
+                    following = env.reset()
+                progress.update(size)
 
         print(f"Mean return over {episodes} episodes:" if episodes else "Return so far (no episode finished):")
         width = max(len(str(agent)) for members in env.group_map.values() for agent in members)
@@ -80,11 +80,3 @@ def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bo
         env.close()
         raise ArgumentError(f"--video needs a task that takes render_mode=, and {task!r} does not.")
     return env
-
-
-def _show_progress(taken: int, steps: int) -> None:
-    """Draw a bar on a terminal. A log gets its last state only."""
-    if sys.stderr.isatty() or taken == steps:
-        bar = "#" * (30 * taken // steps)
-        line = f"\r[{bar:<30}] {taken / steps:4.0%} {taken:,}/{steps:,} steps"
-        print(line, end="\n" if taken == steps else "", file=sys.stderr, flush=True)

@@ -155,7 +155,7 @@ def test_rollout_prints_each_part_of_a_vector_return(steps, line, capsys):
 
 def test_a_long_rollout_shows_its_progress(capsys):
     assert main(["rollout", "envs:Dice", "delay=0.1", "--steps", "12"]) == 0
-    assert "100% 12/12" in capsys.readouterr().err
+    assert re.search(r"100%.* 12/12", capsys.readouterr().err)
 
 
 def test_video(tmp_path):
