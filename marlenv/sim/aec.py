@@ -60,6 +60,12 @@ class AECSim(Sim):
         self._pay(state.rewards)
         self._settle()
 
+    def _last_view_advice(self) -> str:
+        advice = "Keep a truncated agent in `agents` until its step(None), and have observe return its view until then."
+        if self._observe_all:
+            return advice
+        return f"If it was waiting when the episode was cut, pass observe='all', or do not cut episodes. {advice}"
+
     def _settle(self) -> None:
         """Retire agents until one can move, and show those that are left."""
         mover = self._retire()

@@ -21,13 +21,14 @@ class AgentRow:
 
     Attributes:
         gone: The agent finished on an earlier step, and has not come back.
+        has_last_view: The env gave it an observation as it finished.
         paid: What it has been paid since its last turn. Kept by AEC sims.
         has_vector: Its reward is several numbers. `reward[0]` is then an array.
     """
 
     def __init__(self, layout: Layout, group: str, index: int, group_views: Arrays, warner: Warner) -> None:
         self.agent: Agent = layout.groups[group][index]
-        self.gone = False
+        self.gone = self.has_last_view = False
         self.paid: Any = 0.0
         self.alive, self.acts, self.done, self.terminated, self.truncated = (
             _cell(group_views[(name,)][index : index + 1])

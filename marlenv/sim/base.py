@@ -21,6 +21,9 @@ from marlenv.sim.survey import require_dict
 ALL = "__all__"
 """The key under which some envs flag every agent at once."""
 
+NO_LAST_VIEW = "no last observation"
+"""The topic of the warning that a truncated agent shows zeros."""
+
 # A sim looks for changes in the action spaces on this many of its first steps, and as each episode starts.
 _WATCHED_STEPS = 64
 
@@ -77,6 +80,13 @@ class Sim(ABC):
             self._require_same_actions()
         self._steps += 1
         self._advance()
+        for own in self._finished:
+            if own.truncated[0] and not own.has_last_view:
+                self._warner.warn(
+                    NO_LAST_VIEW,
+                    f"Agent {own.agent!r} was truncated without a last observation, so it shows zeros, and gae or a "
+                    f"critic would estimate its future rewards from them. {self._last_view_advice()}",
+                )
         if self._live:
             return False
         truncated = any(own.truncated[0] for own in self._finished)
@@ -113,6 +123,10 @@ class Sim(ABC):
     @abstractmethod
     def _advance(self) -> None:
         """Read the actions, `_clear`, step the env and write the frame."""
+
+    @abstractmethod
+    def _last_view_advice(self) -> str:
+        """How to have a truncated agent observed."""
 
     def _require_same_actions(self) -> None:
         """Refuse to send an action to an agent whose action space is not the one that was laid out."""
@@ -155,6 +169,7 @@ class Sim(ABC):
         """Take a live agent out of the game. Its last observation is yet to be shown."""
         own.finish(truncated)
         own.hide()
+        own.has_last_view = False
         del self._live[own.agent]
         self._finished.append(own)
         self._listed = None
@@ -163,6 +178,7 @@ class Sim(ABC):
     def _show_last(own: AgentRow, observation: Any, info: Any) -> None:
         """Show an agent that finished on this step."""
         own.show(observation, info)
+        own.has_last_view |= observation is not None
         if own.truncated[0]:
             own.show_legal(observation, info)
 
