@@ -1,5 +1,6 @@
 """`marlenv check --against`: play two tasks on the same seeds and actions, and find where they part."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,8 @@ from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.tensors.flat import flatten
 
 _TOLERANCE = 1e-5
-_EPISODES, _LEAST_STEPS = 2, 100  # For each env.
+_EPISODES, _LEAST_STEPS = 2, 100  # For each env, however long they take.
+_SECONDS = 5.0  # Of play after those, since a rule may come up once in thousands of steps.
 
 
 class Comparison:
@@ -23,15 +25,14 @@ class Comparison:
         self._episodes, self._steps = np.zeros((2, len(seeds)), int)
         self._groups: dict[str, list[Any]] = {}
         self._keys: list[Key] = []
-        self._rounded = False
 
     def run(self) -> str | None:
         """Add the first difference to the findings. If there is none, return a sentence that says so."""
         seeds, settings = self._seeds, dict(self._settings)
-        parallel = settings.pop("parallel")
+        parallel, closing = settings.pop("parallel"), self._findings.closing
         with (
-            VectorEnv(self._names[0], len(seeds), parallel, seed=seeds, **settings) as mine,
-            VectorEnv(self._names[1], len(seeds), mine.parallel, seed=seeds, **settings) as theirs,
+            closing(VectorEnv(self._names[0], len(seeds), parallel, seed=seeds, **settings)) as mine,
+            closing(VectorEnv(self._names[1], len(seeds), mine.parallel, seed=seeds, **settings)) as theirs,
         ):
             if difference := next(self._in_form(mine, theirs), None) or self._play(mine, theirs):
                 self._findings.add_fault("against", difference)
@@ -50,18 +51,21 @@ class Comparison:
             elif {"info", "info_mask"} & set(key[:2]):
                 if "info" in key[:2]:
                     owner = self._names[key in other]
-                    self._findings.notes.append(
+                    self._findings.add_note(
+                        ("only", key),
                         f"Only {owner} has {key}, so it is not compared. If the other gives it after the reset, "
-                        "declare it with info_spaces=."
+                        "declare it with info_spaces=.",
                     )
                 continue
             if one.get(key) != other.get(key):
                 yield f"The tasks differ in {key}:{self._both(one.get(key, 'absent'), other.get(key, 'absent'))}"
 
     def _play(self, mine: VectorEnv, theirs: VectorEnv) -> str | None:
-        inputs, taken = (mine.reset(), theirs.reset()), 0
+        inputs, taken, deadline = (mine.reset(), theirs.reset()), 0, 0.0
         while not (difference := self._in_values(*inputs)):
-            if taken >= _LEAST_STEPS and self._episodes.min() >= _EPISODES:
+            if taken < _LEAST_STEPS or self._episodes.min() < _EPISODES:
+                deadline = time.monotonic() + _SECONDS
+            elif time.monotonic() >= deadline:
                 break
             acted = mine.rand_action(inputs[0])
             inputs[1].update(acted.select(*((group, "action") for group in self._groups)))
@@ -102,9 +106,8 @@ class Comparison:
         apart: Array = one != other
         if one.dtype.kind == "f" and apart.any():
             apart = ~np.isclose(one, other, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
-            if not (apart.any() or self._rounded or np.array_equal(one, other, equal_nan=True)):
-                self._rounded = True
-                self._findings.notes.append(f"The tasks round {key} differently, by less than {_TOLERANCE:g}.")
+            if not (apart.any() or np.array_equal(one, other, equal_nan=True)):
+                self._findings.add_note("rounding", f"The tasks round {key} differently, by less than {_TOLERANCE:g}.")
         return apart
 
     def _both(self, mine: Any, theirs: Any) -> str:

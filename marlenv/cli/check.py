@@ -1,14 +1,13 @@
 """`marlenv check`: play an env at random, and tell its author what is wrong."""
 
 import textwrap
-import traceback
 import warnings
 from typing import Any
 
 from marlenv._errors import EnvDataError, MarlEnvError, WorkerError, require_count
 from marlenv.batched.env import BatchedEnv
 from marlenv.cli.check_plain import Inspection
-from marlenv.cli.findings import Findings
+from marlenv.cli.findings import Findings, describe
 from marlenv.layout.options import Options
 from marlenv.tasks import recipes
 
@@ -26,6 +25,8 @@ def check(task: str, settings: dict[str, Any], episodes: int, steps: int, agains
 
             with warnings.catch_warnings(action="ignore"):  # The inspection has told of them.
                 agreement = Comparison((task, against), settings, seeds, findings).run()
+    except SystemExit as leaving:
+        findings.add_fault("stopped", describe(leaving, "as it was built or played"))
     except Exception as caught:
         error = (caught.__cause__ or caught) if isinstance(caught, WorkerError) else caught
         if isinstance(error, EnvDataError):
@@ -33,10 +34,9 @@ def check(task: str, settings: dict[str, Any], episodes: int, steps: int, agains
         elif isinstance(error, MarlEnvError) and not isinstance(caught, WorkerError):
             raise
         else:
-            trace = "".join(traceback.format_exception(error, limit=-3))
-            findings.add_fault("stopped", f"The env raised {error!r} in random play with legal actions:\n{trace}")
+            findings.add_fault("stopped", describe(error, "in random play with legal actions"))
 
-    for label, messages in (("FAULT", findings.faults.values()), ("NOTE", findings.notes)):
+    for label, messages in (("FAULT", findings.faults.values()), ("NOTE", findings.notes.values())):
         for message in messages:
             print(f"{label}: {textwrap.indent(message, '  ').strip()}\n")
     if agreement:

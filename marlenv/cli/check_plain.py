@@ -8,6 +8,7 @@ from typing import Any
 from marlenv._warnings import Warner
 from marlenv.cli.findings import Findings
 from marlenv.cli.frames import frame_faults, stray_faults
+from marlenv.cli.oddities import Oddities
 from marlenv.cli.traces import Trace, checksums, first_difference, global_generators
 from marlenv.layout import info_keys
 from marlenv.layout.layout import Layout
@@ -36,12 +37,15 @@ class Inspection:
     def run(self) -> None:
         """Add to the findings."""
         untouched = global_generators()
-        first = self._traces(self._env, inspect=True)
-        second = self._traces(self._task.make(), inspect=False)
+        with self._findings.closing(self._env) as env:
+            first = self._traces(env, inspect=True)
+        with self._findings.closing(self._task.make()) as env:
+            second = self._traces(env, inspect=False)
         if global_generators() != untouched:
-            self._findings.notes.append(
+            self._findings.add_note(
+                "generator",
                 "The env uses a global random generator, so its copies in one process disturb each other, and seeded "
-                "data depends on num_workers. Give it its own: np.random.default_rng(seed)."
+                "data depends on num_workers. Give it its own: np.random.default_rng(seed).",
             )
         self._advise_on_infos()
         for seed, one, other in zip(self._seeds, first, second, strict=True):
@@ -53,9 +57,10 @@ class Inspection:
                 )
                 break
             if difference:
-                self._findings.notes.append(
+                self._findings.add_note(
+                    "reseed",
                     "A reset without a seed forgets the env's generator, so only a run's first episode repeats. "
-                    "Keep the generator when `seed` is None, or pass reseed=True."
+                    "Keep the generator when `seed` is None, or pass reseed=True.",
                 )
         if "seed" in self._findings.faults:  # Then no episode repeats, whatever came before it.
             self._findings.faults.pop("leftovers", None)
@@ -71,20 +76,26 @@ class Inspection:
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:
             player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
-        traces = [list(self._frames(player, seed, inspect)) for seed in self._seeds]
-        if inspect:
+        oddities = Oddities(player.layout, self._findings) if inspect else None
+        traces = [list(self._frames(player, seed, oddities)) for seed in self._seeds]
+        if oddities:
+            oddities.conclude()
             self._check_reset(player, traces[0])
             self._check_leftovers(player, traces)
-        env.close()
         return traces
 
-    def _frames(self, player: RandomPlayer, seed: int | None, inspect: bool) -> Iterator[dict[Key, int]]:
+    def _frames(
+        self, player: RandomPlayer, seed: int | None, oddities: Oddities | None = None
+    ) -> Iterator[dict[Key, int]]:
+        """Play an episode. With `oddities`, look at each frame too."""
         player.reset(seed)
         step, ended = 0, False
         while True:
-            if inspect:
+            if oddities:
+                when = f"At step {step} with seed {seed}"
+                oddities.add(0, player.views, player.sim.asked(), when)
                 for topic, message in frame_faults(player.layout, player.views):
-                    self._findings.add_fault(topic, f"At step {step} with seed {seed}: {message}")
+                    self._findings.add_fault(topic, f"{when}: {message}")
             yield checksums(player.layout, player.views)
             if ended:
                 return
@@ -107,8 +118,8 @@ class Inspection:
     def _check_leftovers(self, player: RandomPlayer, traces: list[Trace]) -> None:
         """Play each episode again after another past, which ends in an episode that is broken off."""
         for count, (seed, trace) in enumerate(zip(self._seeds[:-1], traces, strict=False), 2):
-            list(itertools.islice(self._frames(player, seed, inspect=False), count))
-            if difference := first_difference(trace, list(self._frames(player, seed, inspect=False))):
+            list(itertools.islice(self._frames(player, seed), count))
+            if difference := first_difference(trace, list(self._frames(player, seed))):
                 self._findings.faults["leftovers"] = (
                     f"Something outlives reset: the episode with seed {seed} differs in {difference} when other "
                     "episodes come before it. A snapshot replays one episode, so snapshots of this env cannot be "
@@ -120,7 +131,7 @@ class Inspection:
         if isinstance(topic, tuple) and topic[0] == "info":
             self._left_out[topic[1]] = message
         else:
-            self._findings.faults[topic] = message
+            self._findings.add_warning(topic, message)
 
     def _keep_infos(self, infos: Mapping[Any, Any], agents: list[Any]) -> None:
         for name, info in infos.items():
@@ -132,10 +143,11 @@ class Inspection:
     def _advise_on_infos(self) -> None:
         keepable = {key: values for key, values in self._infos.items() if info_keys.declaration({key: values})}
         if keepable:
-            self._findings.notes.append(
+            self._findings.add_note(
+                "infos",
                 "Some info keys are not there at reset, change their form or hold text, so they are left out. "
                 "Declare them, here or in PettingZooEnv, with Box and Text from gymnasium.spaces:\n"
-                f"info_spaces={info_keys.declaration(keepable)}"
+                f"info_spaces={info_keys.declaration(keepable)}",
             )
         kept = {key[1:] if key[0] is None else key for key in keepable}
-        self._findings.notes += [message for key, message in self._left_out.items() if key not in kept]
+        self._findings.notes |= {("info", key): message for key, message in self._left_out.items() if key not in kept}

@@ -25,6 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MarlEnvError as error:
         print(f"marlenv: {error}", file=sys.stderr)
         return 2
+    except SystemExit as leaving:  # Its status could be 0.
+        from marlenv.cli.findings import describe
+
+        print(f"marlenv: {describe(leaving, 'as it was built, played or closed')}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
 

@@ -39,6 +39,10 @@ class AECSim(Sim):
         self._were_listed: set[Agent] = set()  # At the last roll call.
         self._head_start: dict[Agent, Any] = {}  # What the reset paid. It goes into the first step.
 
+    def asked(self) -> list[Agent]:
+        """The agent whose turn it is."""
+        return [self._mover.agent] if self._live else []
+
     def _start(self, seed: int | None, options: Any) -> None:
         self._game.reset(seed=seed, options=options)
         self._head_start = _copied(getattr(self._state, "_cumulative_rewards", {}))

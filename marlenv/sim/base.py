@@ -117,6 +117,10 @@ class Sim(ABC):
             own.write_observation = functools.partial(write_and_watch, own.write_observation, agent)
 
     @abstractmethod
+    def asked(self) -> list[Agent]:
+        """The agents that the env wants an action from, whether or not they have a legal one."""
+
+    @abstractmethod
     def _start(self, seed: int | None, options: Any) -> None:
         """Reset the env and write the frame."""
 

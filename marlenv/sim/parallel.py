@@ -22,6 +22,10 @@ class ParallelSim(Sim):
 
     _sitting_out: tuple[Agent, ...] = ()
 
+    def asked(self) -> list[Agent]:
+        """The live agents that do not sit out."""
+        return [agent for agent in self._live if agent not in self._sitting_out]
+
     def _start(self, seed: int | None, options: Any) -> None:
         observations, infos = unpack_reset(self.env.reset(seed=seed, options=options))
         self._roll_call(observations, {}, {})

@@ -1,16 +1,30 @@
 """The command line with batched envs and twins, and `check --against`."""
 
+import itertools
 import re
 
 import imageio.v3
 import pytest
 from batched_envs import Frail
+from envs import Together
 from helpers import run_python
 
 from marlenv import PettingZooEnv
 from marlenv.cli.main import main
 
 PLAIN, INFOS = "batched_envs:PlainRace", "info_spaces={'sprinted_home': bool}"
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Tasks that agree would be played for seconds."""
+    monkeypatch.setattr("marlenv.cli.against._SECONDS", 0.0)
+
+
+def jackpot():
+    """Pays more once, after 300 steps, which two episodes and 100 steps do not reach."""
+    steps = itertools.count()
+    return Together(pay=lambda agent, t: 1.0 + (next(steps) == 600))
 
 
 @pytest.mark.parametrize("task", ["batched_envs:Race", "batched_envs:Sticks", "faulty_batched:KeepsScratch"])
@@ -53,6 +67,7 @@ def test_check_finds_a_fault_of_a_batched_env(name, words, capsys):
         ["fast/tictactoe_v3", "--against", "tictactoe_v3", "--episodes", "2"],
     ],
 )
+@pytest.mark.usefixtures("briefly")
 def test_equal_tasks_agree(words, capsys):
     assert main(["check", *words]) == 0
     output = capsys.readouterr().out
@@ -79,11 +94,17 @@ def test_against_shows_the_first_difference(task, pattern, capsys):
     assert "gives the data" not in output
 
 
+def test_against_plays_on_until_a_rare_rule_shows(capsys):
+    assert main(["check", "envs:Together", "--against", "test_cli_batched:jackpot"]) == 1
+    assert "after step 0 of episode 75 with seed 0, in ('a', 'reward')" in capsys.readouterr().out
+
+
 def test_against_shows_a_difference_in_shape(capsys):
     assert main(["check", "test_cli:two_objectives", "--against", "envs:Together"]) == 1
     assert re.search(r"in \('a', 'reward'\):.*float32 \[2, 2\].*float32 \[2, 1\]", capsys.readouterr().out, re.S)
 
 
+@pytest.mark.usefixtures("briefly")
 def test_rounding_and_an_info_that_one_task_lacks_are_notes(capsys):
     assert main(["check", "faulty_batched:rounds", "--against", PLAIN]) == 0
     output = capsys.readouterr().out
