@@ -5,9 +5,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlenv._errors import require_count, require_flag
+from marlenv._limits import require_room
 from marlenv.learn.order import require_order
 from marlenv.learn.steps import GroupSteps, Steps, pick
 from marlenv.tensors.flat import nest
+
+_PLACE_BYTES = 18  # At each place: the index of its turn, "agent", "filled" and "is_init".
 
 
 @torch.no_grad()
@@ -42,7 +45,8 @@ def agent_sequences(batch: TensorDictBase, group: str, length: int, *, check_ord
     env, agent, step = agents.openings().transpose(1, 2).nonzero().T.contiguous()
     step += env * time
     episode = pick(steps.starts().flatten().cumsum(0), step, 1)
-    turn_at, firsts = _arrange(env * size + agent, episode, length)
+    turn_size = sum(value.shape[3:].numel() * value.element_size() for value in own.values())
+    turn_at, firsts = _arrange(env * size + agent, episode, length, turn_size)
 
     def padded(turns: Tensor, padding: int = 0) -> Tensor:
         entries = torch.cat([turns, turns.new_full((1, *turns.shape[1:]), padding)])
@@ -57,7 +61,7 @@ def agent_sequences(batch: TensorDictBase, group: str, length: int, *, check_ord
     return nest(sequences, turn_at.shape, {}, batch.device, [None, "time"])
 
 
-def _arrange(player: Tensor, episode: Tensor, length: int) -> tuple[Tensor, Tensor]:
+def _arrange(player: Tensor, episode: Tensor, length: int, turn_size: int) -> tuple[Tensor, Tensor]:
     """Cut turns, which are sorted by player and time, into sequences.
 
     Returns the turn at each place, with the count of turns on padding, and each sequence's first turn.
@@ -67,7 +71,10 @@ def _arrange(player: Tensor, episode: Tensor, length: int) -> tuple[Tensor, Tens
     begins = torch.ones_like(player, dtype=torch.bool)
     begins[1:] = (player[1:] != player[:-1]) | (episode[1:] != episode[:-1])
     earlier = turn - (turn * begins).cummax(0).values
-    firsts = (earlier % length == 0).nonzero()[:, 0]
+    firsts = (earlier % min(length, count + 1) == 0).nonzero()[:, 0]
+    if player.is_cpu:
+        size = max(len(firsts), 1) * length * (turn_size + _PLACE_BYTES)
+        require_room(size, f"{len(firsts):,} sequences of length={length:,}", "Use a smaller length.")
     ends = torch.cat([firsts, firsts.new_full((1,), count)])[1:]
     turn_at = firsts[:, None] + torch.arange(length, device=player.device)
     return turn_at.masked_fill_(turn_at >= ends[:, None], count), firsts

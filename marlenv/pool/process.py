@@ -94,7 +94,8 @@ class ProcessBackend(Backend[ProcessConnection]):
     """Workers write into shared memory, and only ids and results travel through their sockets."""
 
     def __init__(self, num_workers: int) -> None:
-        require_room(num_workers * _WORKER_BYTES, f"num_workers={num_workers:,}", "Use about one for each core.")
+        advice = "Use about one for each core."
+        require_room(num_workers * _WORKER_BYTES, f"num_workers={num_workers:,}", advice, processes=num_workers)
         _fill_standard_streams()
         self._memory = _nameless_file()
         self._folder = os.getcwd()  # Where a restarted worker finds what the first ones found.

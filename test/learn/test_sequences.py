@@ -65,3 +65,9 @@ def test_a_key_that_sequences_need_for_themselves_is_refused():
     data = PettingZooEnv(knockout).rollout(9)
     with refused(ValueError, "'filled'", "Rename"):
         agent_sequences(data.set(("p", "filled"), data["p", "mask"]), "p", 4)
+
+
+@pytest.mark.parametrize("length", [10**11, 10**30])
+def test_a_length_that_cannot_fit_in_memory_is_refused(length):
+    with refused(MemoryError, f"length={length:,}", "GB"):
+        agent_sequences(PettingZooEnv("tictactoe_v3", seed=0).rollout(3), "player", length)
