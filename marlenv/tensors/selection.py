@@ -55,7 +55,9 @@ def as_ids(ids: Any) -> Array:
 
 
 def same_ids(one: Array, other: Array) -> bool:
-    """Whether two arrays of ids are equal."""
+    """Whether two arrays of ids are equal. NumPy 1 on Windows makes some of them int32."""
+    if one.dtype != other.dtype:
+        return np.array_equal(one, other)
     return one is other or one.tobytes() == other.tobytes()
 
 
