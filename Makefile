@@ -89,6 +89,6 @@ $(BENCHMARL)/has-benchmarl: $(BENCHMARL)/has-torch $(SETUP)
 
 # The lower ends of the ranges in pyproject.toml. This PettingZoo has the MPE tasks itself.
 $(OLDEST)/has-oldest: $(OLDEST)/has-torch $(SETUP)
-	$(OLDEST)/bin/pip install -q -e '.[butterfly,classic,video]' pettingzoo==1.24.3 gymnasium==1.0.0 numpy==1.26.4 \
+	$(OLDEST)/bin/pip install -q -e '.[butterfly,classic,video]' pettingzoo==1.24.4 gymnasium==1.0.0 numpy==1.26.4 \
 		tensordict==0.11.0 box2d scipy hypothesis pytest pytest-timeout pytest-xdist
 	@touch $@

@@ -31,7 +31,7 @@ jobs:
         include:
           - { os: macos-latest, python: "3.11" }
           - { os: windows-latest, python: "3.11" }
-          - { os: ubuntu-latest, python: "3.x" }
+          - { os: ubuntu-latest, python: "3.14" } # The newest that PettingZoo allows.
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     defaults:

@@ -1,10 +1,9 @@
 """`BatchedEnv`, against the same games written for PettingZoo."""
 
 import copy
-import os
 import pickle
-import signal
 
+import psutil
 import pytest
 import torch
 from batched_envs import Frail, PlainRace, Race, Sticks
@@ -145,7 +144,7 @@ def test_a_killed_worker_is_restarted():
     with VectorEnv(Race, 4, seed=0, num_workers=2, on_failure="restart") as venv:
         venv.set_options({"start": 2})
         start = venv.reset()
-        os.kill(venv.worker_pids[1], signal.SIGKILL)
+        psutil.Process(venv.worker_pids[1]).kill()
         data = venv.rollout(8, break_when_any_done=False, tensordict=start)
     calm = VectorEnv(PlainRace, 4, seed=0, on_failure="restart", **INFOS)
     calm.set_options({"start": 2})
