@@ -12,7 +12,7 @@ _LONGEST = 600.0  # Seconds of compiling in one call, after which the worker cou
 class CompileWatch:
     """A thread that calls `report` again and again for as long as numba compiles anything in this process."""
 
-    def __init__(self, report: Callable[[], None]) -> None:
+    def __init__(self, report: Callable[[], object]) -> None:
         self._report, self._seconds_left = report, _LONGEST
         threading.Thread(target=self._watch, daemon=True).start()
 
