@@ -87,8 +87,8 @@ $(BENCHMARL)/has-benchmarl: $(BENCHMARL)/has-torch $(SETUP)
 	$(BENCHMARL)/bin/pip install -q --no-deps -c constraints.txt benchmarl
 	@touch $@
 
-# The lower ends of the ranges in pyproject.toml. This PettingZoo has the MPE tasks itself.
+# The lower ends of the ranges in pyproject.toml. This PettingZoo has the MPE tasks itself, and breaks on pymunk 7.
 $(OLDEST)/has-oldest: $(OLDEST)/has-torch $(SETUP)
 	$(OLDEST)/bin/pip install -q -e '.[butterfly,classic,video]' pettingzoo==1.24.4 gymnasium==1.0.0 numpy==1.26.4 \
-		tensordict==0.11.0 box2d scipy hypothesis pytest pytest-timeout pytest-xdist
+		tensordict==0.11.0 'pymunk<7' box2d scipy hypothesis pytest pytest-timeout pytest-xdist
 	@touch $@
