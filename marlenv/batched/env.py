@@ -1,15 +1,12 @@
 """`BatchedEnv`: the base class of an env that steps many games in one call."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from marlenv._errors import ArgumentError, EnvAttributeError, EnvDataError
+from marlenv.batched import draws
 from marlenv.batched.declaration import UNDECLARED, Declaration
-from marlenv.chance import pcg
 from marlenv.layout.leaves import Array, Space
 
 
@@ -110,19 +107,19 @@ class BatchedEnv(ABC):
         """Play `action` in the envs `ids`, and write what follows."""
 
     def random(self, ids: Array, *shape: int) -> Array:
-        """`[len(ids), *shape]` draws from [0, 1): for each env, what its `default_rng(seed).random(shape)` gives."""
-        return pcg.uniform(self.rng, np.asarray(ids, np.intp), math.prod(shape)).reshape(len(ids), *shape)
+        """`[len(ids), *shape]` draws from [0, 1): for each env, what its `default_rng(seed).random(shape)` gives.
+
+        An env that `ids` names again gets its next draws.
+        """
+        return draws.random(self.rng, ids, shape)
 
     def integers(self, ids: Array, limit: int | Array, *shape: int) -> Array:
         """`[len(ids), *shape]` draws from 0 to `limit - 1`, as `default_rng(seed).integers(limit, size=shape)` gives.
 
-        `limit` is one number up to 2**32, or one for each env.
+        `limit` is one number up to 2**32, one for each id, or `[len(ids), *shape]` with one for each draw. An env that
+        `ids` names again gets its next draws.
         """
-        ids, limits = np.asarray(ids, np.intp), np.broadcast_to(limit, len(ids))
-        if limits.dtype.kind not in "iu" or ((limits < 1) | (limits > 2**32)).any():
-            raise ArgumentError(f"The limit of integers must be a whole number from 1 to 2**32, not {limit}.")
-        drawn = np.array([pcg.below(self.rng, ids, limits) for _ in range(math.prod(shape))], np.int64)
-        return drawn.T.reshape(len(ids), *shape)
+        return draws.integers(self.rng, ids, limit, shape)
 
     def render(self, ids: Array) -> Sequence[Any]:
         """A picture of each of these envs. Write it if you want `render` to work."""
@@ -130,6 +127,9 @@ class BatchedEnv(ABC):
 
     def close(self) -> None:  # noqa: B027 - most envs hold nothing
         """Free what the env holds."""
+
+    def _check_setting(self, name: str, value: Any) -> None:  # noqa: B027 - only twins refuse any
+        """Raise if `set_attr` must not give the env this value."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is as the env was before marlenv built it: copied arrays would be linked to no frames."""
