@@ -3,12 +3,13 @@
 `random` and `integers` work inside compiled functions, on one row of `BatchedEnv.rng`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from marlenv._errors import MissingPackageError
+from marlenv._errors import ArgumentError, MissingPackageError
 from marlenv.chance.pcg import HAS_SPARE, HIGH, LOW, LOW_HALF, MULTIPLIER, SPARE, STEP_HIGH, STEP_LOW
 from marlenv.layout.leaves import Array
 
@@ -16,6 +17,8 @@ try:
     import numba
     from llvmlite import ir
     from numba.extending import intrinsic
+
+    from marlenv._kernel_cache import keep_on_disk
 except ImportError as error:
     raise MissingPackageError.of("A compiled env", error, "numba") from error
 
@@ -30,18 +33,38 @@ _0, _11, _32, _58, _63 = map(np.uint64, (0, 11, 32, 58, 63))
 def kernel(function: _Function) -> _Function:
     """Compile a function with `numba.njit`, and keep the result on disk wherever that can be written.
 
-    As in NumPy, a division by zero gives infinity or NaN. Indices are not checked.
+    As in NumPy, a division by zero gives infinity or NaN. Indices are not checked. It is compiled again when a kernel
+    or a constant that it uses has changed. With `NUMBA_DISABLE_JIT=1` it runs as plain Python.
     """
-    try:
-        return numba.njit(function, cache=True, error_model="numpy")  # type: ignore[no-any-return]
-    except RuntimeError:  # The function has no file, or there is no folder for the cache.
-        return numba.njit(function, error_model="numpy")  # type: ignore[no-any-return]
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return _uncompiled(function)  # type: ignore[return-value]
+    compiled = numba.njit(function, error_model="numpy")
+    keep_on_disk(compiled)
+    return compiled  # type: ignore[no-any-return]
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as plain Python, in which small integers widen and large ones wrap round, as compiled ones do."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
+
+    return run
+
+
+def _widened(value: Any) -> Any:
+    return np.int64(value) if isinstance(value, np.integer) and value.itemsize < 8 else value
+
+
+def _upper_product(one: Any, other: Any) -> Any:
+    """The upper half of the 128-bit product of two uint64."""
+    return np.uint64(int(one) * int(other) >> 64)
 
 
 @intrinsic
-def _upper_product(_context: Any, _one: Any, _other: Any) -> Any:
-    """The upper half of the 128-bit product of two uint64, which is one instruction."""
-
+def _upper_product_instruction(_context: Any, _one: Any, _other: Any) -> Any:
     def emit(_target: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         wide = ir.IntType(128)
         product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
@@ -50,11 +73,15 @@ def _upper_product(_context: Any, _one: Any, _other: Any) -> Any:
     return numba.uint64(numba.uint64, numba.uint64), emit
 
 
+if not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    _upper_product = _upper_product_instruction  # type: ignore[assignment]
+
+
 @kernel
 def _advanced(high: Any, low: Any, step_high: Any, step_low: Any) -> tuple[Any, Any, Any]:
     """PCG64's next state, and the 64 bits that it gives."""
     new_low = low * _TIMES_LOW + step_low
-    carry = _upper_product(low, _TIMES_LOW) + np.uint64(new_low < step_low)  # type: ignore[call-arg]
+    carry = _upper_product(low, _TIMES_LOW) + np.uint64(new_low < step_low)
     new_high = high * _TIMES_LOW + low * _TIMES_HIGH + step_high + carry
     mixed, turn = new_high ^ new_low, new_high >> _58
     return new_high, new_low, mixed >> turn | mixed << ((_0 - turn) & _63)
@@ -75,6 +102,8 @@ def random(rng: Array) -> float:
 @kernel
 def integers(rng: Array, limit: int) -> int:
     """The env's next draw from 0 to `limit - 1`, as `default_rng(seed).integers(limit)` gives, up to 2**32."""
+    if not 1 <= limit <= 2**32 or limit % 1:
+        raise ArgumentError("The limit of jit.integers must be a whole number from 1 to 2**32.")
     size = np.uint64(limit)
     while limit > 1:
         half, rng[SPARE] = rng[SPARE], _0

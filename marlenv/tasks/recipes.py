@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -193,7 +194,8 @@ def _load(path: str) -> object:
 
 @functools.cache
 def _load_file(file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_marlenv_task_{len(sys.modules)}_{file.stem}", file)
+    place = hashlib.sha256(bytes(file)).hexdigest()[:12]  # The same in each process, as a kernel's cache needs.
+    spec = importlib.util.spec_from_file_location(f"_marlenv_task_{place}_{file.stem}", file)
     if spec is None or spec.loader is None or not file.is_file():
         raise ArgumentError(f"There is no file {file}. Give the path from the working directory.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

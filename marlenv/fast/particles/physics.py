@@ -35,7 +35,7 @@ class Body(NamedTuple):
 
 def as_table(bodies: list[Body]) -> Array:
     """The bodies as records, which a kernel reads by the same names."""
-    return np.array(bodies, np.dtype(list(Body.__annotations__.items()), align=True))
+    return np.array(bodies, np.dtype((np.record, np.dtype(list(Body.__annotations__.items()), align=True))))
 
 
 def as_points(pairs: Array) -> Array:

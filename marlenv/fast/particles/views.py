@@ -57,10 +57,10 @@ class View:
         return self
 
 
-def table_of(views: Sequence[View], kind: str) -> Array:
-    """The observer, the body and the column of every part of one kind."""
-    parts = [(view.agent, body, column) for view in views for body, column in view.columns[kind].items()]
-    return np.array(parts, [("observer", np.uint32), ("body", np.uint32), ("column", np.uint32)])
+def table_of(views: Sequence[View], *kinds: str) -> Array:
+    """The observer, the body and the column of every part of these kinds."""
+    parts = [(view.agent, *part) for kind in kinds for view in views for part in view.columns[kind].items()]
+    return np.array(parts, (np.record, [("observer", np.uint32), ("body", np.uint32), ("column", np.uint32)]))
 
 
 @kernel
