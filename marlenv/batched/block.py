@@ -80,6 +80,7 @@ class BatchedBlock:
         elif name in BatchedEnv.__annotations__:
             raise ArgumentError(f"{name!r} is for the env itself to write. set_attr reaches the arrays it declares.")
         elif for_all:
+            self._env._check_setting(name, value)
             self._settings.assign(name, value)
         else:
             raise ArgumentError(

@@ -20,3 +20,6 @@ TWINS = {
     "tictactoe_v3": "marlenv.fast.tictactoe",
 }
 """The tasks that have a twin, and the module of each twin."""
+
+RULES_FROM = {"chess_v6": ("chess", 2, "a mate on the fiftieth move")}
+"""For a task whose rules lie in another package: its name, the major release that the twin follows, and what is new."""

@@ -3,6 +3,7 @@
 It is an ordinary PettingZoo env, so wrappers go round it. Each observation is a C-contiguous array of its own.
 """
 
+import numbers
 from typing import Any
 
 import pygame
@@ -11,12 +12,14 @@ from pettingzoo.utils import wrappers
 from pettingzoo.utils.conversions import aec_to_parallel_wrapper
 
 from marlenv._errors import ArgumentError
+from marlenv._limits import require_room
 from marlenv.layout.leaves import Array
 
 __all__ = ["env", "parallel_env"]
 
 _RGB_MASKS = (0x0000FF, 0x00FF00, 0xFF0000, 0)
 _CLEAR = (255, 0, 255)  # No sprite has this colour.
+_BYTES_A_PISTON = 700_000  # For its part of the screen, and the bounds of the spaces.
 
 
 def env(**kwargs: Any) -> Any:
@@ -53,6 +56,8 @@ class _Game(pistonball.raw_env):  # type: ignore[misc]
     def __init__(self, *, render_mode: str | None = None, **kwargs: Any) -> None:
         if render_mode not in (None, "rgb_array"):
             raise ArgumentError(f"This pistonball has the render_mode 'rgb_array' only, not {render_mode!r}.")
+        if isinstance(pistons := kwargs.get("n_pistons"), numbers.Integral):
+            require_room(int(pistons) * _BYTES_A_PISTON, f"n_pistons={pistons:,}", "Use fewer pistons.")
         super().__init__(render_mode="rgb_array", **kwargs)
         self.screen = _rgb_copy(self.screen)
         self.screen.set_colorkey(None)

@@ -1,12 +1,15 @@
 """Finding the twin that a name such as `"fast/tictactoe_v3"` asks for."""
 
+import contextlib
 import importlib
 import inspect
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
-from marlenv.fast import TWINS
+from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError, MissingPackageError
+from marlenv._warnings import show
+from marlenv.fast import RULES_FROM, TWINS
 from marlenv.tasks import catalog
 
 PREFIX = "fast/"
@@ -33,6 +36,7 @@ def find_twin(
     except ImportError as error:
         raise catalog.find(plain).missing(error) from error
 
+    _warn_of_differences(wanted, plain)
     factory = (joint or aec) if parallel is None else joint if parallel else aec
     if factory is None:
         raise ArgumentError(f"Task {task!r} has no {'Parallel' if parallel else 'AEC'} form.{plain_instead(plain)}")
@@ -46,6 +50,26 @@ def find_twin(
             f"{', '.join(parameters) or 'no arguments'}.{plain_instead(plain)}"
         )
     return plain, factory, given
+
+
+def _warn_of_differences(wanted: str, plain: str) -> None:
+    """Warn if the name without `fast/` plays by other rules here than its twin."""
+    with contextlib.suppress(MarlEnvError):  # Then the name means no plain task.
+        if wanted != plain and (installed := catalog.find(wanted).name) != plain:
+            show(
+                plain,
+                f"{PREFIX + wanted!r} is the twin of {plain!r}, but {wanted!r} means {installed!r} with the packages "
+                f"installed here, so their data may differ. Ask for {PREFIX + plain!r} if you mean that version.",
+            )
+    if plain in RULES_FROM:
+        package, major, difference = RULES_FROM[plain]
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            if int((version := metadata.version(package)).partition(".")[0]) < major:
+                show(
+                    plain,
+                    f"{PREFIX + plain!r} has the rules of {package} {major}, but {package} {version} is installed, "
+                    f"so it differs from {plain!r} on {difference}. Run: pip install '{package}>={major}'",
+                )
 
 
 def plain_instead(plain: str) -> str:

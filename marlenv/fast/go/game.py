@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
+from marlenv._limits import require_room
 from marlenv.fast.duel import Duel, draw, forfeit, is_legal, win
 from marlenv.fast.go.rules import BLACK, EDGE, EMPTY, NOWHERE, STONE, black_lead, is_suicide, neighbours, place
 from marlenv.jit import kernel
@@ -14,6 +15,7 @@ from marlenv.layout.leaves import Array
 
 REMEMBERED = 16  # Planes of stones: two for each of the last eight positions.
 PLANES = REMEMBERED + 1
+_BYTES_A_POINT = 300  # For the spaces and one game.
 BITS_AS_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view("<u8")
 
 
@@ -40,6 +42,7 @@ class Go(Duel):
         if not isinstance(komi, numbers.Real):
             raise ArgumentError(f"komi must be a number, not {komi!r}.")
         size, self._komi = int(board_size), float(komi)
+        require_room(size * size * _BYTES_A_POINT, f"board_size={size:,}", "Use a smaller board.")
         self._empty_board = np.pad(np.full((size, size), EMPTY, np.uint8), 1, constant_values=EDGE).ravel()
         counts = np.zeros(self._empty_board.size, np.uint32)
         arrays = {

@@ -7,7 +7,7 @@ import numpy as np
 from marlenv._errors import require_count
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
-from marlenv.fast.particles.world import SightedParticles, numbered
+from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.layout.leaves import Array
 
 _ADVERSARY = 0
@@ -21,6 +21,7 @@ class SimpleAdversary(SightedParticles):
 
     def __post_init__(self) -> None:
         count = require_count("N", self.N)
+        require_room_for(count + 1, 2 * count + 1, N=count)
         agents, self._team = range(count + 1), range(1, count + 1)
         self._landmarks = range(count + 1, 2 * count + 1)
         self._goal = self._landmarks.stop

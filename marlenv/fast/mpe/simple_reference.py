@@ -6,7 +6,7 @@ import numpy as np
 
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
-from marlenv.fast.particles.world import Particles, numbered, require_ratio
+from marlenv.fast.particles.world import Particles, numbered
 from marlenv.layout.leaves import Array
 
 _AGENTS, _LANDMARKS, _GOALS = range(2), range(2, 5), range(5, 7)  # Each agent knows one goal, which is its partner's.
@@ -21,7 +21,6 @@ class SimpleReference(Particles):
     local_ratio: float = 0.5
 
     def __post_init__(self) -> None:
-        require_ratio(self.local_ratio)
         views = [View(agent).velocity().offsets(_LANDMARKS).blank(3).message(1 - agent, _WORDS) for agent in _AGENTS]
         (self._colour,) = views[0].blanks
         self._declare(numbered("agent", 2, Body(thrust=5.0)), [Body()] * 5, views, speakers=_AGENTS, words=_WORDS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from marlenv._errors import require_count
 from marlenv.fast.particles.physics import Body, length, squared
 from marlenv.fast.particles.views import View
-from marlenv.fast.particles.world import SightedParticles, numbered, require_ratio
+from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -25,7 +25,7 @@ class SimpleSpread(SightedParticles):
 
     def __post_init__(self) -> None:
         count = require_count("N", self.N)
-        require_ratio(self.local_ratio)
+        require_room_for(count, 2 * count, N=count)
         agents, landmarks = range(count), range(count, 2 * count)
         silence = 2 * (count - 1)  # mpe2 shows a message of two words from each other agent, but none can speak.
         self._declare(

@@ -6,7 +6,7 @@ from marlenv._errors import require_count
 from marlenv.fast.particles.chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
 from marlenv.fast.particles.physics import length
 from marlenv.fast.particles.views import View
-from marlenv.fast.particles.world import SightedParticles, numbered
+from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -28,8 +28,11 @@ class SimpleTag(SightedParticles):
     def __post_init__(self) -> None:
         self._hunters = require_count("num_adversaries", self.num_adversaries, 0)
         hunted = require_count("num_good", self.num_good, 0 if self._hunters else 1)
+        obstacles = require_count("num_obstacles", self.num_obstacles, 0)
+        counts = {"num_good": hunted, "num_adversaries": self._hunters, "num_obstacles": obstacles}
+        require_room_for(self._hunters + hunted, sum(counts.values()), **counts)
         self._agents = agents = range(self._hunters + hunted)
-        self._obstacles = range(len(agents), len(agents) + require_count("num_obstacles", self.num_obstacles, 0))
+        self._obstacles = range(len(agents), len(agents) + obstacles)
         self._declare(
             numbered("adversary", self._hunters, HUNTER) | numbered("agent", hunted, _PREY),
             [OBSTACLE] * len(self._obstacles),

@@ -9,7 +9,7 @@ from marlenv._errors import require_count
 from marlenv.fast.particles.chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
 from marlenv.fast.particles.physics import Body, length
 from marlenv.fast.particles.views import View, table_of
-from marlenv.fast.particles.world import SightedParticles, numbered
+from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -17,6 +17,7 @@ _PREY, _FOOD, _FOREST = prey(0.045), Body(0.03), Body(0.3)
 _TOUCHING, _EATING, _FOREST_RADIUS = _PREY.radius + HUNTER.radius, _PREY.radius + _FOOD.radius, _FOREST.radius
 _LEADER, _WORDS = 0, 4
 _TAG, _MEAL = 5.0, 2.0
+_FEWEST = {"num_good": 1, "num_adversaries": 0, "num_obstacles": 0, "num_food": 1, "num_forests": 0}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -30,14 +31,16 @@ class SimpleWorldComm(SightedParticles):
     num_forests: int = 2
 
     def __post_init__(self) -> None:
-        self._hunters = hunters = require_count("num_adversaries", self.num_adversaries, 0)
+        counts = {name: require_count(name, getattr(self, name), least) for name, least in _FEWEST.items()}
+        self._hunters = hunters = counts["num_adversaries"]
+        require_room_for(hunters + counts["num_good"], sum(counts.values()), **counts)
         agents = numbered("adversary", hunters - 1, HUNTER)
-        agents |= numbered("agent", require_count("num_good", self.num_good), _PREY)
+        agents |= numbered("agent", counts["num_good"], _PREY)
         # mpe2 makes the first agent the leader, even if it is a prey.
         agents = {"leadadversary_0": HUNTER if hunters else agents.pop("agent_0")} | agents
-        obstacles = [OBSTACLE] * require_count("num_obstacles", self.num_obstacles, 0)
-        food = [_FOOD] * require_count("num_food", self.num_food)
-        forests = [_FOREST] * require_count("num_forests", self.num_forests, 0)
+        obstacles = [OBSTACLE] * counts["num_obstacles"]
+        food = [_FOOD] * counts["num_food"]
+        forests = [_FOREST] * counts["num_forests"]
 
         self._agents = range(len(agents))
         self._landmarks = range(len(agents), len(agents) + len(obstacles + food + forests))
@@ -45,7 +48,7 @@ class SimpleWorldComm(SightedParticles):
         self._forests = self._landmarks[len(obstacles + food) :]
         views = [self._view(agent) for agent in self._agents]
         self._forest_columns = np.array([view.blanks[0].start for view in views])
-        parts = np.concatenate([table_of(views, "offset"), table_of(views, "velocity")])
+        parts = table_of(views, "offset", "velocity")
         observer, body = parts["observer"], parts["body"]
         self._hideable_parts = parts[(observer != _LEADER) & (body != observer) & (body < len(agents))]
         self._declare(agents, obstacles + food + forests, views, speakers=[_LEADER], words=_WORDS)

@@ -1,14 +1,15 @@
 """What the twins of the MPE tasks share: their arguments, their spaces and the course of a step."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, require_flag
+from marlenv._limits import require_room
 from marlenv.fast.particles.actions import MOVES, continuous_thrusts, discrete_thrusts, say_blend, say_word
 from marlenv.fast.particles.physics import Body, as_points, as_table, move, squared
 from marlenv.fast.particles.views import View, show_messages, show_motion, show_state, table_of
@@ -24,6 +25,7 @@ _ONLY_AT_DEFAULT = {
     "radius": None,
     "knn_mode": "compact",
 }
+_BYTES_A_PAIR = 300  # What it takes to describe one agent's view of one body.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -62,8 +64,9 @@ class Particles(Twin):
         for name, default in _ONLY_AT_DEFAULT.items():
             if (value := getattr(self, name, default)) != default:
                 raise ArgumentError(f"The twin takes only {name}={default!r}, not {value!r}.")
-        if not isinstance(self.max_cycles, int | float | np.integer):
-            raise ArgumentError(f"max_cycles must be a number, not {self.max_cycles!r}.")
+        for name, require in _READ_IN_PLAY.items():
+            if hasattr(self, name):
+                require(getattr(self, name))
         self._bodies = as_table([*agents.values(), *landmarks])
         self._is_continuous = require_flag("continuous_actions", self.continuous_actions)
         self._moves = [MOVES if body.thrust else 0 for body in agents.values()]
@@ -104,6 +107,15 @@ class Particles(Twin):
         self._pay(ids)
         _count_cycle(ids, self.cycles, self.truncated, float(self.max_cycles))
         self._show(ids)
+
+    def _check_setting(self, name: str, value: Any) -> None:
+        if name in _READ_IN_PLAY:
+            _READ_IN_PLAY[name](value)
+        elif name in (arguments := [one.name for one in fields(self) if one.init]):
+            raise ArgumentError(
+                f"A twin reads {name} only as it is made, so set_attr would change nothing. Pass {name}= to a new env. "
+                f"set_attr can change {', '.join(one for one in arguments if one in _READ_IN_PLAY)}."
+            )
 
     def _set_up(self, ids: Array) -> None:
         """Make the draws of a new episode, in mpe2's order."""
@@ -165,10 +177,29 @@ def numbered(role: str, count: int, body: Body) -> dict[str, Body]:
     return {f"{role}_{number}": body for number in range(count)}
 
 
-def require_ratio(local_ratio: object) -> None:
+def require_room_for(agents: int, bodies: int, **arguments: int) -> None:
+    """Refuse `arguments` that make too large a world, before it is described. Each agent sees every body."""
+    given = ", ".join(f"{name}={value:,}" for name, value in arguments.items())
+    require_room((agents + 1) * bodies * _BYTES_A_PAIR, f"A world with {given}", "Use fewer agents or landmarks.")
+
+
+def _require_cycles(max_cycles: object) -> None:
+    if not isinstance(max_cycles, int | float | np.integer):
+        raise ArgumentError(f"max_cycles must be a number, not {max_cycles!r}.")
+
+
+def _require_ratio(local_ratio: object) -> None:
     """Refuse what is not a share. With a float32, mpe2 would blend its rewards in float32."""
     if not (isinstance(local_ratio, int | float) and 0 <= local_ratio <= 1):
         raise ArgumentError(f"local_ratio must be a Python float from 0 to 1, not {local_ratio!r}.")
+
+
+_READ_IN_PLAY: dict[str, Callable[[Any], object]] = {
+    "max_cycles": _require_cycles,
+    "local_ratio": _require_ratio,
+    "terminate_on_success": bool,
+}
+"""The arguments that each step reads anew, and the check of each."""
 
 
 def _unbounded(size: int) -> spaces.Box:
