@@ -104,6 +104,12 @@ def integers(rng: Array, limit: int) -> int:
     """The env's next draw from 0 to `limit - 1`, as `default_rng(seed).integers(limit)` gives, up to 2**32."""
     if not 1 <= limit <= 2**32 or limit % 1:
         raise ArgumentError("The limit of jit.integers must be a whole number from 1 to 2**32.")
+    return _below(rng, limit)
+
+
+@kernel
+def _below(rng: Array, limit: int) -> int:
+    """`integers` for a limit that is known to be in range. A kernel that cannot raise is quicker to call."""
     size = np.uint64(limit)
     while limit > 1:
         half, rng[SPARE] = rng[SPARE], _0

@@ -14,7 +14,7 @@ from marlenv.fast.particles.actions import MOVES, continuous_thrusts, discrete_t
 from marlenv.fast.particles.physics import Body, as_points, as_table, move, squared
 from marlenv.fast.particles.views import View, show_messages, show_motion, show_state, table_of
 from marlenv.fast.twin import Twin
-from marlenv.jit import integers, kernel, random
+from marlenv.jit import _below, kernel, random
 from marlenv.layout.leaves import Array
 
 _ONLY_AT_DEFAULT = {
@@ -224,7 +224,7 @@ def _scatter(ids: Array, rng: Array, position: Array, first: int, stop: int, rea
 def _choose(ids: Array, rng: Array, choices: int) -> Array:
     chosen = np.empty(len(ids), np.int64)
     for row in range(len(ids)):
-        chosen[row] = integers(rng[ids[row]], choices)
+        chosen[row] = _below(rng[ids[row]], choices)
     return chosen
 
 
