@@ -272,7 +272,8 @@ class EnvBase:
         if not driver.state_keys and not any(node is not None and "next" in node.keys() for node in nodes):
             return selection, {}
         given = flatten(tensordict, strict=False)
-        return selection, recurrent.advance(driver, selection, given, given)
+        state = recurrent.advance(driver, given, given, driver.read(driver.acting_keys, selection))
+        return selection, {key: value.to(driver.device, copy=True) for key, value in state.items()}
 
     def _step(self, tensordict: TensorDictBase, ids: Ids, *, autoreset: bool) -> tuple[Selection, Tensors, Array]:
         selection, state = self._load(tensordict, ids)

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._errors import NotDiscreteError, SpecKeyError
 from marlenv.chance.sampling import make_draw
 from marlenv.layout.leaves import Key, Leaf, under
-from marlenv.tensors.flat import nest, to_array
+from marlenv.tensors.flat import as_path, nest, to_array
 
 
 class Spec:
@@ -98,7 +98,7 @@ class CompositeSpec(Mapping[str, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         """The `Spec` or `CompositeSpec` under a name or a tuple of names."""
-        path = _as_path(key)
+        path = as_path(key)
         if path in self._specs:
             return self._specs[path]
         below = under(self._by_name.get(path[:1], {}), *path)
@@ -160,7 +160,3 @@ class CompositeSpec(Mapping[str, Any]):
 
     def _nest(self, tensors: dict[Key, torch.Tensor]) -> TensorDict:
         return nest(tensors, self.shape, self._group_sizes, self.device)
-
-
-def _as_path(key: Any) -> Key:
-    return tuple(name for part in key for name in _as_path(part)) if isinstance(key, tuple) else (key,)

@@ -1,26 +1,27 @@
 """A league's games in one env."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.layout.leaves import Array
-from marlenv.league.bound_member import BoundMember
+from marlenv.layout.frames import as_items
+from marlenv.layout.leaves import Array, Arrays
 from marlenv.league.lineups import Lineups
-from marlenv.league.members import LEARNER, Member
+from marlenv.league.members import LEARNER, Member, playing_parts
+from marlenv.league.register import Register, Roll
 from marlenv.league.routing import IS_LEARNER, POLICY, GroupRouter
 from marlenv.play.actor import Actor
+from marlenv.play.agents import Call, Controller, send
+from marlenv.play.recurrent import wipe
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, per_row, to_array
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import TensorTable
-
-if TYPE_CHECKING:
-    from marlenv.league.league import League
+from marlenv.tensors.transfer import download
 
 
 class LeagueActor(Actor):
@@ -30,30 +31,20 @@ class LeagueActor(Actor):
     how a rollout that goes on in mid-episode finds the opponents' state, which is not recorded.
     """
 
-    def __init__(self, league: "League", driver: Driver[Pool]) -> None:
-        self._league = league
+    def __init__(self, register: Register, driver: Driver[Pool]) -> None:
+        self._register, self._roll = register, Roll((), {})
         self._driver = cast(Driver[Pool], weakref.proxy(driver))  # The league must not keep an env alive.
-        self._lineups = Lineups(league._rules, driver.layout.groups, driver.num_envs)
+        self._lineups = Lineups(register.rules, driver.layout.groups, driver.num_envs)
         self._routers = {group: GroupRouter(self._driver, group) for group in driver.group_sizes}
-        self._bound: dict[int, BoundMember] = {}
-        self._retired: list[int] = []  # Members that have left the pool, but have games to finish.
-        self.follow_pool()
+        self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
+        self._controllers: dict[int, Controller] = {}
+        self._seed: int | None = None
+        self._left: Arrays = {}  # What the envs showed where the opponents' state is from.
+        self._follow()
+        register.on_change(self._follow)
 
-    def follow_pool(self) -> None:
-        """Catch up with a change to the league."""
-        names, members = self._league._names, self._league._members
-        for index, bound in list(self._bound.items()):
-            if names[index : index + 1] != [bound.name]:  # A loaded state has no such name there.
-                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
-                del self._bound[index]
-        for index, member in members.items():
-            if index not in self._bound or self._bound[index].member is not member:
-                bound = BoundMember(member, self._driver)
-                bound.states = self._bound.get(index, bound).states
-                self._bound[index] = bound
-        self._retired = [index for index in self._bound if index not in members]
-        self._weights = np.array([members[index].weight if index in members else 0.0 for index in range(len(names))])
-        self._release()
+    def seed(self, seed: int) -> None:
+        self._seed = seed
 
     def begin(self, given: Tensors | None) -> None:
         driver, lineups = self._driver, self._lineups
@@ -61,51 +52,69 @@ class LeagueActor(Actor):
         policies = self._lineups_in(given or {})
         goes_on = driver.pool.ready & ~driver.arrays[("is_init",)][:, 0] & bool(policies)
         for group, own in policies.items():
-            if strangers := set(np.unique(own[goes_on]).tolist()) - self._bound.keys():
+            if strangers := set(np.unique(own[goes_on]).tolist()) - self._members.keys():
                 raise ArgumentError(
                     f"The lineups in tensordict= have the policies {sorted(strangers)} for group {group!r}, which "
                     "this league does not hold. Go on from this env's latest input, or start with a reset."
                 )
-        known = goes_on & ~lineups.waiting
+        known = goes_on & ~lineups.waiting & self._are_as_left()
         for group, own in policies.items():
             known &= (own == lineups.policies[group]).all(1)
             lineups.policies[group][...] = own
-        for bound in self._bound.values():
-            bound.detach()
-            bound.forget(ids[~known])
         lineups.waiting[...] = ~goes_on
-        lineups.seed(*self._league._next_run())
+        if any((lineups.envs_of(index) & ~known).any() for index in self._remembering()):
+            driver.warner.warn(
+                "opponents' state",
+                "The rollout goes on from another point than that at which the league last played, so the "
+                "opponents' recurrent state is not known, and starts at zero. Only the learner's is in the data.",
+            )
+        wipe((controller.memory for controller in self._controllers.values()), ids[~known])
+        lineups.seed(*(self._register.next_run() if self._seed is None else (self._seed, 0)))
+        self._seed = None
         self._release()
         self._draw(ids[driver.pool.ready])
         self._take_learner_state(given)
 
     def refresh(self) -> None:
-        for bound in self._bound.values():
-            bound.bind()
+        for controller in self._controllers.values():
+            controller.bind()
+            controller.memory.renew()
 
     def act(self, selection: Selection) -> Tensors:
-        driver, ids = self._driver, selection.ids
-        # Drawn only now, so that a change to the pool between batches counts alike with and without `asynchronous`.
+        driver, ids, learner = self._driver, selection.ids, self._controllers[LEARNER]
+        # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
         self._draw(ids)
-        actions, extras, learner = {}, {}, self._bound[LEARNER]
+        lineups = {group: policies.take(ids, 0) for group, policies in self._lineups.policies.items()}
+        shares = {
+            group: router.share_out(ids, lineups[group], self._controllers) for group, router in self._routers.items()
+        }
+        calls = [call for own, _ in shares.values() for call in own]
+        send(calls)
+        before = self._learner_state(selection)
+        learning = torch.is_grad_enabled()
+        for call in calls:
+            with torch.set_grad_enabled(learning and call.controller is learner):
+                call.play()
+        chosen: dict[Call, Arrays] = {call: {} for call in calls}
+        written = {(call, key): action for call in calls for key, action in call.actions(driver).items()}
+        for (call, key), action in download(written).items():
+            chosen[call][key] = action
+
+        actions, extras = {}, {}
         for group, router in self._routers.items():
-            lineups, table = self._lineups.policies[group].take(ids, 0), learner.states[group]
-            before = table.get(ids)
-            chosen, written = router.act(ids, lineups, self._bound)
-            shape = (*selection.batch_size, lineups.shape[1])
-            for key, action in chosen.items():
-                actions[(group, *key)] = torch.from_numpy(action.reshape(*shape, *action.shape[1:]))
-            for key, value in written.items():
+            (own, at_random), shape = shares[group], (*selection.batch_size, driver.group_sizes[group])
+            for key, array in router.actions(ids, {call: chosen[call] for call in own}, at_random).items():
+                actions[(group, *key)] = torch.from_numpy(array.reshape(*shape, *array.shape[1:]))
+            learners = own[0] if own and own[0].controller is learner else None
+            for key, value in router.extras(learners, len(ids)).items():
                 extras[(group, *key)] = value.reshape(*shape, *value.shape[1:])
-            for key, value in table.get(ids).items():
-                if router.is_state(key, learner):
-                    after = extras[("next", group, *key)] = value.reshape(*shape, *value.shape[2:])
-                    extras[(group, *key)] = (
-                        before[key].reshape(after.shape) if key in before else torch.zeros_like(after)
-                    )
-            lineups = lineups.reshape(shape)
-            for key, value in driver.to_tensors({POLICY: lineups, IS_LEARNER: lineups == LEARNER}).items():
-                extras[(group, *key)] = extras[("next", group, *key)] = value
+            for key, after in self._learner_state(selection, group).items():
+                extras[("next", *key)] = after
+                if key not in extras:
+                    extras[key] = before[key] if key in before else torch.zeros_like(after)
+            policies = lineups[group].reshape(shape)
+            for key, array in ((POLICY, policies), (IS_LEARNER, policies == LEARNER)):
+                extras[(group, *key)] = extras[("next", group, *key)] = torch.from_numpy(array)
         driver.load_actions(actions, selection)
         return extras
 
@@ -113,17 +122,21 @@ class LeagueActor(Actor):
         self._clear(ids)
         self._release()
 
+    def pause(self) -> None:
+        frames = self._driver.arrays
+        self._left = {key: frames[key].copy() for key in self._driver.layout.inputs} if self._remembering() else {}
+
     def state_dict(self) -> dict[str, Any]:
         lineups = self._lineups
         return {
-            "league": self._league.state_dict(),
-            "lineups": {group: torch.tensor(policies) for group, policies in lineups.policies.items()},
-            "waiting": torch.tensor(lineups.waiting),
-            "generators": torch.tensor(lineups.generators.view(np.int64)),
-            "retired": {index: self._bound[index].member.state_dict() for index in self._retired},
+            "league": self._register.state_dict(self._roll),
+            "lineups": {group: torch.from_numpy(policies.copy()) for group, policies in lineups.policies.items()},
+            "waiting": torch.from_numpy(lineups.waiting.copy()),
+            "generators": torch.from_numpy(lineups.generators.view(np.int64).copy()),
+            "retired": {index: self._members[index].state_dict() for index in self._retired()},
             "states": {
-                index: {group: table.state_dict() for group, table in bound.states.items()}
-                for index, bound in self._bound.items()
+                index: {group: table.state_dict() for group, table in controller.memory.tables.items()}
+                for index, controller in self._controllers.items()
             },
             "blanks": {
                 group: {key: blank.cpu() for key, blank in router.blanks.items()}
@@ -134,47 +147,78 @@ class LeagueActor(Actor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "league" not in state:
             raise ArgumentError("The state is that of a Collector without a League. Give this one the same policy.")
-        driver, league, lineups = self._driver, self._league, self._lineups
-        held = {bound.name: bound.member for bound in self._bound.values()}
+        lineups, learner = self._lineups, self._members[LEARNER].policy
+        held = {member.name: member for member in self._members.values()}
         retired = {
-            index: Member.restored(state["league"]["names"][index], saved, league["learner"], held)
+            index: Member.restored(state["league"]["names"][index], saved, learner, held)
             for index, saved in state["retired"].items()
         }
-        league._load(state["league"], held)
-        self._bound = {index: BoundMember(member, driver) for index, member in (league._members | retired).items()}
-        self._retired = list(retired)
-        for index, tables in state["states"].items():
-            for group, saved in tables.items():
-                table = self._bound[index].states[group] = TensorTable.from_state_dict(saved)
-                table.move_to(driver.device)
+        self._register.load_state_dict(state["league"], held)
+        self._roll, self._members, self._controllers, self._left = self._register.roll, {}, {}, {}
+        for index, member in {**self._roll.members, **retired}.items():
+            self._seat(index, member)
+            tables = {group: TensorTable.from_state_dict(saved) for group, saved in state["states"][index].items()}
+            self._controllers[index].memory.tables = {group: table for group, table in tables.items() if table.tensors}
         for group, router in self._routers.items():
             lineups.policies[group][...] = to_array(state["lineups"][group])
-            router.blanks = {key: blank.to(driver.device) for key, blank in state["blanks"][group].items()}
-            driver.state_keys.update((group, *key) for key in self._bound[LEARNER].states[group].tensors)
+            router.blanks = dict(state["blanks"][group])
+        self._driver.state_keys.update(self._controllers[LEARNER].memory.tensors)
         lineups.waiting[...] = to_array(state["waiting"])
         lineups.generators = to_array(state["generators"]).view(np.uint64).copy()
 
+    def _follow(self) -> None:
+        """Catch up with a change to the league."""
+        roll = self._register.roll
+        for index, member in list(self._members.items()):
+            if roll.names[index : index + 1] != (member.name,):  # A loaded state has no such name there.
+                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
+                del self._members[index], self._controllers[index]
+        for index, member in roll.members.items():
+            self._seat(index, member)
+        self._roll = roll
+        self._release()
+
+    def _seat(self, index: int, member: Member) -> None:
+        if index not in self._members or self._members[index].policy is not member.policy:
+            controller = Controller(playing_parts(member.policy), repr(member.name), self._driver)
+            controller.memory = self._controllers.get(index, controller).memory
+            self._controllers[index] = controller
+        self._members[index] = member
+
     def _draw(self, ids: Array) -> None:
         if len(waiting := ids[self._lineups.waiting[ids]]):
-            self._lineups.draw(waiting, self._weights)
+            self._lineups.draw(waiting, self._roll.weights)
 
     def _clear(self, ids: Array) -> None:
         self._lineups.waiting[ids] = True
-        for bound in self._bound.values():
-            bound.forget(ids)
+        wipe((controller.memory for controller in self._controllers.values()), ids)
+
+    def _retired(self) -> list[int]:
+        return sorted(self._members.keys() - self._roll.members.keys())
+
+    def _remembering(self) -> list[int]:
+        """The opponents that have recurrent state."""
+        return [index for index, one in self._controllers.items() if index != LEARNER and one.memory.tables]
 
     def _release(self) -> None:
         """Let go of the retired members whose last game has ended."""
-        for index in list(self._retired):
+        for index in self._retired():
             under_way = self._driver.is_open and self._under_way()
             if not (self._lineups.envs_of(index) & under_way).any():
-                self._retired.remove(index)
-                del self._bound[index]
+                del self._members[index], self._controllers[index]
 
     def _under_way(self) -> Array:
         under_way: Array = self._driver.pool.ready.copy()
         under_way[self._driver.pool.in_flight] = True
         return under_way
+
+    def _are_as_left(self) -> Array:
+        """Whether each env still shows what it did when the league last played."""
+        same = np.ones(self._driver.num_envs, bool)
+        for key, left in self._left.items():
+            if left.size:
+                same &= as_items(left) == as_items(self._driver.arrays[key])
+        return same
 
     def _lineups_in(self, given: Tensors) -> dict[str, Array]:
         """The lineups that an input holds. Nothing, unless it has those of all groups."""
@@ -183,15 +227,26 @@ class LeagueActor(Actor):
             return {}
         return {group: to_array(given[(group, *POLICY)]).reshape(shape) for group, shape in shapes.items()}
 
+    def _learner_state(self, selection: Selection, only: str | None = None) -> Tensors:
+        """A copy of the learner's recurrent state, in all groups or in one, by keys from the root."""
+        learner = self._controllers[LEARNER]
+        state: Tensors = {}
+        for group in learner.memory.tables if only is None else learner.memory.tables.keys() & {only}:
+            device = policy.device if (policy := learner.part_for(group)) else self._driver.device
+            held = self._routers[str(group)].state(learner, selection.index, device)
+            state |= {(str(group), *key): value for key, value in held.items()}
+        return state
+
     def _take_learner_state(self, given: Tensors | None) -> None:
         """The learner's state is recorded, so an input has the last word on it."""
-        driver, learner = self._driver, self._bound[LEARNER]
+        driver, memory = self._driver, self._controllers[LEARNER].memory
+        state = {} if given is None else memory.tensors
         for group, own in driver.layout.by_group(given or {}).items():
-            table = learner.states[group]
             others = torch.from_numpy(self._lineups.policies[group] != LEARNER)
             if given is None:
-                table.tensors, self._routers[group].blanks = {}, {}
+                self._routers[group].blanks = {}
             for key, value in own.items():
                 if key[0] not in ("league", "next") and (group, *key) not in driver.layout.leaves:
-                    value = value.to(driver.device) if driver.everyone.batch_size else value.to(driver.device)[None]
-                    table.tensors[key] = value.masked_fill(per_row(others, value), 0)
+                    value = value if driver.everyone.batch_size else value[None]
+                    state[(group, *key)] = value.masked_fill(per_row(others, value), 0)
+        memory.replace(state)

@@ -16,12 +16,12 @@ from marlenv.collect.evaluation import play_shares, progress_bar
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Role
-from marlenv.league.bound_member import BoundMember
 from marlenv.league.league import League
 from marlenv.league.lineups import Teams, as_teams, assign_teams
-from marlenv.league.members import Member, MemberPolicy
+from marlenv.league.members import Member, MemberPolicy, playing_parts
 from marlenv.league.ratings import ratings
 from marlenv.learn.steps import Steps
+from marlenv.play.agents import Controller
 from marlenv.tensors.flat import to_array
 
 
@@ -80,7 +80,9 @@ def tournament(
     _require_contest(policies, count, driver.layout)
     members = [Member(name, policy) for name, policy in policies.items()]
     for member in members:
-        BoundMember(member, driver).bind()  # Refuses a bad policy before any game is played.
+        Controller(
+            playing_parts(member.policy), repr(member.name), driver
+        ).bind()  # Refuses a bad policy before any game is played.
     names, sides = list(policies), np.concatenate(list(team_of.values()))
     # By the policy on the first side, that on the second, the game and the side.
     returns, varied = np.zeros((len(names), len(names), half, 2)), np.zeros((len(names), len(names)), bool)

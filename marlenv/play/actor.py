@@ -1,5 +1,6 @@
 """Actors: what chooses the actions in a rollout or a `Collector`, and remembers what it needs to between steps."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.layout.leaves import Array, Key
-from marlenv.play import recurrent
-from marlenv.play.policy import BoundPolicy, Policy, has_values
+from marlenv.layout.leaves import Array, Key, under
+from marlenv.play.policy import BoundPolicy, Policy, bind, parts_of
+from marlenv.play.recurrent import Memory, advance, state_key, wipe
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import Tensors, assign
+from marlenv.tensors.flat import Tensors
 from marlenv.tensors.selection import Selection
+from marlenv.tensors.transfer import upload
 
-_CHANGED = "changed input"
+_IDS = ("", "ids")
 
 
 class Actor(ABC):
@@ -37,6 +39,12 @@ class Actor(ABC):
     def restart(self, ids: Array) -> None:
         """Note that these envs have started new episodes."""
 
+    def pause(self) -> None:  # noqa: B027 - most actors need not know
+        """Note that a run has ended."""
+
+    def seed(self, seed: int) -> None:  # noqa: B027 - most actors draw nothing
+        """Seed what the actor itself draws, from the next `begin` on."""
+
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that shapes later actions, except the weights that the user trains."""
@@ -53,6 +61,10 @@ class ActorMaker(ABC):
     def _make_actor(self, driver: Driver[Pool]) -> Actor:
         """An actor for one rollout or `Collector` in this env."""
 
+    @abstractmethod
+    def _policies(self) -> list[Any]:
+        """The user's policies that it holds."""
+
 
 PolicyLike = Policy | Mapping[str, Policy | None] | ActorMaker | None
 
@@ -62,31 +74,38 @@ def make_actor(driver: Driver[Pool], policy: PolicyLike) -> Actor:
     return policy._make_actor(driver) if isinstance(policy, ActorMaker) else PolicyActor(driver, policy)
 
 
+def policies_in(policy: PolicyLike) -> list[Any]:
+    """The single policies in whatever a user gave as a policy."""
+    held = policy._policies() if isinstance(policy, ActorMaker) else [policy]
+    return [part for one in held for part in parts_of(one).values()]
+
+
 class PolicyActor(Actor):
     """Plays one policy for the whole env, or one for each group. Groups without one play at random."""
 
     def __init__(self, driver: Driver[Pool], policy: Any) -> None:
-        self._driver, self._policy = driver, policy
-        self._state: Tensors = {}  # For all envs.
+        self._driver, self._policy, self._memory = driver, policy, Memory(driver)
         self.refresh()
 
     def begin(self, given: Tensors | None) -> None:
-        self._state = given or {}
+        has_rows = self._driver.everyone.batch_size
+        self._memory.replace({key: value if has_rows else value[None] for key, value in (given or {}).items()})
 
     def refresh(self) -> None:
-        driver, policy = self._driver, self._policy
-        chosen: dict[str | None, Any]  # By group. None stands for the whole env.
-        if isinstance(policy, Mapping | torch.nn.ModuleDict):
-            chosen = {group: one for group, one in policy.items() if one is not None}
-            if strangers := [group for group in policy if group not in driver.group_sizes]:
-                raise ArgumentError(
-                    f"There is a policy for {strangers}, but the groups are {list(driver.group_sizes)}."
-                )
-        else:
-            chosen = {} if policy is None else {None: policy}
-        self._policies = {group: BoundPolicy(one, driver.device) for group, one in chosen.items()}
-        self._action_keys = [key for key in driver.layout.actions if None in chosen or key[0] in chosen]
+        driver = self._driver
+        parts = bind(self._policy, driver.group_sizes, driver.device, "The argument policy")
+        self._policies = {group: part for group, part in parts.items() if part}  # None stands for the whole env.
+        if None in parts and len(parts) > 1:
+            raise ArgumentError(f"There is a policy for [None], but the groups are {list(driver.group_sizes)}.")
+        for (_, one), (_, other) in itertools.combinations(
+            [part for part in self._policies.items() if part[1].kept.by_row], 2
+        ):
+            if one.kept.by_row is other.kept.by_row:
+                one.refuse_moving_rows("if it serves several groups")
+        self._devices = {policy.device for policy in self._policies.values()}
+        self._action_keys = [key for key in driver.layout.actions if self._policies.keys() & {None, key[0]}]
         self._some_random = len(self._action_keys) < len(driver.layout.actions)
+        self._memory.renew()
 
     def act(self, selection: Selection) -> Tensors:
         driver = self._driver
@@ -94,72 +113,84 @@ class PolicyActor(Actor):
             driver.load_random_actions(selection)
         if not self._policies:
             return {}
-        everyone = selection is driver.everyone
-        state = self._state if everyone else {key: value[selection.ids] for key, value in self._state.items()}
-        written = self._call(driver.inputs(selection) | {key: value.clone() for key, value in state.items()}, selection)
-        driver.load_actions(written, selection, self._action_keys)
-
-        known = driver.layout.leaves
-        extras = {
-            key: value
-            for key, value in written.items()
-            if key not in known and key[0] != "next" and recurrent.state_key(driver, key) is None
-        }
-        following = recurrent.advance(driver, selection, written, state)
-        for key, value in following.items():
-            # Record the state that the policy was given, even if it wrote over it.
-            extras[key] = state[key] if key in state else torch.zeros_like(value)
-            extras[("next", *key)] = value
-        self._require_rows(extras, selection)
-        if everyone:
-            self._state = self._state | following
-            return extras
-        for key, value in following.items():
-            if key not in self._state:
-                self._state[key] = value.new_zeros((driver.num_envs, *value.shape[1:]))
-            assign(self._state[key], selection.ids, value)
+        arrays = driver.copy(driver.layout.inputs, selection)
+        if self._memory.tables:  # What the state needs travels with the inputs.
+            arrays |= {("", *key): mask for key, mask in driver.copy(driver.acting_keys, selection).items()}
+            arrays[_IDS] = selection.ids
+        sent = {device: upload(arrays, device) for device in self._devices}
+        actions: Tensors = {}
+        extras: Tensors = {}
+        for group, policy in self._policies.items():
+            written, recorded = self._play(group, policy, sent[policy.device], selection)
+            actions |= written
+            extras |= recorded
+        driver.load_actions(actions, selection, self._action_keys)
         return extras
 
     def restart(self, ids: Array) -> None:
-        if self._state:
-            self._state = recurrent.forget(self._state, self._driver.everyone, ids)
+        wipe([self._memory], ids)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recurrent": {key: value.detach().to("cpu", copy=True) for key, value in self._state.items()}}
+        index = self._driver.everyone.index
+        return {
+            "recurrent": {key: one[index].detach().to("cpu", copy=True) for key, one in self._memory.tensors.items()}
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.keys() != {"recurrent"}:
             raise ArgumentError("The state is that of a Collector with a League. Give this one the league too.")
-        self._state = {key: value.to(self._driver.device, copy=True) for key, value in state["recurrent"].items()}
-        self._driver.state_keys.update(self._state)
+        self.begin(state["recurrent"])
+        self._driver.state_keys.update(state["recurrent"])
 
-    def _call(self, inputs: Tensors, selection: Selection) -> Tensors:
-        """What the policies return for `inputs`, by keys from the root."""
-        sizes, written = self._driver.group_sizes, {}
-        if whole := self._policies.get(None):
-            written = whole(inputs, selection.batch_size, sizes)
-            self._note_changes(whole.touched, written, selection)
-            return written
-        for group, own in self._driver.layout.by_group(inputs).items():
-            if policy := self._policies.get(group):
-                batch_size = (*selection.batch_size, sizes[group])
-                own[("is_init",)] = inputs[("is_init",)].unsqueeze(-2).expand(*batch_size, 1).clone()
-                returned = policy(own, batch_size, {})
-                written |= {(group, *key): value for key, value in returned.items() if key != ("is_init",)}
-                self._note_changes([(group, *key) for key in policy.touched], written, selection)
-        return written
-
-    def _note_changes(self, touched: list[Key], written: Tensors, selection: Selection) -> None:
-        driver = self._driver
-        if not touched or _CHANGED in driver.warner:
-            return
-        inputs = (key for key in touched if key in driver.layout.inputs)
-        if changed := [key for key in inputs if not has_values(written[key], driver.arrays[key][selection.index])]:
-            driver.warner.warn(
-                _CHANGED,
-                f"The policy gave {', '.join(map(str, changed))} other values, but the env's own are what is recorded, "
-                "so a loss will not see what the policy saw. Write the new values under a key of your own.",
+    def _play(
+        self, group: str | None, policy: BoundPolicy, sent: Tensors, selection: Selection
+    ) -> tuple[Tensors, Tensors]:
+        """All that a policy wrote, and what to record of it, by keys from the root."""
+        driver, memory, root = self._driver, self._memory, () if group is None else (group,)
+        index = selection.index
+        if selection is not driver.everyone:
+            policy.refuse_moving_rows("with asynchronous=True")
+            index = sent.get(_IDS, index)
+        before = {
+            key if scope is None else (scope, *key): value
+            for scope in (memory.tables if group is None else root)
+            for key, value in memory.recall(scope, index, policy.device).items()
+        }
+        state = {key[len(root) :]: value.clone() for key, value in before.items()}
+        if group is None:
+            written = policy(
+                {key: sent[key] for key in driver.layout.inputs}, state, selection.batch_size, driver.group_sizes
             )
+        else:
+            batch_size = (*selection.batch_size, driver.group_sizes[group])
+            inputs = {key: sent[(group, *key)] for key in driver.group_inputs[group]}
+            inputs[("is_init",)] = sent[("is_init",)].unsqueeze(-2).expand(*batch_size, 1).clone()
+            written = policy(inputs, state, batch_size, {})
+
+        def shown(key: Key) -> Array | None:
+            return driver.arrays[(*root, *key)][selection.index] if (*root, *key) in driver.layout.inputs else None
+
+        policy.warn_of_changes(written, shown, driver.warner)
+        if group is not None:
+            written = {(group, *key): value for key, value in written.items() if key != ("is_init",)}
+        others = {key: value for key, value in written.items() if key not in driver.layout.leaves}
+        extras = {key: value for key, value in others.items() if key[0] != "next" and not state_key(driver, key)}
+        if not before and len(extras) == len(others):
+            self._require_rows(extras, selection)
+            return written, extras
+
+        masks = under(sent, "") or upload(driver.copy(driver.acting_keys, selection), policy.device)
+        following = advance(driver, others, before, masks, policy.kept if group is None else ())
+        for key, value in following.items():
+            if key not in extras or key[len(root) :] not in policy.kept:
+                # Record the state that the policy was given, even if it wrote over it.
+                extras[key] = before[key] if key in before else torch.zeros_like(value)
+            extras[("next", *key)] = value
+        self._require_rows(extras, selection)
+        for key, value in following.items():
+            scope, rest = memory.split(key)
+            memory.keep(scope, index, {rest: value}, len(selection.batch_size) + (scope is not None), policy.device)
+        return written, extras
 
     def _require_rows(self, extras: Tensors, selection: Selection) -> None:
         for key, value in extras.items():

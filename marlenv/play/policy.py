@@ -1,49 +1,101 @@
-"""Calling one of the user's policies."""
+"""Calling the user's policies. Rollouts, leagues and the opponents of an `AgentEnv` all do so through this."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch.nn import Module, ModuleDict
 
-from marlenv._errors import ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array, Key
+from marlenv.play.reach import modules_in
+from marlenv.play.stateful import KeptKeys
 from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict, to_array
 
 Policy = Callable[[Any], TensorDictBase]
 
+_CHANGED = "changed input"
+
+
+def parts_of(policy: Any, owner: str = "The argument policy") -> dict[Any, Any]:
+    """A policy as `{group or agent: policy}`. The key None stands for all, and the policy None for random play."""
+    parts = dict(policy.items()) if isinstance(policy, Mapping | ModuleDict) else {None: policy}
+    for part in parts.values():
+        if part is not None and not callable(part):
+            raise ArgumentTypeError(
+                f"{owner} must be a function from TensorDict to TensorDict, {{group: policy}} or None, "
+                f"but it has {part!r}."
+            )
+    return parts
+
+
+def bind(policy: Any, names: Collection[Any], device: torch.device, owner: str) -> dict[Any, "BoundPolicy | None"]:
+    """`parts_of` a policy, which may have these `names`, ready to be called in an env on `device`."""
+    parts = parts_of(policy, owner)
+    if strangers := [name for name in parts if name is not None and name not in names]:
+        raise ArgumentError(f"{owner} has a policy for {strangers}, but there are only {list(names)} to play.")
+    return {name: None if part is None else BoundPolicy(part, device) for name, part in parts.items()}
+
 
 class BoundPolicy:
-    """A policy that takes and returns flat tensors. A module gets them where its weights are.
+    """A policy that takes and returns flat tensors.
 
     Attributes:
-        touched: The inputs that the last call replaced or wrote into. Their values may be the same.
+        device: Where it takes its inputs and keeps its state: a Module's is that of its weights.
+        modules: The Modules that it is made of, or refers to.
+        kept: The keys that are its state, although it writes them outside `"next"`.
     """
 
     def __init__(self, policy: Policy, env_device: torch.device) -> None:
-        if not callable(policy):
-            raise ArgumentTypeError(f"A policy is a function from TensorDict to TensorDict, not {policy!r}.")
-        self._policy, self._env_device = policy, env_device
-        weights = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, torch.nn.Module) else ()
-        self._device = next((tensor.device for tensor in weights), env_device)
-        self.touched: list[Key] = []
+        self._policy, self.modules = policy, list(modules_in(policy))
+        weights = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, Module) else ()
+        self.device = next((tensor.device for tensor in weights), env_device)
+        self.kept = KeptKeys(policy, self.modules)
+        self._touched: list[Key] = []
 
-    def __call__(self, inputs: Tensors, batch_size: Sequence[int], group_sizes: Mapping[str, int]) -> Tensors:
-        """Everything in the TensorDict that the policy returns."""
-        if self._device != self._env_device:
-            inputs = {key: value.to(self._device) for key, value in inputs.items()}
-        output = self._policy(nest(inputs, batch_size, group_sizes, self._device))
+    def __call__(
+        self, inputs: Tensors, state: Tensors, batch_size: Sequence[int], group_sizes: Mapping[str, int]
+    ) -> Tensors:
+        """Everything in the TensorDict that the policy returns, with each kept key under `"next"` too."""
+        given = inputs | state
+        self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
+        output = self._policy(nest(given, batch_size, group_sizes, self.device))
         require_tensordict(output, "What a policy returns")
         written = flatten(output)
         untracked = torch.is_inference_mode_enabled()  # Otherwise a tensor counts the writes into it.
-        self.touched = [
+        self._touched = [
             key
-            for key, given in inputs.items()
-            if key in written and (written[key] is not given or untracked or given._version)
+            for key in inputs
+            if key in written and (written[key] is not given[key] or untracked or given[key]._version)
         ]
-        return written
+        kept = {("next", *key): value for key, value in written.items() if key not in inputs and key in self.kept}
+        return kept | written if kept else written
+
+    def warn_of_changes(self, written: Tensors, shown: Callable[[Key], Array | None], warner: Warner) -> None:
+        """Warn if the last call gave an input other values than it was `shown`."""
+        if not self._touched or _CHANGED in warner:
+            return
+        if changed := [
+            key for key in self._touched if (own := shown(key)) is not None and not has_values(written[key], own)
+        ]:
+            warner.warn(
+                _CHANGED,
+                f"The policy gave {', '.join(map(str, changed))} other values, but the env's own are what is recorded, "
+                "so a loss will not see what the policy saw. Write the new values under a key of your own.",
+            )
+
+    def refuse_moving_rows(self, where: str) -> None:
+        """Refuse a policy that needs each row to be the same agent on every call, which is not so `where` it is."""
+        if self.kept.by_row is not None:
+            raise ArgumentError(
+                f"{type(self.kept.by_row).__name__} keeps its state by the row of its input, and {where} a row is "
+                "another agent from call to call. Use it for one group or the whole env in a rollout or a plain "
+                "Collector, or use a module that writes its state under 'next', such as GRUModule."
+            )
 
 
 def has_values(tensor: torch.Tensor, array: Array) -> bool:

@@ -1,5 +1,9 @@
 """Recurrent state: what a policy writes as `("next", k)` comes back to it as `k`."""
 
+import functools
+from collections.abc import Container, Iterable
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -10,6 +14,67 @@ from marlenv.pool.values import places_in
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, per_row
 from marlenv.tensors.selection import Selection
+from marlenv.tensors.table import TensorTable
+
+
+class Memory:
+    """The state of one policy in one env. It stays on the policy's device, and what was never written is zero.
+
+    Attributes:
+        tables: For each group, `[num_envs, n, ...]` by the keys within it. Under None are those of the root.
+    """
+
+    def __init__(self, driver: Driver[Pool]) -> None:
+        self._num_envs, self._sizes = driver.num_envs, driver.group_sizes
+        self.tables: dict[str | None, TensorTable] = {}
+
+    @property
+    def tensors(self) -> Tensors:
+        """All of it, by keys from the root."""
+        return {
+            key if group is None else (group, *key): tensor
+            for group, table in self.tables.items()
+            for key, tensor in table.tensors.items()
+        }
+
+    def recall(self, group: str | None, index: Any, device: torch.device) -> Tensors:
+        """A copy of the state at `index`."""
+        if (table := self.tables.get(group)) is None:
+            return {}
+        table.move_to(device)
+        return table.copy(index)
+
+    def keep(self, group: str | None, index: Any, state: Tensors, dims: int, device: torch.device) -> None:
+        """Write the state at `index`, which selects its first `dims` dimensions."""
+        self._table(group).put(index, {key: value.to(device) for key, value in state.items()}, dims)
+
+    def replace(self, tensors: Tensors) -> None:
+        """Hold copies of `tensors`, which have keys from the root and a row for each env, and nothing else."""
+        self.tables = {}
+        for key, tensor in tensors.items():
+            group, rest = self.split(key)
+            self._table(group).tensors[rest] = tensor.clone()
+
+    def renew(self) -> None:
+        """Cut the state off from whatever graph or autograd mode it was made in."""
+        self.replace({key: tensor.detach() for key, tensor in self.tensors.items()})
+
+    def split(self, key: Key) -> tuple[str | None, Key]:
+        """The group of a key from the root, and the key within it."""
+        return (key[0], key[1:]) if key[0] in self._sizes else (None, key)
+
+    def _table(self, group: str | None) -> TensorTable:
+        if group not in self.tables:
+            self.tables[group] = TensorTable((self._num_envs, self._sizes[group]) if group else (self._num_envs,))
+        return self.tables[group]
+
+
+def wipe(memories: Iterable[Memory], ids: Array) -> None:
+    """Zero the state of these envs, with one copy of the ids to each device."""
+    if tables := [table for memory in memories for table in memory.tables.values()]:
+        index_on = functools.cache(torch.from_numpy(ids).to)
+        for table in tables:
+            table.clear(index_on)
 
 
 def state_key(driver: Driver[Pool], key: Key) -> Key | None:
@@ -23,24 +88,28 @@ def state_key(driver: Driver[Pool], key: Key) -> Key | None:
     return None if state in driver.layout.leaves else state
 
 
-def advance(driver: Driver[Pool], selection: Selection, written: Tensors, before: Tensors) -> Tensors:
-    """The state after a step that is yet to be taken. It stays as it was unless it is written and its agent acts."""
-    state = {key: before[key].to(driver.device, copy=True) for key in before if key in driver.state_keys}
+def advance(
+    driver: Driver[Pool], written: Tensors, before: Tensors, masks: Tensors, for_all: Container[Key] = ()
+) -> Tensors:
+    """The state after a step that is yet to be taken. It stays as it was unless it is written and its agent acts.
+
+    `masks` says who acts, under `(group, "mask")`. The keys in `for_all` change for waiting agents too.
+    """
+    state = {key: value for key, value in before.items() if key in driver.state_keys}
     for full_key, value in written.items():
         if (key := state_key(driver, full_key)) is None:
             continue
         driver.state_keys.add(key)
-        if key[0] in driver.group_sizes:
-            acting = torch.tensor(driver.arrays[key[0], "mask"][selection.index])
+        if key[0] in driver.group_sizes and key not in for_all:
+            acting = masks[key[0], "mask"]
             old = before[key].to(value.device) if key in before else torch.zeros_like(value)
             if value.shape[: acting.ndim] != acting.shape or old.shape != value.shape:
                 raise ArgumentError(
                     f"{full_key} has shape {tuple(value.shape)}. State inside a group must start with "
                     f"{tuple(acting.shape)}, one entry for each agent, and keep its shape."
                 )
-            state[key] = torch.where(per_row(acting, value), value, old).to(driver.device)
-        else:
-            state[key] = value.to(driver.device, copy=True)
+            value = torch.where(per_row(acting, value), value, old)
+        state[key] = value
     return state
 
 
@@ -50,5 +119,5 @@ def forget(state: Tensors, selection: Selection, restarted: Array) -> Tensors:
         return {key: value.clone() for key, value in state.items()}
     fresh = np.zeros(len(selection.ids), bool)
     fresh[places_in(selection.ids, restarted)] = True
-    flags = torch.from_numpy(fresh).reshape(selection.batch_size)
+    flags = torch.from_numpy(fresh).reshape(selection.batch_size).to(next(iter(state.values())).device)
     return {key: value.masked_fill(per_row(flags, value), 0) for key, value in state.items()}

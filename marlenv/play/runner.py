@@ -60,6 +60,7 @@ class Runner:
             self._follow(tape, everyone, step, take_step(everyone.ids, not until_done and step < steps - 1))
             if until_done and not driver.pool.all_ready():
                 break
+        self.actor.pause()
         return tape.finish(step + 1)
 
     def run_apart(self, pool: VectorPool, steps: int) -> TensorDict:
@@ -78,6 +79,7 @@ class Runner:
                 ready = ready[taken[ready] < steps]
         finally:
             pool.abandon()
+        self.actor.pause()
         return tape.finish(steps)
 
     def require_room(self, steps: int) -> None:

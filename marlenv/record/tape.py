@@ -15,6 +15,7 @@ from marlenv.tensors.flat import Tensors, nest
 from marlenv.tensors.memory import Lender, map_ahead
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import TensorTable
+from marlenv.tensors.transfer import move
 
 _FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
 # A leaf is written straight to its place if it fills a cache line for one env, and a page for all.
@@ -97,7 +98,7 @@ class Tape:
         ordered = [*self._inputs, *(("next", *key) for key in driver.outcome_keys)]
         env, batch_size = driver.everyone.index, driver.everyone.batch_size
         tensors = driver.to_tensors({key: arrays[key][env] for key in ordered})
-        tensors |= {key: value[env].to(driver.device) for key, value in self._extras.tensors.items()}
+        tensors |= move(self._extras.get(env), driver.device)
         names = [*[None] * len(batch_size), "time"]
         return nest(tensors, (*batch_size, length), driver.group_sizes, driver.device, names)
 

@@ -1,6 +1,6 @@
 """The driver: the boundary between a pool's arrays and the tensors that users see."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from marlenv.tasks.recipes import Task
 from marlenv.tensors.flat import Tensors, nest, to_array
 from marlenv.tensors.memory import Lender
 from marlenv.tensors.selection import Selection
+from marlenv.tensors.transfer import download, upload
 
 PoolType = TypeVar("PoolType", bound=Pool, covariant=True)
 
@@ -25,6 +26,7 @@ class Driver(Generic[PoolType]):
 
     Attributes:
         everyone: All the envs. For a `PettingZooEnv`, the one env without a batch dimension.
+        group_inputs: The input leaves of each group, by their keys within it. `group_actions` has its actions.
         state_keys: The keys that a policy has used as recurrent state in this env.
         lender: The memory of this env's rollouts.
     """
@@ -35,7 +37,10 @@ class Driver(Generic[PoolType]):
         ids = np.arange(self.num_envs)
         self.everyone = Selection.alone(0) if pool.is_single else Selection(ids, slice(None), (len(ids),))
         self.group_sizes = {group: len(members) for group, members in self.layout.groups.items()}
+        self.group_inputs = self.layout.by_group(self.layout.inputs)
+        self.group_actions = self.layout.by_group(self.layout.actions)
         self.mask_keys = list(self.layout.with_role(Role.LEGAL))
+        self.acting_keys = list(self.layout.with_role(Role.ACTS))
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
         self.state_keys: set[Key] = set()
         self.lender = Lender()
@@ -66,13 +71,13 @@ class Driver(Generic[PoolType]):
         if pool is not None:
             pool.close()
 
-    def load_actions(self, given: Tensors, selection: Selection, keys: Iterable[Key] | None = None) -> None:
+    def load_actions(self, given: Tensors, selection: Selection, keys: Collection[Key] | None = None) -> None:
         """Check the actions in `given` and put them in the buffers."""
-        arrays, index = self.arrays, selection.index
-        for key in self.layout.actions if keys is None else keys:
-            tensor = given.get(key)
-            array = None if tensor is None else to_array(tensor)
-            arrays[key][index] = checked_action(self.layout, key, array, arrays[key[0], "mask"][index], selection.ids)
+        arrays, index, keys = self.arrays, selection.index, self.layout.actions if keys is None else keys
+        actions = download({key: tensor for key in keys if (tensor := given.get(key)) is not None})
+        for key in keys:
+            acting = arrays[key[0], "mask"][index]
+            arrays[key][index] = checked_action(self.layout, key, actions.get(key), acting, selection.ids)
 
     def random_actions(self, selection: Selection, given: Tensors) -> Arrays:
         """Legal actions, by the masks in `given` or else by the envs' current ones."""
@@ -102,7 +107,7 @@ class Driver(Generic[PoolType]):
 
     def read(self, keys: Iterable[Key], selection: Selection) -> Tensors:
         """Some leaves of the envs' current frames."""
-        return self.to_tensors(self._copy(keys, selection))
+        return self.to_tensors(self.copy(keys, selection))
 
     def outcomes(self, selection: Selection, restarted: Array) -> Tensors:
         """What the last step led to. For envs that it `restarted`, that is their final frame."""
@@ -111,22 +116,21 @@ class Driver(Generic[PoolType]):
         final = self.pool.buffers.final.arrays
         if len(restarted) == len(selection.ids):
             return self.to_tensors({key: np.array(final[key][selection.index], order="C") for key in self.outcome_keys})
-        arrays, places = self._copy(self.outcome_keys, selection), places_in(selection.ids, restarted)
+        arrays, places = self.copy(self.outcome_keys, selection), places_in(selection.ids, restarted)
         for key, array in arrays.items():
             array[places] = final[key][restarted]
         return self.to_tensors(arrays)
 
     def to_tensors(self, arrays: Arrays) -> Tensors:
         """Arrays that nothing else uses as tensors on the env's device."""
-        if self.device.type == "cpu":
-            return {key: torch.from_numpy(array) for key, array in arrays.items()}
-        return {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}
+        return upload(arrays, self.device)
 
     def nest(self, tensors: Tensors, batch_size: Sequence[int]) -> TensorDict:
         """Tensors on the env's device as a TensorDict."""
         return nest(tensors, batch_size, self.group_sizes, self.device)
 
-    def _copy(self, keys: Iterable[Key], selection: Selection) -> Arrays:
+    def copy(self, keys: Iterable[Key], selection: Selection) -> Arrays:
+        """`read`, as arrays."""
         arrays, index = self.arrays, selection.index
         if selection is self.everyone:
             return {key: self._everyones[key].copy() for key in keys}

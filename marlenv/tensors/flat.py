@@ -110,3 +110,8 @@ def usable_device(device: torch.device | str | int) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise ArgumentError(f"device={device!r} cannot be used here ({error}). Pass device='cpu'.") from error
+
+
+def as_path(key: Any) -> Key:
+    """A name, or a nested tuple of names, as a flat tuple."""
+    return tuple(name for part in key for name in as_path(part)) if isinstance(key, tuple) else (key,)

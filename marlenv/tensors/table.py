@@ -1,9 +1,10 @@
 """A table of tensors whose keys are not known in advance."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError
@@ -21,7 +22,8 @@ class TensorTable:
     def put(self, index: Any, values: Tensors, batch_dims: int) -> None:
         """Copy `values`, whose first `batch_dims` dimensions are those that `index` selects."""
         for key, value in values.items():
-            assign(self._tensor(key, value, value.shape[batch_dims:]), index, value)
+            tensor = self._tensor(key, value, value.shape[batch_dims:])
+            assign(tensor, index, value.to(tensor.device))
 
     def replace(self, index: Any, values: Tensors, batch_dims: int) -> None:
         """`put`, and zero the keys that `values` lacks."""
@@ -32,6 +34,16 @@ class TensorTable:
     def get(self, index: Any) -> Tensors:
         """The entries at `index`. They are copies if it holds a list or a tensor."""
         return {key: tensor[index] for key, tensor in self.tensors.items()}
+
+    def copy(self, index: Any) -> Tensors:
+        """`get`, with copies for any index."""
+        is_view = not isinstance(index[0] if isinstance(index, tuple) else index, torch.Tensor | np.ndarray)
+        return {key: value.clone() if is_view else value for key, value in self.get(index).items()}
+
+    def clear(self, index_on: Callable[[torch.device], torch.Tensor]) -> None:
+        """Zero some rows. `index_on` gives their index on a device."""
+        for tensor in self.tensors.values():
+            assign(tensor, index_on(tensor.device), tensor.new_zeros(()))
 
     def resize(self, dim: int, size: int) -> None:
         """Cut one of the shared dimensions, or lengthen it with zeros."""

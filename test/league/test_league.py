@@ -301,7 +301,7 @@ def test_gradients_reach_the_learner_through_a_rollout_and_no_opponent():
         (lambda league: league.add("x", 3), TypeError, "must be a function"),
         (lambda league: league.add("x", None, -1), ValueError, "at least 0"),
         (lambda league: league.set_weights({"random": 2, "frozen": float("nan")}), ValueError, "finite"),
-        (lambda league: league.remove("learner"), ValueError, "not in the pool"),
+        (lambda league: league.remove("learner"), ValueError, "not an opponent"),
         (lambda league: league["nobody"], KeyError, "not in the league"),
         (lambda league: League(lambda agents: agents).freeze("x"), TypeError, "Modules"),
         (lambda league: League(None, self_play=2), ValueError, "probability"),

@@ -1,0 +1,74 @@
+"""Looking inside a policy, which may be a Module, or a function that refers to some."""
+
+import contextlib
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+_LIBRARIES = {"marlenv", "numpy", "tensordict", "torch", "torchrl", *sys.stdlib_module_names} - {"__main__"}
+_SHORT = 64  # The longest list or dict in which `modules_in` looks.
+
+
+def is_users(thing: object) -> bool:
+    """Whether a class or function is the user's own, and not part of Python or of a library that marlenv knows."""
+    home = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else thing.__module__
+    return str(home).partition(".")[0] not in _LIBRARIES
+
+
+def named_globals(function: FunctionType) -> dict[str, Any]:
+    """The globals that a function's code names."""
+    return {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+
+
+def modules_in(policy: object, depth: int = 4) -> Iterator[Module]:
+    """The Modules that a policy is made of, or refers to within a few steps. It is quick, whatever else it names."""
+    if isinstance(policy, Module):
+        yield from policy.modules()
+    elif depth and _may_hold_modules(policy):
+        for part in _parts(policy):
+            yield from modules_in(part, depth - 1)
+
+
+def reachable(policy: object) -> list[Any]:
+    """Every object that a policy holds or names, at any depth."""
+    found, waiting = {id(policy): policy}, [policy]
+    while waiting:
+        for part in _parts(waiting.pop()):
+            if id(part) not in found and not isinstance(part, str | int | float):
+                found[id(part)] = part
+                waiting.append(part)
+    return list(found.values())
+
+
+def _may_hold_modules(thing: object) -> bool:
+    if isinstance(thing, list | tuple | dict):
+        return len(thing) <= _SHORT
+    return isinstance(thing, FunctionType | MethodType | functools.partial) or is_users(type(thing))
+
+
+def _parts(thing: object) -> list[Any]:
+    kind = type(thing)
+    if isinstance(thing, FunctionType):
+        parts = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+        for cell in thing.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                parts.append(cell.cell_contents)
+        return parts + [*named_globals(thing).values()] * is_users(thing)
+    if isinstance(thing, weakref.ref):
+        return [thing()]
+    if issubclass(kind, type):
+        return [*vars(thing).values(), *thing.__bases__] if is_users(thing) else []  # type: ignore[attr-defined]
+    return [] if issubclass(kind, Tensor | ModuleType | FrameType) else gc.get_referents(thing)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return [*dict.fromkeys([*code.co_names, *inner])]

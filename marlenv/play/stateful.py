@@ -1,0 +1,71 @@
+"""TorchRL's modules that keep their state outside `"next"`.
+
+TorchRL's collector hands every key back to the policy, and marlenv only the state. So it has to know which that is.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from marlenv._errors import ArgumentError
+from marlenv.layout.leaves import Key
+from marlenv.tensors.flat import Tensors, as_path, per_row
+
+_NOISE = {"_ou_prev_noise", "_ou_steps"}  # OrnsteinUhlenbeckProcessModule reads these without declaring it.
+_NEED_PRIMERS = {"LowLevelController", "RSSMStateEstimatorV3"}
+
+
+class KeptKeys:
+    """The keys of one policy that come back to it as it wrote them.
+
+    Attributes:
+        by_row: A module that keeps its state inside itself, by the row of its input, if there is one.
+    """
+
+    def __init__(self, policy: Any, modules: Iterable[Module]) -> None:
+        read, written = ({*map(as_path, getattr(policy, name, None) or ())} for name in ("in_keys", "out_keys"))
+        self._keys = {key for key in read & written if key[0] != "next" and "action" not in key[:2]}
+        self._draws: dict[Key, Callable[[Tensor], Tensor]] = {}
+        self._counters: list[Key] = []
+        self.by_row: Module | None = None
+        for module in modules:
+            self._add(module)
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._keys or key[-1] in _NOISE
+
+    def start(self, inputs: Tensors, dims: Callable[[Key], int]) -> None:
+        """Give a start of its own to the state that is all zeros. `dims` counts a key's batch dimensions."""
+        for key, draw in self._draws.items():
+            if (state := inputs.get(key)) is not None:
+                is_new = (state == 0).reshape(*state.shape[: dims(key)], -1).all(-1)
+                inputs[key] = torch.where(per_row(is_new, state), draw(state), state)
+        for key in self._counters:  # It plans on "is_init", but an agent's first turn may come later.
+            is_init = inputs[("is_init",)]
+            inputs[("is_init",)] = is_init | (inputs[key] == 0 if key in inputs else True)
+
+    def _add(self, module: Any) -> None:
+        kinds = _kinds(module)
+        if needy := kinds & _NEED_PRIMERS:
+            raise ArgumentError(
+                f"{min(needy)} takes its state from a TensorDictPrimer, which marlenv does not run. "
+                "Collect with TorchRL's own collector, on marlenv.interop.torchrl.to_torchrl(env)."
+            )
+        if "TransformerModule" in kinds:
+            self.by_row = module
+        elif "ConsistentDropoutModule" in kinds:
+            self._draws[as_path(module.in_keys[1])] = lambda mask: module.consistent_dropout.make_mask(input=mask)
+        elif "MultiStepActorWrapper" in kinds:
+            self._counters.append(as_path(module.counter_key))
+            self._keys.update(self._counters, map(as_path, module._actor_keys_map.values()))
+        elif "gSDEModule" in _kinds(module._modules.get("module")) and hasattr(module, "out_keys"):
+            self._draws[as_path(module.out_keys[-1])] = torch.randn_like
+        self._keys.update(self._draws)
+
+
+def _kinds(module: object) -> set[str]:
+    """The names of its classes that are TorchRL's, which need not be installed."""
+    return {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("torchrl.")}

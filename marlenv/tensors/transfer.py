@@ -1,0 +1,56 @@
+"""Moving many tensors between devices in one copy. Each copy makes the host wait, however small it is."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from marlenv.layout.leaves import Array
+from marlenv.tensors.flat import to_array
+
+CPU = torch.device("cpu")
+
+Name = TypeVar("Name")
+
+_LARGE = 4 << 20  # Bytes from which a tensor travels alone, since joining it to others would cost more than the wait.
+
+
+def move(tensors: Mapping[Name, Tensor], device: torch.device) -> dict[Name, Tensor]:
+    """`tensors` on `device`. Those that are already there are not copied."""
+    moved: dict[Name, Tensor] = dict(tensors)
+    parcels: dict[torch.device, list[Name]] = {}
+    for name, tensor in tensors.items():
+        if tensor.device == device:
+            continue
+        if tensor.requires_grad or not 0 < tensor.nbytes < _LARGE:
+            moved[name] = tensor.to(device)
+        else:
+            parcels.setdefault(tensor.device, []).append(name)
+    for names in parcels.values():
+        names.sort(key=lambda name: -tensors[name].itemsize)  # So that each starts at a multiple of its item size.
+        parts = [moved[name] for name in names]
+        parcel = torch.cat([_as_bytes(part) for part in parts]).to(device)
+        bounds = itertools.pairwise([0, *itertools.accumulate(part.nbytes for part in parts)])
+        for name, part, (start, end) in zip(names, parts, bounds, strict=True):
+            # Each gets memory of its own: `torch.save` refuses one storage with several dtypes.
+            moved[name] = parcel[start:end].view(part.dtype).reshape(part.shape).clone()
+    return moved
+
+
+def upload(arrays: Mapping[Name, Array], device: torch.device) -> dict[Name, Tensor]:
+    """Arrays that nothing else uses, as tensors on `device`."""
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return tensors if device == CPU else move(tensors, device)
+
+
+def download(tensors: Mapping[Name, Tensor]) -> dict[Name, Array]:
+    """Tensors from any device as arrays, which may share their memory."""
+    if not all(tensor.is_cpu for tensor in tensors.values()):
+        tensors = move({name: tensor.detach() for name, tensor in tensors.items()}, CPU)
+    return {name: to_array(tensor) for name, tensor in tensors.items()}
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
