@@ -31,17 +31,18 @@ class BatchedBlock:
     """A `Block` whose envs are the rows of a `BatchedEnv`. An exception fails all the envs of its call.
 
     Args:
+        size: How many envs it holds.
         neighbours: How many envs share this machine's memory.
     """
 
-    def __init__(self, env: BatchedEnv, neighbours: int, options: Options, warner: Warner) -> None:
+    def __init__(self, env: BatchedEnv, size: int, neighbours: int, options: Options, warner: Warner) -> None:
         if "num_envs" in vars(env):
             raise ArgumentError(f"This {type(env).__name__} is in use. The task must make a new one each call.")
         self._env, self._declaration, self._warner = env, declaration_of(env), warner
         self._survey = self._declaration.survey(options)
         each = sum(first.nbytes for first in self._declaration.arrays.values())
         each += Buffers.size(Layout(self._survey, options), 1) * 3 // 2  # The env's own arrays are a third frame.
-        require_room(each * neighbours, f"num_envs={neighbours:,}", "Use fewer envs.")
+        require_room(each * neighbours, f"num_envs={neighbours:,}", "Use fewer envs.", processes=neighbours / size)
         self._sim: BatchedSim
         self._settings = Settings(functools.partial(getattr, env), functools.partial(setattr, env))
 

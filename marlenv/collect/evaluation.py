@@ -1,5 +1,7 @@
 """`evaluate`: a fair sample of whole episodes."""
 
+import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,14 +12,18 @@ from tensordict.nn import InteractionType
 from tensordict.utils import NestedKey
 from tqdm import tqdm
 
-from marlenv._errors import require_count
+from marlenv._errors import WorkerError, require_count
 from marlenv.collect.collector import Collector
 from marlenv.env.base import EnvBase, driver_of
+from marlenv.layout.leaves import Array
+from marlenv.layout.values import name_envs
 from marlenv.learn.episodes import EpisodeStats
-from marlenv.play.actor import PolicyLike, make_actor
+from marlenv.play.actor import ActorMaker, PolicyLike, make_actor, policies_in
+from marlenv.play.generators import OwnGenerators
 from marlenv.tensors.flat import to_array
 
 _BATCH_STEPS, _BATCH_BYTES = 32, 64 << 20  # The most that is played between two looks at the count.
+_MOST_FAILURES = 20
 
 
 def evaluate(
@@ -27,6 +33,7 @@ def evaluate(
     episodes: int,
     exploration_type: InteractionType | str = "random",
     keep: Iterable[NestedKey] = (),
+    seed: int | None = None,
 ) -> TensorDict:
     """Reset the env, play exactly `episodes` whole episodes, and return the table of `EpisodeStats` for them.
 
@@ -39,9 +46,10 @@ def evaluate(
         episodes: The number of episodes.
         exploration_type: As for `Collector`.
         keep: As for `EpisodeStats`.
+        seed: Seeds the env, a league's lineups, and torch for the length of the evaluation.
     """
     episodes, tables = require_count("episodes", episodes), []
-    with progress_bar(episodes) as bar:
+    with seeded(env, [policy], seed), progress_bar(episodes) as bar:
         for _, table in play_shares(env, policy, episodes, exploration_type, keep):
             if len(table):
                 tables.append(table)
@@ -58,18 +66,52 @@ def play_shares(
     driver, stats = driver_of(env), EpisodeStats(keep=keep)
     ids = driver.everyone.ids
     left = episodes // len(ids) + (ids < episodes % len(ids))
+    failures = np.zeros_like(left)  # Since each env's last whole episode.
     steps = int(np.clip(_BATCH_BYTES // (2 * driver.layout.row_size * len(ids)), 1, _BATCH_STEPS))
     for batch in Collector(env, policy, frames_per_batch=steps * len(ids), exploration_type=exploration):
         table = stats(batch)
         envs = to_array(table["env_id"])
         counts = np.arange(len(envs)) - np.searchsorted(envs, envs) < left[envs]
         left -= np.bincount(envs[counts], minlength=len(ids))
+        if ("failed",) in driver.layout.leaves:
+            failures += to_array(batch["next", "failed"]).sum((1, 2))
+            failures[envs] = 0
+            _require_progress(ids[(failures >= _MOST_FAILURES) & (left > 0)])
         yield batch, table[torch.from_numpy(counts)]
         if not left.any():
             break
     make_actor(driver, policy).restart(ids)  # The games under way are given up, so a league keeps nobody for them.
 
 
+@contextlib.contextmanager
+def seeded(env: EnvBase, policies: list[PolicyLike], seed: int | None) -> Iterator[None]:
+    """Seed an env and the lineups of leagues in it, and torch until the block ends. None seeds nothing."""
+    if seed is None:
+        yield
+        return
+    driver, seed = driver_of(env), require_count("seed", seed, minimum=0)
+    for policy in policies:
+        if isinstance(policy, ActorMaker):
+            make_actor(driver, policy).seed(seed)
+    env.set_seed(seed)
+    with OwnGenerators(seed, driver.device, (part for policy in policies for part in policies_in(policy))).in_use():
+        yield
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    _lock = threading.RLock()  # tqdm's own would fix the start method of `multiprocessing` for the whole program.
+    monitor_interval = 0
+
+
 def progress_bar(episodes: int) -> Any:
     """A bar that shows only on a terminal."""
-    return tqdm(total=episodes, unit="episode", disable=None, leave=False)
+    return _Bar(total=episodes, unit="episode", disable=None, leave=False)
+
+
+def _require_progress(hopeless: Array) -> None:
+    if len(hopeless):
+        raise WorkerError(
+            f"{name_envs(hopeless)} failed {_MOST_FAILURES} times without finishing an episode, so they cannot play "
+            "their share. Build the env with on_failure='raise' to see the error.",
+            hopeless,
+        )

@@ -2,19 +2,31 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import NotDiscreteError, SpecKeyError
+from marlenv._errors import EnvAttributeError, NotDiscreteError, SpecKeyError
 from marlenv.chance.sampling import make_draw
 from marlenv.layout.leaves import Key, Leaf, under
 from marlenv.tensors.flat import as_path, nest, to_array
 
 
-class Spec:
+class _Ours:
+    if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(type(self), name):  # A property has refused.
+                return object.__getattribute__(self, name)
+            raise EnvAttributeError(
+                f"marlenv's specs have no {name!r}. TorchRL's modules need TorchRL's specs: take those from "
+                "marlenv.interop.torchrl.to_torchrl(env), such as its full_action_spec_unbatched[group, 'action']."
+            )
+
+
+class Spec(_Ours):
     """The shape, dtype and range of one tensor. Envs make these; index one of their specs to get one.
 
     Attributes:
@@ -81,7 +93,7 @@ class Spec:
         return f"{form} {'one-hot' if leaf.kind == 'one_hot' else 'discrete'}, n={self.n}"
 
 
-class CompositeSpec(Mapping[str, Any]):
+class CompositeSpec(_Ours, Mapping[str, Any]):
     """Specs by nested key, shaped like the TensorDict that they describe.
 
     Attributes:

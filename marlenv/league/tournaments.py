@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
-from marlenv.collect.evaluation import play_shares, progress_bar
+from marlenv.collect.evaluation import play_shares, progress_bar, seeded
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Role
@@ -36,6 +36,7 @@ class TournamentResult:
             is 0.5.
         elo: Bradley-Terry ratings on the Elo scale, with mean 0.
         elo_error: The standard error of each rating.
+        returns_error: `[k, k]`: the standard error of each of `returns`. It is NaN after one game from each side.
     """
 
     names: list[str]
@@ -43,6 +44,7 @@ class TournamentResult:
     score: torch.Tensor
     elo: dict[str, float]
     elo_error: dict[str, float]
+    returns_error: torch.Tensor = None  # type: ignore[assignment]  # Results pickled by version 0.2 have none.
 
     def __repr__(self) -> str:
         rows = [["score (return)", "elo", *map(str, self.names)]]
@@ -65,7 +67,8 @@ def tournament(
 ) -> TournamentResult:
     """Have every two policies play `episodes` games, half from each side. The higher mean return wins a game.
 
-    It warns if a pair plays the same game every time, and if one side never wins.
+    It warns if a pair plays the same game every time, if one side never wins, and if a policy wins more games
+    than another but earns less.
 
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
@@ -79,18 +82,13 @@ def tournament(
     half, (count, team_of) = _half(episodes), assign_teams(teams, driver.layout.groups)
     _require_contest(policies, count, driver.layout)
     members = [Member(name, policy) for name, policy in policies.items()]
-    for member in members:
-        Controller(
-            playing_parts(member.policy), repr(member.name), driver
-        ).bind()  # Refuses a bad policy before any game is played.
+    for member in members:  # Refuse a bad policy before any game is played.
+        Controller(playing_parts(member.policy), repr(member.name), driver).bind()
     names, sides = list(policies), np.concatenate(list(team_of.values()))
     # By the policy on the first side, that on the second, the game and the side.
     returns, varied = np.zeros((len(names), len(names), half, 2)), np.zeros((len(names), len(names)), bool)
     matches = list(itertools.permutations(range(len(names)), 2))
-    with torch.random.fork_rng(enabled=seed is not None), progress_bar(half * len(matches)) as bar:
-        if seed is not None:
-            env.set_seed(seed := require_count("seed", seed, minimum=0))
-            torch.manual_seed(seed % 2**64)
+    with seeded(env, list(policies.values()), seed), progress_bar(half * len(matches)) as bar:
         for first, second in matches:
             league = League._between(members[first], members[second], teams)
             variety, played = _Variety(driver.layout), []
@@ -157,13 +155,37 @@ def _warn(names: list[str], returns: Array, varied: Array) -> None:
             "One side never wins, so score and elo say little about the policies. returns is the table to read.",
             stacklevel=3,
         )
+    leads, errors = _over_both_sides(returns[..., 0] - returns[..., 1], returns[..., 1] - returns[..., 0])
+    if len(odd := np.argwhere((leads > 2 * errors) & (_score(returns) < 0.5))):
+        warnings.warn(
+            f"In the pairs {[(names[one], names[other]) for one, other in odd]}, the first policy earns more but wins "
+            "fewer games, so score and elo rate it lower. If the size of a win matters, as in poker, read returns.",
+            stacklevel=3,
+        )
 
 
 def _result(names: list[str], returns: Array) -> TournamentResult:
-    half = returns.shape[2]
-    first = (np.sign(returns[..., 0] - returns[..., 1]) + 1) / 2  # The first side's points in each game.
-    score = (first.mean(2) + 1 - first.mean(2).T) / 2
-    means = (returns[..., 0].mean(2) + returns[..., 1].mean(2).T) / 2
-    elo, errors = ratings(2 * half * score, half * (first.var(2) + first.var(2).T))
-    by_name = (dict(zip(names, values.tolist(), strict=True)) for values in (elo, errors))
-    return TournamentResult(names, torch.from_numpy(means).float(), torch.from_numpy(score).float(), *by_name)
+    half, first = returns.shape[2], _points(returns)
+    elo, errors = ratings(2 * half * _score(returns), half * (first.var(2) + first.var(2).T))
+    means, mean_errors = _over_both_sides(returns[..., 0], returns[..., 1])
+    tables = [torch.from_numpy(table).float() for table in (means, _score(returns), mean_errors)]
+    elo_by_name, errors_by_name = (dict(zip(names, values.tolist(), strict=True)) for values in (elo, errors))
+    return TournamentResult(names, tables[0], tables[1], elo_by_name, errors_by_name, tables[2])
+
+
+def _points(returns: Array) -> Array:
+    """The first side's points in each game."""
+    points: Array = (np.sign(returns[..., 0] - returns[..., 1]) + 1) / 2
+    return points
+
+
+def _score(returns: Array) -> Array:
+    return _over_both_sides(_points(returns), 1 - _points(returns))[0]
+
+
+def _over_both_sides(first: Array, second: Array) -> tuple[Array, Array]:
+    """The row's mean against the column, and its standard error, from each game's value for each side."""
+    half = first.shape[2]
+    errors = np.sqrt((first.var(2) + second.var(2).T) / (half - 1 or np.nan)) / 2
+    np.fill_diagonal(errors, 0)
+    return (first.mean(2) + second.mean(2).T) / 2, errors

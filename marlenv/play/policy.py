@@ -63,7 +63,10 @@ class BoundPolicy:
         """Everything in the TensorDict that the policy returns, with each kept key under `"next"` too."""
         given = inputs | state
         self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
-        output = self._policy(nest(given, batch_size, group_sizes, self.device))
+        nested = nest(given, batch_size, group_sizes, self.device)
+        output = (
+            self._policy(nested.reshape(-1)).reshape(nested.shape) if self.kept.needs_flat else self._policy(nested)
+        )
         require_tensordict(output, "What a policy returns")
         written = flatten(output)
         untracked = torch.is_inference_mode_enabled()  # Otherwise a tensor counts the writes into it.
@@ -72,7 +75,7 @@ class BoundPolicy:
             for key in inputs
             if key in written and (written[key] is not given[key] or untracked or given[key]._version)
         ]
-        kept = {("next", *key): value for key, value in written.items() if key not in inputs and key in self.kept}
+        kept = self.kept.following(written, inputs)
         return kept | written if kept else written
 
     def warn_of_changes(self, written: Tensors, shown: Callable[[Key], Array | None], warner: Warner) -> None:

@@ -23,6 +23,7 @@ class KeptKeys:
 
     Attributes:
         by_row: A module that keeps its state inside itself, by the row of its input, if there is one.
+        needs_flat: The policy takes no more than one batch dimension.
     """
 
     def __init__(self, policy: Any, modules: Iterable[Module]) -> None:
@@ -33,6 +34,7 @@ class KeptKeys:
         self.by_row: Module | None = None
         for module in modules:
             self._add(module)
+        self.needs_flat = bool(self._counters)
 
     def __contains__(self, key: Any) -> bool:
         return key in self._keys or key[-1] in _NOISE
@@ -41,11 +43,18 @@ class KeptKeys:
         """Give a start of its own to the state that is all zeros. `dims` counts a key's batch dimensions."""
         for key, draw in self._draws.items():
             if (state := inputs.get(key)) is not None:
-                is_new = (state == 0).reshape(*state.shape[: dims(key)], -1).all(-1)
+                is_new = ((state == 0) & ~state.signbit()).reshape(*state.shape[: dims(key)], -1).all(-1)
                 inputs[key] = torch.where(per_row(is_new, state), draw(state), state)
         for key in self._counters:  # It plans on "is_init", but an agent's first turn may come later.
             is_init = inputs[("is_init",)]
             inputs[("is_init",)] = is_init | (inputs[key] == 0 if key in inputs else True)
+
+    def following(self, written: Tensors, inputs: Tensors) -> Tensors:
+        """The kept keys among those `written`, under `"next"`."""
+        kept = {key: value for key, value in written.items() if key not in inputs and key in self}
+        for key in kept.keys() & self._draws.keys():  # Zeros that were drawn get a minus sign, so `start` leaves them.
+            kept[key] = kept[key].masked_fill(kept[key] == 0, -0.0)
+        return {("next", *key): value for key, value in kept.items()}
 
     def _add(self, module: Any) -> None:
         kinds = _kinds(module)

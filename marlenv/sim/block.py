@@ -155,7 +155,12 @@ class SimBlock:
         """Measure this process, and refuse to go on if the envs since the last measure are too large."""
         memory.append(psutil.Process().memory_info().rss)
         each = (memory[-1] - memory[0]) / (_SAMPLE // 2) + Buffers.size(Layout(survey, self._options), 1)
-        require_room(each * self._neighbours, f"num_envs={self._neighbours:,}", "Use fewer envs.")
+        require_room(
+            each * self._neighbours,
+            f"num_envs={self._neighbours:,}",
+            "Use fewer envs.",
+            processes=self._neighbours / len(self._range),
+        )
 
 
 def _read(env: Any, name: str) -> Any:

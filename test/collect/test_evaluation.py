@@ -9,10 +9,11 @@ import choix
 import numpy as np
 import pytest
 import torch
-from envs import knockout
-from helpers import refused
+from envs import Together, knockout
+from gymnasium.spaces import Discrete
+from helpers import assert_same, refused, run_python
 
-from marlenv import League, PettingZooEnv, VectorEnv, evaluate, tournament
+from marlenv import BatchedEnv, League, PettingZooEnv, VectorEnv, WorkerError, evaluate, tournament
 from marlenv.league.ratings import ratings
 
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
@@ -140,3 +141,45 @@ def test_a_teams_return_is_the_mean_of_its_agents():
 def test_a_tournament_that_cannot_be_played_is_refused(task, policies, episodes, words):
     with refused(ValueError, words):
         tournament(PettingZooEnv(task), policies, episodes=episodes)
+
+
+class Bets(BatchedEnv):
+    """Against a player that does not bet, one that does loses 1 four times in five, and otherwise wins 10."""
+
+    def __init__(self):
+        super().__init__(["a_0", "a_1"], Discrete(1), Discrete(2))
+
+    def reset(self, ids, options):
+        pass
+
+    def step(self, ids):
+        gain = np.where(self.random(ids) < 0.8, -1, 10) * (self.action[ids, 0] - self.action[ids, 1])
+        self.reward[ids], self.terminated[ids] = np.stack([gain, -gain], 1), True
+
+
+def test_a_policy_that_earns_more_and_wins_less_gets_a_warning_and_returns_have_errors():
+    players = {"bold": lambda agents: agents.set("action", torch.ones_like(agents["agent"])), "shy": lowest}
+    with pytest.warns(UserWarning, match=r"\('bold', 'shy'\).*read returns"):
+        result = tournament(VectorEnv(Bets, 100), players, episodes=4000, seed=0)
+    error = 11 * math.sqrt(0.8 * 0.2 / 4000)
+    torch.testing.assert_close(result.returns_error, torch.tensor([[0, error], [error, 0]]), rtol=0.05, atol=0)
+
+
+def test_a_seed_repeats_an_evaluation_and_leaves_torchs_generator_alone():
+    env, league = VectorEnv("fast/tictactoe_v3", 8), League(liking("even"))
+    league.add("random", None)
+    before = torch.get_rng_state()
+    first, again, other = (evaluate(env, league, episodes=40, seed=seed) for seed in (1, 1, 2))
+    assert_same(first, again)
+    assert not torch.equal(first["length"], other["length"])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_evaluate_gives_up_on_envs_that_never_finish_an_episode():
+    with refused(WorkerError, "Envs [0, 1]", "without finishing", "on_failure='raise'"):
+        evaluate(VectorEnv(Together, 2, on_failure="restart", pay=lambda agent, t: 1 / (t - 4)), episodes=2)
+
+
+def test_evaluate_leaves_the_start_method_of_multiprocessing_open():
+    code = "import marlenv, multiprocessing as mp; marlenv.evaluate(marlenv.PettingZooEnv('rps_v2'), episodes=1); "
+    assert run_python("-c", code + "print(mp.get_start_method(allow_none=True))").stdout.split()[-1] == "None"

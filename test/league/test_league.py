@@ -3,12 +3,14 @@
 import copy
 import gc
 import io
+import warnings
 import weakref
 
+import policies
 import pytest
 import torch
 from batched_envs import PlainRace, Race
-from envs import knockout
+from envs import Together, knockout
 from helpers import assert_same, refused
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -330,3 +332,18 @@ def test_a_bad_change_is_refused_and_changes_nothing(misuse, kind, words):
 def test_a_league_that_does_not_fit_the_env_is_refused(league, words):
     with refused(ValueError, words):
         PettingZooEnv(Race).rollout(1, league)
+
+
+def test_a_rewound_league_warns_and_does_not_keep_its_opponents_future_state():
+    env, league = VectorEnv(Together, 1, seed=0, length=50), League(policies.counting, learner_teams=[0], seed=0)
+    league.add("opponent", policies.counting)
+    point, position = step_mdp(env.rollout(4, league)[:, -1]), env.snapshot()
+
+    def opponents_moves():
+        env.restore(position)
+        return env.rollout(4, league, tensordict=point.clone())["a", "action"][0, :, 1].tolist()
+
+    with warnings.catch_warnings(action="error"):
+        assert opponents_moves() == [1, 2, 0, 1]
+    with pytest.warns(UserWarning, match="opponents' recurrent state"):
+        assert opponents_moves() == [0, 1, 2, 0]
