@@ -1,7 +1,6 @@
 """The block that is one batched env."""
 
 import functools
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ from marlenv._limits import require_room
 from marlenv._warnings import Warner
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.sim import BatchedSim
-from marlenv.block.entries import Entries, pickled
+from marlenv.block.attributes import Attributes, own_copy
+from marlenv.block.entries import Entries
 from marlenv.block.protocol import Maker
-from marlenv.block.settings import Settings, own_copy
 from marlenv.chance import pcg
 from marlenv.chance.seeds import NO_SEED
 from marlenv.layout.frames import Buffers, Frames, as_items
@@ -23,8 +22,6 @@ from marlenv.layout.leaves import Array, Arrays, Role
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
 from marlenv.layout.values import Misfit, brief, cast
-
-_SETTINGS = ("settings",)
 
 
 class BatchedBlock:
@@ -44,7 +41,7 @@ class BatchedBlock:
         each += Buffers.size(Layout(self._survey, options), 1) * 3 // 2  # The env's own arrays are a third frame.
         require_room(each * neighbours, f"num_envs={neighbours:,}", "Use fewer envs.", processes=neighbours / size)
         self._sim: BatchedSim
-        self._settings = Settings(functools.partial(getattr, env), functools.partial(setattr, env))
+        self._attributes = Attributes(functools.partial(getattr, env), functools.partial(setattr, env))
 
     def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey:
         if hasattr(self, "_sim"):  # All that an env is lies in its rows.
@@ -82,12 +79,18 @@ class BatchedBlock:
             raise ArgumentError(f"{name!r} is for the env itself to write. set_attr reaches the arrays it declares.")
         elif for_all:
             self._env._check_setting(name, value)
-            self._settings.assign(name, value)
+            self._attributes.assign(name, value)
         else:
             raise ArgumentError(
                 f"{name!r} is one value for all the envs of a batched env, so it cannot be set for some. "
                 "Leave ids= out, or have the env declare it in arrays=."
             )
+
+    def tell(self, ids: Array, values: Mapping[str, Any], names: set[str]) -> None:
+        arrays = self._declaration.arrays
+        for name in names & arrays.keys():
+            self.set_attr(ids, name, values.get(name, arrays[name]), for_all=False)
+        self._attributes.become({name: value for name, value in values.items() if name not in arrays})
 
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         method = getattr(self._env, name)
@@ -99,26 +102,17 @@ class BatchedBlock:
         return [None] * len(ids) if results is None else list(own_copy(results))
 
     def snapshot(self, ids: Array) -> Entries:
-        settings = np.array([pickled(self._settings.values)], object).repeat(len(ids))
-        return Entries({key: array[ids] for key, array in self._saved().items()} | {_SETTINGS: settings})
+        return Entries({key: array[ids] for key, array in self._saved().items()})
 
-    def restore(self, ids: Array, entries: Entries, for_all: bool) -> list[Mapping[str, Any]]:
-        saved, stored = self._saved(), dict(entries.arrays)
-        settings = set(stored.pop(_SETTINGS, ()))
+    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+        saved, stored = self._saved(), entries.arrays
         ours, theirs = ({(key, one.dtype.name, one.shape[1:]) for key, one in both.items()} for both in (saved, stored))
         if ours != theirs:
             raise ArgumentError(f"The snapshot is of another env: only one of the two has {min(ours ^ theirs)}.")
-        values = pickle.loads(settings.pop())
-        if pickled(values) != pickled(pickle.loads(pickled(self._settings.values))):
-            if not for_all:
-                raise ArgumentError(
-                    f"The snapshot was taken with the set_attr values {brief(values)}, which hold for all the envs of "
-                    "a batched env. Restore all of them, or set those values first."
-                )
-            self._settings.become(values)
+        if shared is not None:
+            self._attributes.become(shared)
         for key, array in saved.items():
             as_items(array)[ids] = as_items(np.ascontiguousarray(stored[key]))
-        return [self._settings.values] * len(ids)
 
     def unwrapped(self) -> Any:
         return self._env

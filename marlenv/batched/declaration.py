@@ -27,6 +27,8 @@ _FIXED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinar
 class Declaration:
     """The arguments of `BatchedEnv.__init__`. `taken` holds the names that an array cannot have."""
 
+    restorable = True  # For envs that version 0.2 pickled.
+
     def __init__(
         self,
         agents: Iterable[Agent],
@@ -41,6 +43,7 @@ class Declaration:
         state_space: Space | None,
         reward_space: Space | None,
         compiled: bool,
+        restorable: bool,
     ) -> None:
         self.agents = list(agents) if isinstance(agents, Iterable) and not isinstance(agents, str) else []
         if not self.agents or len({agent for agent in self.agents if isinstance(agent, Hashable)}) < len(self.agents):
@@ -49,6 +52,7 @@ class Declaration:
         self.action_spaces = self._by_agent("action_space", action_space)
         self.state_space = None if state_space is None else _fixed("state_space", state_space)
         self.turn_based, self.compiled = require_flag("turn_based", turn_based), require_flag("compiled", compiled)
+        self.restorable = require_flag("restorable", restorable)
         self.has_action_mask = require_flag("has_action_mask", has_action_mask) or any(
             isinstance(space, spaces.Dict) and MASK in space.spaces for space in self.observation_spaces.values()
         )
@@ -81,6 +85,8 @@ class Declaration:
             reward_sizes={agent: size for agent in self.agents for size in self.reward_shape if size > 1},
             batched=True,
             compiled=self.compiled,
+            arrays=frozenset(self.arrays),
+            restorable=self.restorable,
         )
         survey = Survey(roster, set(self.agents) if self.has_action_mask else set())
         if options.info_spaces is not False:

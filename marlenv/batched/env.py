@@ -32,6 +32,8 @@ class BatchedEnv(ABC):
         state_space: The space of the global `state`.
         reward_space: A `Box` of shape `(k,)`, if a reward is `k` numbers.
         compiled: The env needs numba, so marlenv may use it too, to draw the same random actions faster.
+        restorable: Its arrays hold all of each game. Pass False if it keeps state elsewhere, such as in another
+            library's simulator. Its games can then not be saved.
 
     Attributes:
         num_envs: The number of rows. With workers, that is one worker's share of the envs.
@@ -78,6 +80,7 @@ class BatchedEnv(ABC):
         state_space: Space | None = None,
         reward_space: Space | None = None,
         compiled: bool = False,
+        restorable: bool = True,
     ) -> None:
         self._declaration = Declaration(
             agents,
@@ -91,6 +94,7 @@ class BatchedEnv(ABC):
             state_space=state_space,
             reward_space=reward_space,
             compiled=compiled,
+            restorable=restorable,
         )
 
     @abstractmethod

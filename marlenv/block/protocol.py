@@ -38,14 +38,17 @@ class Block(Protocol):
     def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
         """Set an attribute of each env. `for_all` says that all envs of all blocks are getting it."""
 
+    def tell(self, ids: Array, values: Mapping[str, Any], names: set[str]) -> None:
+        """Give envs that are about to be reset these `set_attr` values. The other `names` become as at first."""
+
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What a method returns for each env."""
 
     def snapshot(self, ids: Array) -> Entries:
         """The games of these envs."""
 
-    def restore(self, ids: Array, entries: Entries, for_all: bool) -> list[Mapping[str, Any]]:
-        """Put these envs into saved games. Returns the `set_attr` values that each then has.
+    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+        """Put these envs into saved games. A batched env gets the `shared` attributes, unless those are None.
 
         It raises `ArgumentError` only before anything changes.
         """

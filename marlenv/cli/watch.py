@@ -1,6 +1,7 @@
 """Watching what a batched env does to its arrays in each call."""
 
 import contextlib
+import functools
 import pickle
 import random
 from collections.abc import Callable
@@ -37,9 +38,8 @@ class Watch:
         if not declaration_of(env).compiled:  # What a kernel writes does not pass through Python.
             for name in {name.partition("[")[0] for name in self._arrays} - {"rng"}:
                 self._guard(vars(env), name, name)
-        vars(env).update(
-            reset=lambda ids, options: self._call("reset", self._reset, ids, options), step=self._step_both
-        )
+        step = self._step_both if declaration_of(env).restorable else functools.partial(self._call, "step", self._step)
+        vars(env).update(reset=functools.partial(self._call, "reset", self._reset), step=step)
 
     def _guard(self, holder: dict[Any, Any], key: Any, name: str) -> None:
         value = holder[key]
@@ -65,7 +65,7 @@ class Watch:
                 "outside",
                 f"The env keeps state outside its arrays{f' (look at {suspects})' if suspects else ''}: another "
                 f"instance with the same arrays and actions {outcome}. Snapshots and restarts would lose that state. "
-                "Declare it in arrays=.",
+                "Declare it in arrays=, or pass restorable=False if it cannot lie there.",
             )
         return result
 

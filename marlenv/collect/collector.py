@@ -1,6 +1,7 @@
 """`Collector`: batch after batch of steps."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,14 +10,13 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
+from marlenv.collect import checkpoint
+from marlenv.collect.progress import Progress
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.play.actor import PolicyLike
 from marlenv.play.runner import Runner
 from marlenv.pool.vector import VectorPool
-from marlenv.saving.format import stamp, unstamp
-from marlenv.saving.snapshot import as_state, describe, entries_for, from_state, require_same_env, take_snapshot
-
-_STORED = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
+from marlenv.tensors.flat import to_array
 
 
 class Collector:
@@ -57,13 +57,12 @@ class Collector:
         self._batches = None if total_frames is None else -(-require_count("total_frames", total_frames) // frames)
         self._asynchronous = require_flag("asynchronous", asynchronous)
         self._exploration = _interaction_type(exploration_type)
-        self._runner = Runner(self._driver, policy)
+        with self._driver.pool.claim():
+            self._runner = Runner(self._driver, policy)
         self._runner.require_room(self._steps)
-        self._moves: int | None = None  # The env's count when the last batch was complete.
-        self._done = 0  # The batches that the latest iterator has yielded.
-        self._resumes = False  # The next iterator goes on from those.
-        self._episodes = 0
-        self._current = torch.zeros(num_envs, 1, dtype=torch.int64)  # The episode that each env is in.
+        self._progress = Progress(current=np.zeros(num_envs, np.int64))
+        self._resumes = False  # The next iterator goes on from the batches that are counted.
+        self._is_collecting = False
 
     def __len__(self) -> int:
         """The number of batches."""
@@ -75,8 +74,12 @@ class Collector:
         return True
 
     def __iter__(self) -> Iterator[TensorDict]:
-        self._done, self._resumes = self._done * self._resumes, False
-        return self._iterate(self._done)
+        with self._driver.pool.claim():
+            self._progress, self._resumes = (
+                replace(self._progress, batches=self._progress.batches * self._resumes),
+                False,
+            )
+            return self._iterate(self._progress.batches)
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -84,96 +87,69 @@ class Collector:
             "and give that to load_state_dict of a new one."
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        """All that shapes later batches, for `torch.save`: the games, the random streams and the policy's memory.
+    def state_dict(self, *, games: bool = True) -> dict[str, Any]:
+        """All that shapes later batches, for `torch.save`. It can be taken at any moment, and from any thread.
 
-        The policy's weights and torch's generator are yours to save. A PettingZoo env needs `reseed=True`.
+        The policy's weights and torch's generator are yours to save.
+
+        Args:
+            games: Save the games in progress too. A PettingZoo env needs `reseed=True` for that.
         """
-        driver = self._driver
-        with driver.pool.claim():
-            ids, goes_on = driver.everyone.ids, self._moves == driver.pool.moves
-            driver.pool.require_idle(ids)
-            # Even a game that the next batch will reset holds its env's generator and `set_attr` values.
-            ids = ids[driver.pool.has_game(ids)]
-            fields = {
-                "env": self._describe(),
-                "ids": ids.tolist(),
-                "games": as_state(take_snapshot(driver, ids)) if len(ids) else None,
-                "streams": driver.pool.state_dict(),
-                "actor": self._runner.actor.state_dict(),
-                "goes_on": goes_on,
-                "batches": self._done,
-                "episodes": self._episodes,
-                "current": self._current.to("cpu", copy=True),
-            }
-        return stamp("Collector", fields)
+        with self._driver.pool.claim():
+            # A signal handler or the policy itself may ask in the middle of a batch, whose games are then cut.
+            games = require_flag("games", games) and not self._is_collecting
+            return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress, games)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True) -> None:
         """Go back to a `state_dict`. The next iterator yields the batches that were left then.
 
         The env may have another seed, device, backend or number of workers. Load only files that you trust.
-        """
-        driver, state = self._driver, unstamp(state_dict, "Collector", _STORED)
-        require_same_env(self._describe(), state["env"], "state")
-        ids = np.array(state["ids"], np.intp)
-        entries = entries_for(driver, from_state(state["games"]), len(ids)) if len(ids) else None
-        with driver.pool.claim():
-            driver.pool.require_idle(driver.everyone.ids)
-            self._runner.actor.load_state_dict(state["actor"])
-            driver.pool.drop(driver.everyone.ids)
-            if entries is not None:
-                driver.pool.restore(ids, entries)
-            driver.pool.load_state_dict(state["streams"])
-            driver.pool.starts.seed_afresh(np.setdiff1d(driver.everyone.ids, ids))
-            self._done, self._resumes = state["batches"], True
-            self._episodes, self._current = state["episodes"], state["current"].clone()
-            self._moves = driver.pool.moves if state["goes_on"] else None
 
-    def _describe(self) -> dict[str, Any]:
-        driver = self._driver
-        sizes = {"num_envs": driver.num_envs, "frames_per_batch": driver.num_envs * self._steps}
-        return (
-            describe(driver)
-            | sizes
-            | {"batch size": str(list(driver.everyone.batch_size)), "reseed": bool(driver.layout.options.reseed)}
-        )
+        Args:
+            state_dict: What `state_dict` returned.
+            games: Restore its games too. If False, every env starts a new episode, and all else goes on.
+        """
+        games, saved = require_flag("games", games), checkpoint.Checkpoint(state_dict, self._driver, self._steps)
+        with self._driver.pool.claim():
+            self._driver.pool.require_idle(self._driver.everyone.ids)
+            self._runner.actor.load_state_dict(saved.actor)
+            self._progress, self._resumes = saved.progress, True
+            self._progress = saved.put_into(self._driver.pool, games)
 
     def _iterate(self, done: int) -> Iterator[TensorDict]:
         while self._batches is None or done < self._batches:
-            batch = self._collect()
-            self._done = done = done + 1
-            yield batch
+            yield self._next(done := done + 1)
 
-    def _collect(self) -> TensorDict:
-        driver, runner = self._driver, self._runner
+    def _next(self, number: int) -> TensorDict:
+        """Collect a batch and count it, with no other thread in between."""
+        driver = self._driver
         with driver.pool.claim():
             driver.pool.require_idle(driver.everyone.ids)
-            runner.actor.refresh()
-            goes_on, self._moves = self._moves == driver.pool.moves, None
-            if goes_on:
-                runner.restart_finished()
-            else:
-                runner.start()
-            with torch.no_grad(), set_interaction_type(self._exploration):
-                if self._asynchronous and isinstance(driver.pool, VectorPool):
-                    batch = runner.run_apart(driver.pool, self._steps)
-                else:
-                    batch = runner.run(self._steps, until_done=False)
-            moves = driver.pool.moves
-        ids = self._number_episodes(batch["is_init"]).reshape(batch.batch_size)
-        if "collector" in driver.group_sizes:  # A group of that name has a row for each agent.
-            ids = ids[..., None].repeat_interleave(driver.group_sizes["collector"], -1)
-        self._moves = moves
-        return batch.set(("collector", "traj_ids"), ids)
+            goes_on, self._progress = self._progress.moves == driver.pool.moves, replace(self._progress, moves=None)
+            try:
+                self._is_collecting = True
+                batch = self._collect(goes_on)
+            finally:
+                self._is_collecting = False
+            progress, ids = self._progress.after(to_array(batch["is_init"]).reshape(-1, self._steps))
+            ids = ids.reshape(batch.batch_size)
+            if "collector" in driver.group_sizes:  # A group of that name has a row for each agent.
+                ids = ids[..., None].repeat(driver.group_sizes["collector"], -1)
+            batch.set(("collector", "traj_ids"), torch.from_numpy(ids))
+            self._progress = replace(progress, batches=number, moves=driver.pool.moves)
+            return batch
 
-    def _number_episodes(self, is_init: torch.Tensor) -> torch.Tensor:
-        """Episode ids, counted by the step and then the env at which they start."""
-        starts = is_init.reshape(-1, self._steps)
-        numbers = starts.T.flatten().cumsum(0).reshape(self._steps, -1).T + (self._episodes - 1)
-        ids = torch.where(starts, numbers, self._current.to(starts.device)).cummax(1).values
-        self._episodes += int(starts.sum())
-        self._current = ids[:, -1:].clone()
-        return ids.contiguous()
+    def _collect(self, goes_on: bool) -> TensorDict:
+        pool, runner = self._driver.pool, self._runner
+        runner.actor.refresh()
+        if goes_on:
+            runner.restart_finished()
+        else:
+            runner.start()
+        with torch.no_grad(), set_interaction_type(self._exploration):
+            if self._asynchronous and isinstance(pool, VectorPool):
+                return runner.run_apart(pool, self._steps)
+            return runner.run(self._steps, until_done=False)
 
 
 def _interaction_type(value: Any) -> InteractionType:

@@ -80,7 +80,8 @@ def play_shares(
         yield batch, table[torch.from_numpy(counts)]
         if not left.any():
             break
-    make_actor(driver, policy).restart(ids)  # The games under way are given up, so a league keeps nobody for them.
+    with driver.pool.claim():
+        make_actor(driver, policy).restart(ids)  # The games under way are given up, so a league keeps nobody for them.
 
 
 @contextlib.contextmanager
@@ -90,10 +91,11 @@ def seeded(env: EnvBase, policies: list[PolicyLike], seed: int | None) -> Iterat
         yield
         return
     driver, seed = driver_of(env), require_count("seed", seed, minimum=0)
-    for policy in policies:
-        if isinstance(policy, ActorMaker):
-            make_actor(driver, policy).seed(seed)
-    env.set_seed(seed)
+    with driver.pool.claim():
+        for policy in policies:
+            if isinstance(policy, ActorMaker):
+                make_actor(driver, policy).seed(seed)
+        env.set_seed(seed)
     with OwnGenerators(seed, driver.device, (part for policy in policies for part in policies_in(policy))).in_use():
         yield
 

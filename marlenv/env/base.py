@@ -31,7 +31,7 @@ class EnvBase:
 
     def __init__(self, driver: Driver[Pool], seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
         self._driver, self._remake, self._seed = driver, remake, seed
-        self._options = driver.pool.starts.options  # They outlast `close`, for pickling.
+        self._options = driver.pool.settings.options  # They outlast `close`, for pickling.
         driver.pool.seed(seed, driver.everyone.ids, first=True)
 
     @property

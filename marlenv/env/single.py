@@ -85,7 +85,7 @@ class PettingZooEnv(EnvBase):
         pool = SinglePool(recipe, options, seed, Warner(), borrowed=recipes.is_built(task))
         self._env = pool.host.block.unwrapped()
         remake = functools.partial(PettingZooEnv, task, parallel, device=device, task_kwargs=kwargs, **vars(options))
-        super().__init__(Driver(pool, recipe, device), seed, remake)
+        super().__init__(Driver(pool, [recipe], device), seed, remake)
 
     @property
     def unwrapped(self) -> Any:

@@ -18,7 +18,7 @@ def summary(class_name: str, driver: Driver[Pool]) -> str:
     layout = driver.layout
     api = "Parallel" if layout.roster.parallel else "AEC"
     envs = f", {driver.num_envs} envs" if driver.everyone.batch_size else ""
-    lines = [f"{class_name}({driver.task.name}, {api}{envs}, {driver.device})"]
+    lines = [f"{class_name}({driver.tasks[0].name}, {api}{envs}, {driver.device})"]
     spec = spec_of(driver, layout.inputs | layout.actions | layout.rewards)
     for group, members in layout.groups.items():
         shown = members if len(members) <= 4 else [*members[:2], "...", members[-1]]

@@ -101,7 +101,7 @@ class VectorEnv(EnvBase):
             restart=on_failure == "restart",
         )
         self._sent, self._sent_state = TensorTable((num_envs,)), TensorTable((num_envs,))
-        super().__init__(Driver(pool, tasks[0], device), seed, remake)
+        super().__init__(Driver(pool, tasks.tolist(), device), seed, remake)
 
     @property
     def num_envs(self) -> int:

@@ -55,7 +55,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
             )
             self._renders = options.get("render_mode") == "rgb_array"
             self._masked = bool(layout.masked_agents) or any(not own.all() for own in layout.choices.values())
-            name = name or "".join(c if c.isalnum() else "_" for c in driver_of(sample).task.name)
+            name = name or "".join(c if c.isalnum() else "_" for c in driver_of(sample).tasks[0].name)
         super().__init__(
             name,
             {key: value if isinstance(value, int | float | str) else repr(value) for key, value in options.items()},

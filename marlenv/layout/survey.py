@@ -21,6 +21,8 @@ class Roster:
         pays_in_last: The rewards of this AEC env can be read from `last()` alone.
         batched: The env is a `BatchedEnv`.
         compiled: It needs numba.
+        arrays: The names of the arrays that it declared.
+        restorable: Those hold all of its games.
     """
 
     parallel: bool
@@ -33,6 +35,8 @@ class Roster:
     pays_in_last: bool = False
     batched: bool = False
     compiled: bool = False
+    arrays: frozenset[str] = frozenset()
+    restorable: bool = True
 
     def require_same(self, other: "Roster", env_id: int) -> None:
         """Refuse `other`, the roster of env `env_id`, unless it equals this one."""

@@ -32,7 +32,7 @@ class LeagueActor(Actor):
     """
 
     def __init__(self, register: Register, driver: Driver[Pool]) -> None:
-        self._register, self._roll = register, Roll((), {})
+        self._register, self._roll, self._lock = register, Roll((), {}), driver.pool.lock
         self._driver = cast(Driver[Pool], weakref.proxy(driver))  # The league must not keep an env alive.
         self._lineups = Lineups(register.rules, driver.layout.groups, driver.num_envs)
         self._routers = {group: GroupRouter(self._driver, group) for group in driver.group_sizes}
@@ -41,7 +41,7 @@ class LeagueActor(Actor):
         self._seed: int | None = None
         self._left: Arrays = {}  # What the envs showed where the opponents' state is from.
         self._follow()
-        register.on_change(self._follow)
+        register.on_change(self._follow_if_idle)
 
     def seed(self, seed: int) -> None:
         self._seed = seed
@@ -76,11 +76,13 @@ class LeagueActor(Actor):
         self._take_learner_state(given)
 
     def refresh(self) -> None:
+        self._follow()
         for controller in self._controllers.values():
             controller.bind()
             controller.memory.renew()
 
     def act(self, selection: Selection) -> Tensors:
+        self._follow()
         driver, ids, learner = self._driver, selection.ids, self._controllers[LEARNER]
         # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
         self._draw(ids)
@@ -127,6 +129,7 @@ class LeagueActor(Actor):
         self._left = {key: frames[key].copy() for key in self._driver.layout.inputs} if self._remembering() else {}
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow()
         lineups = self._lineups
         return {
             "league": self._register.state_dict(self._roll),
@@ -147,6 +150,7 @@ class LeagueActor(Actor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "league" not in state:
             raise ArgumentError("The state is that of a Collector without a League. Give this one the same policy.")
+        self._follow()
         lineups, learner = self._lineups, self._members[LEARNER].policy
         held = {member.name: member for member in self._members.values()}
         retired = {
@@ -166,9 +170,16 @@ class LeagueActor(Actor):
         lineups.waiting[...] = to_array(state["waiting"])
         lineups.generators = to_array(state["generators"]).view(np.uint64).copy()
 
+    def _follow_if_idle(self) -> None:
+        """Free a removed member at once. If another thread is playing, that does so on its next step."""
+        with self._lock.attempt() as is_idle:
+            if is_idle:
+                self._follow()
+
     def _follow(self) -> None:
         """Catch up with a change to the league."""
-        roll = self._register.roll
+        if (roll := self._register.roll) is self._roll:
+            return
         for index, member in list(self._members.items()):
             if roll.names[index : index + 1] != (member.name,):  # A loaded state has no such name there.
                 self._clear(np.flatnonzero(self._lineups.envs_of(index)))

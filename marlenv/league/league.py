@@ -61,28 +61,34 @@ class League(ActorMaker):
 
     def add(self, name: str, policy: MemberPolicy, weight: float = 1.0) -> None:
         """Make a policy an opponent as it is, without a copy. Opponents are drawn in proportion to their weights."""
-        self._require_new(name)
-        self._register.change(self._register.roll.with_member(Member(name, policy, checked_weight(name, weight))))
+        with self._register.lock.claim():
+            self._require_new(name)
+            self._register.change(self._register.roll.with_member(Member(name, policy, checked_weight(name, weight))))
 
     def freeze(self, name: str, weight: float = 1.0) -> None:
         """Make a copy of the learner, as it is now, an opponent. The learner must be made of `torch.nn.Module`s."""
-        self._require_new(name)
-        member = Member.copy_of(self["learner"], name, checked_weight(name, weight))
-        self._register.change(self._register.roll.with_member(member))
+        with self._register.lock.claim():
+            self._require_new(name)
+            member = Member.copy_of(self["learner"], name, checked_weight(name, weight))
+            self._register.change(self._register.roll.with_member(member))
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         """Change the weights of these opponents for later episodes. One of weight 0 is not drawn."""
-        if not isinstance(weights, Mapping):
-            raise ArgumentTypeError(f"weights must be a dict of {{name: weight}}, not {weights!r}.")
-        checked = {self._opponent(name): checked_weight(name, weight) for name, weight in weights.items()}
-        roll = self._register.roll
-        changed = {index: replace(roll.members[index], weight=weight) for index, weight in checked.items()}
-        self._register.change(Roll(roll.names, {**roll.members, **changed}))
+        with self._register.lock.claim():
+            if not isinstance(weights, Mapping):
+                raise ArgumentTypeError(f"weights must be a dict of {{name: weight}}, not {weights!r}.")
+            checked = {self._opponent(name): checked_weight(name, weight) for name, weight in weights.items()}
+            roll = self._register.roll
+            changed = {index: replace(roll.members[index], weight=weight) for index, weight in checked.items()}
+            self._register.change(Roll(roll.names, {**roll.members, **changed}))
 
     def remove(self, name: str) -> None:
         """Take an opponent out of the league. It finishes its games and is then freed. Its name stays used."""
-        gone, roll = self._opponent(name), self._register.roll
-        self._register.change(Roll(roll.names, {index: one for index, one in roll.members.items() if index != gone}))
+        with self._register.lock.claim():
+            gone, roll = self._opponent(name), self._register.roll
+            self._register.change(
+                Roll(roll.names, {index: one for index, one in roll.members.items() if index != gone})
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the names, the opponents' weights, the frozen networks and the seed, for `torch.save`."""

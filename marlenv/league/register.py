@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from marlenv._locks import Lock
 from marlenv.layout.leaves import Array
 from marlenv.league.lineups import Rules
 from marlenv.league.members import LEARNER, Member
@@ -46,6 +47,7 @@ class Register:
 
     def __init__(self, rules: Rules, roll: Roll, seed: int, runs: int = 0) -> None:
         self.rules, self.roll, self.seed, self.runs = rules, roll, seed, runs
+        self.lock = Lock()  # Held by whoever makes a new roll from the old.
         self._followers: list[weakref.WeakMethod[Callable[[], None]]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,7 +55,8 @@ class Register:
 
     def on_change(self, method: Callable[[], None]) -> None:
         """Call `method` after each change, for as long as its object lives."""
-        self._followers = [*(one for one in self._followers if one()), weakref.WeakMethod(method)]
+        with self.lock.claim():
+            self._followers = [*(one for one in self._followers if one()), weakref.WeakMethod(method)]
 
     def change(self, roll: Roll) -> None:
         """Make `roll` the league's."""
@@ -63,8 +66,9 @@ class Register:
 
     def next_run(self) -> tuple[int, int]:
         """The seed, and a number that no earlier rollout or `Collector` had."""
-        self.runs += 1
-        return self.seed, self.runs
+        with self.lock.claim():
+            self.runs += 1
+            return self.seed, self.runs
 
     def state_dict(self, roll: Roll) -> dict[str, Any]:
         """What `League.state_dict` gives for a roll."""
@@ -79,5 +83,6 @@ class Register:
             names.index(name): Member.restored(name, saved, learner.policy, added)
             for name, saved in fields["pool"].items()
         }
-        self.seed, self.runs = int(fields["seed"]), fields["runs"]
-        self.change(Roll(names, {LEARNER: learner} | opponents))
+        with self.lock.claim():
+            self.seed, self.runs = int(fields["seed"]), fields["runs"]
+            self.change(Roll(names, {LEARNER: learner} | opponents))

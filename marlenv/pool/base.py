@@ -1,16 +1,17 @@
 """What every pool does, wherever its envs run: it knows which envs can step, and how their episodes start."""
 
-import pickle
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from marlenv._errors import ArgumentError, EnvStateError
+from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
+from marlenv._locks import Lock
 from marlenv._warnings import Warner
-from marlenv.block.entries import Entries, pickled
-from marlenv.block.settings import own_copy
+from marlenv.block.attributes import own_copy
+from marlenv.block.entries import Entries
 from marlenv.chance.ranking import RankingSampler
 from marlenv.chance.sampling import NumpySampler, Sampler
 from marlenv.chance.seeds import NO_SEED, SeedLike, seeds_for
@@ -18,8 +19,14 @@ from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.values import name_envs
+from marlenv.pool.settings import COLUMN, Settings
 from marlenv.pool.starts import Starts
 from marlenv.pool.values import objects
+
+CLOSED = "The env is closed. Make a new one."
+
+_CLOSING = 2.0  # Seconds that `close` waits for a call in another thread to end.
+_Standing = tuple[Array, Array, Array, int]
 
 
 class Pool(ABC):
@@ -31,6 +38,7 @@ class Pool(ABC):
     Attributes:
         ready: Whether each env can step.
         moves: Counts the calls that moved envs, so that a collector can tell whether others used them.
+        is_closing: Whether `close` was called, perhaps by another thread.
         sampler: Draws their random actions.
     """
 
@@ -40,13 +48,17 @@ class Pool(ABC):
     def __init__(self, layout: Layout, buffers: Buffers, warner: Warner, *, restart: bool = False) -> None:
         self.layout, self.buffers, self.warner = layout, buffers, warner
         self.num_envs = len(buffers.current.rows)
-        self.starts = Starts(self.num_envs, warner, reseed=layout.options.reseed, restart=restart)
+        self.settings = Settings(self.num_envs, layout.roster)
+        self.starts = Starts(
+            self.num_envs, self.settings.options, warner, reseed=layout.options.reseed, restart=restart
+        )
         self._ready_bytes = bytearray(self.num_envs)
         self._all_bytes = {ready: bytes([ready]) * self.num_envs for ready in (False, True)}
         self.ready = np.frombuffer(self._ready_bytes, bool)
         self.moves = 0
         self.sampler = self._quickest_sampler()
-        self._lock = threading.RLock()
+        self.lock, self.is_closing = Lock(), False
+        self._finished, self._any_finished = np.zeros(self.num_envs, bool), False  # At the end of an episode.
 
     @property
     def in_flight(self) -> Array:
@@ -59,7 +71,7 @@ class Pool(ABC):
 
     def claim(self) -> threading.RLock:
         """The lock to hold while using the envs, so that threads take turns."""
-        return self._lock
+        return self.lock.claim()
 
     def unready(self, ids: Array) -> Array:
         """Those of these envs that need a reset before they can step."""
@@ -91,6 +103,7 @@ class Pool(ABC):
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
         self._begin(ids)
+        self._catch_up()
         self._reset(ids, options)
         self.starts.started(ids, options, automatic=automatic)
         self._set_ready(ids, True)
@@ -111,63 +124,92 @@ class Pool(ABC):
                 f"options lists {len(each)} entries for {len(ids)} envs. Give one for each, or one dict."
             )
         each = own_copy(each)
-        self._set_options(ids, each)
-        self.starts.options.assign(ids, each)
+        before = self._unsettle(ids)
+        try:
+            self._call("set_options", ids, {"options": each})
+        except Exception:
+            self._settle(ids, before)
+            raise
+        self.settings.options.assign(ids, each)
+        self._settle(ids, before)
 
     def state_dict(self) -> dict[str, Any]:
         """All that shapes the envs' later steps, except their games."""
-        options = pickled(self.starts.options.values.tolist())
-        return {"actions": self.sampler.state_dict(), "starts": self.starts.state_dict(), "options": options}
+        return {"actions": self.sampler.state_dict(), "starts": self.starts.state_dict(), **self.settings.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go back to what `state_dict` gave."""
+    def load_state_dict(self, state: dict[str, Any], games: tuple[Array, Entries] | None) -> None:
+        """Go back to what `state_dict` gave, with no env in a game. `games` are the ids and games saved with it."""
+        self.drop(np.arange(self.num_envs))
+        self.settings.load_state_dict(state, games)
         self.sampler.load_state_dict(state["actions"])
         self.starts.load_state_dict(state["starts"])
-        options, ids = pickle.loads(state["options"]), np.arange(self.num_envs)
-        if any(one is not None for one in options) or self.starts.options.is_set(ids).any():
-            self.set_options(ids, options)
+        self._catch_up()
 
     def has_game(self, ids: Array) -> Array:
         """Whether each env is in an episode, or at the end of one."""
-        return self.ready[ids] | self.buffers.current.arrays[("done",)][ids, 0]  # type: ignore[no-any-return]
+        return self.ready[ids] | self._finished[ids]  # type: ignore[no-any-return]
 
     def snapshot(self, ids: Array) -> Entries:
         """The games of these envs."""
         if not len(ids):
             raise ArgumentError("ids is empty. A snapshot needs at least one env.")
+        if not self.layout.roster.restorable:
+            raise EnvStateError(
+                "The env keeps state outside its arrays, as restorable=False says, so its games cannot be saved."
+            )
         if len(lacking := ids[~self.has_game(ids)]):
             raise EnvStateError(
                 f"{f'{name_envs(lacking)} have' if self.num_envs > 1 else 'The env has'} no game to save: "
                 "the episode has not started, or was broken off by an error. Call reset() first."
             )
-        return self._snapshot(ids)
+        return Entries(self._snapshot(ids).arrays | {COLUMN: self.settings.column(ids)})
+
+    def save_games(self) -> tuple[Array, Entries] | None:
+        """The envs that have a game, and their games. Those of a worker that turns out to be lost are left out."""
+        while len(ids := np.flatnonzero(self.has_game(np.arange(self.num_envs)))):
+            try:
+                return ids, self.snapshot(ids)
+            except MarlEnvError:
+                if self.has_game(ids).all():
+                    raise
+        return None
 
     def restore(self, ids: Array, entries: Entries) -> None:
-        """Put these envs into saved games."""
-        ready, moves, frames = self.ready[ids], self.moves, self.buffers.current.arrays
-        self._begin(ids)
+        """Put these envs into saved games, with the `set_attr` values that they had there."""
+        if not self.layout.roster.restorable:
+            raise EnvStateError(
+                "The env keeps state outside its arrays, as restorable=False says, so it takes no saved game."
+            )
+        settings = self.settings.read(entries)
+        shared = self.settings.shared_change(settings, for_all=len(ids) == self.num_envs)
+        self._catch_up()
+        before = self._unsettle(ids)
         try:
-            self._restore(ids, entries)
+            self._restore(ids, Entries({key: one for key, one in entries.arrays.items() if key != COLUMN}), shared)
         except ArgumentError:
-            self.ready[ids], self.moves = ready, moves
+            self._settle(ids, before)
             raise
-        except BaseException:
-            self.drop(ids)
-            raise
+        self.settings.adopt(ids, settings)
         self.starts.restored(ids)
-        self.ready[ids] = ~frames[("done",)][ids, 0]
+        self.settings.untold[ids] = False
+        self._pause(ids)
 
     def drop(self, ids: Array) -> None:
         """Leave these envs without a game, and in need of a reset."""
         self._begin(ids)
-        self.buffers.current.arrays[("done",)][ids] = False
+
+    def close(self) -> None:
+        """Close every env. A call in another thread ends with an error, and gets a moment to do so."""
+        self.is_closing = True
+        with self.lock.attempt(_CLOSING):
+            self._close()
 
     @abstractmethod
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
         """What `Block.<method>` gives for each env."""
 
     @abstractmethod
-    def close(self) -> None:
+    def _close(self) -> None:
         """Close every env."""
 
     @abstractmethod
@@ -179,15 +221,15 @@ class Pool(ABC):
         """Have the hosts step these envs. Returns the ids whose episode ended."""
 
     @abstractmethod
-    def _set_options(self, ids: Array, options: Array) -> None:
-        """Hand standing options to the hosts."""
+    def _call(self, method: str, ids: Array, each: Mapping[str, Array], **shared: Any) -> object:
+        """Call `Host.<method>`. The arguments in `each` have an entry for every id."""
 
     @abstractmethod
     def _snapshot(self, ids: Array) -> Entries:
         """Have the blocks save these envs' games."""
 
     @abstractmethod
-    def _restore(self, ids: Array, entries: Entries) -> None:
+    def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
         """Have the blocks restore these games."""
 
     def _quickest_sampler(self) -> Sampler:
@@ -201,8 +243,39 @@ class Pool(ABC):
         return CompiledSampler(self.layout, self.num_envs)
 
     def _begin(self, ids: Array) -> None:
+        if self.is_closing:
+            raise EnvStateError(CLOSED)
         self.moves += 1
         self._set_ready(ids, False)
+        if self._any_finished:
+            self._finished[ids] = False
+            self._any_finished = bool(self._finished.any())
+
+    def _pause(self, ids: Array) -> None:
+        """Note that these envs are in a game, or at its end."""
+        done = self.buffers.current.arrays[("done",)][ids, 0]
+        self._any_finished = True
+        self._finished[ids], self.ready[ids] = done, ~done
+
+    def _unsettle(self, ids: Array) -> _Standing:
+        """Start to change these envs' settings. If that is broken off, they are reset and told the record again."""
+        before = self.ready[ids], self._finished[ids], self.settings.untold[ids], self.moves
+        self._begin(ids)
+        self.settings.untold[ids] = True
+        return before
+
+    def _settle(self, ids: Array, before: _Standing) -> None:
+        """Let these envs go on from where `_unsettle` found them."""
+        self._any_finished = True
+        self.settings.untold[ids] = before[2]
+        self.ready[ids], self._finished[ids], _, self.moves = before
+
+    def _catch_up(self) -> None:
+        """Tell the envs whose settings are in doubt."""
+        if np.count_nonzero((settings := self.settings).untold):
+            ids = np.flatnonzero(settings.untold)
+            self._call("tell", ids, settings.briefing(ids), names=settings.names)
+            settings.untold[ids] = False
 
     def _set_ready(self, ids: Array, ready: bool) -> None:
         if len(ids) == self.num_envs:
@@ -212,7 +285,7 @@ class Pool(ABC):
 
     def _conclude(self, ids: Array, ended: Array, autoreset: bool) -> Array:
         if len(ended) and not autoreset:
-            self.ready[ids] = ~self.buffers.current.arrays[("done",)][ids, 0]
+            self._pause(ids)
             return NO_IDS
         if len(ended):
             self.starts.started(ended, automatic=True)

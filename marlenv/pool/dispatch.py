@@ -16,9 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from marlenv._errors import EnvStateError
 from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array
 from marlenv.pool.backend import Backend, Connection, WorkerLost
+from marlenv.pool.base import CLOSED
 from marlenv.pool.server import Failure, Reply, Request
 from marlenv.pool.values import places_by_label
 
@@ -72,7 +74,13 @@ class Job:
 
 
 class Dispatcher:
-    """Spreads envs over workers, a block each."""
+    """Spreads envs over workers, a block each.
+
+    Attributes:
+        is_closing: Set this to end, with an error, a call that another thread is making.
+    """
+
+    is_closing = False
 
     def __init__(
         self, backend: Backend[Any], num_envs: int, num_workers: int, timeout: float | None, warner: Warner
@@ -98,6 +106,7 @@ class Dispatcher:
 
     def submit(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
         """Start a call. The arguments in `each` have an entry for every id, or are None."""
+        self._require_open()
         jobs = self.shares(ids)
         for job in jobs:
             worker, number = job.worker, next(self._numbers)
@@ -129,12 +138,14 @@ class Dispatcher:
 
     def pump(self, timeout: float = math.inf) -> bool:
         """Wait a while for replies, and file them. Says whether there was any news."""
+        self._require_open()
         busy = {worker.connection: worker for worker in self.workers if worker.jobs and worker.fate is None}
         if not busy:
             return False
         deadlines = {worker: worker.since + next(iter(worker.jobs.values())).timeout for worker in busy.values()}
         pause = min(timeout, _HEARTBEAT, min(deadlines.values()) - time.monotonic())
         ready = self._backend.wait(list(busy), max(0, pause))
+        self._require_open()
         for connection in ready:
             try:
                 connection.deliver(functools.partial(self._file, busy[connection]))
@@ -151,8 +162,13 @@ class Dispatcher:
 
     def relaunch(self, worker: Worker) -> None:
         """Start a new worker, without envs, in the place of a lost one."""
+        self._require_open()
         worker.connection.kill()
         self.workers[worker.index] = Worker(worker.index, worker.envs, self._backend.launch(worker.envs))
+
+    def _require_open(self) -> None:
+        if self.is_closing:
+            raise EnvStateError(CLOSED)
 
     def _file(self, worker: Worker, number: int, reply: Reply) -> None:
         if job := worker.jobs.get(number):

@@ -3,17 +3,19 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from marlenv._errors import ArgumentError
 from marlenv._warnings import Warner
 from marlenv.batched.block import BatchedBlock
 from marlenv.batched.env import BatchedEnv
+from marlenv.block.attributes import own_copy
 from marlenv.block.protocol import Block, OnError
-from marlenv.block.settings import own_copy
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
-from marlenv.pool.values import ValueByEnv, places_in
+from marlenv.pool.values import ValueByEnv, places_by_label, places_in
 from marlenv.sim.block import SimBlock
 
 
@@ -61,6 +63,13 @@ class Host:
         """Give each env the options for its resets that have none of their own."""
         self._options = self._options or ValueByEnv(self._size)
         self._options.assign(ids, options)
+
+    def tell(self, ids: Array, options: Array, values: Array, names: set[str]) -> None:
+        """Give each env all its settings. See `Settings.briefing`."""
+        if self._options is not None or any(one is not None for one in options):
+            self.set_options(ids, options)
+        for places in places_by_label(np.array(list(map(id, values)))) if names else ():
+            self.block.tell(ids[places], values[places[0]], names)
 
     def reset(self, ids: Array, seeds: Array | None, options: Any = None) -> None:
         """Start new episodes."""

@@ -1,5 +1,6 @@
 """The pool of one env in this process, whose exceptions reach the user as they are."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -42,7 +43,7 @@ class SinglePool(Pool):
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
         return getattr(self.host.block, method)(ids, **arguments)  # type: ignore[no-any-return]
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.host.close()
 
     def _reset(self, ids: Array, options: Any) -> None:
@@ -51,14 +52,14 @@ class SinglePool(Pool):
     def _step(self, ids: Array, autoreset: bool) -> Array:
         return self.host.step(ids, self.starts.seeds(ids) if autoreset else None, autoreset)
 
-    def _set_options(self, ids: Array, options: Array) -> None:
-        self.host.set_options(ids, options)
+    def _call(self, method: str, ids: Array, each: Mapping[str, Array], **shared: Any) -> object:
+        return getattr(self.host, method)(ids, **each, **shared)
 
     def _snapshot(self, ids: Array) -> Entries:
         return self.host.block.snapshot(ids)
 
-    def _restore(self, ids: Array, entries: Entries) -> None:
-        self.host.block.restore(ids, entries, for_all=True)
+    def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+        self.host.block.restore(ids, entries, shared)
 
 
 def _raise(_ids: Array, error: Exception) -> NoReturn:

@@ -1,11 +1,11 @@
-"""What each env's next episode starts from: its seed and its reset options."""
+"""The seed that each env's next episode starts from."""
 
 from typing import Any
 
 import numpy as np
 
 from marlenv._warnings import Warner
-from marlenv.chance.seeds import EPISODES, NO_SEED, RESTARTS, SEED_LIMIT, as_seeds, fresh_seeds, replaced
+from marlenv.chance.seeds import EPISODES, NO_SEED, RESTARTS, SEED_LIMIT, as_seeds, replaced
 from marlenv.chance.streams import SeedStreams
 from marlenv.layout.leaves import Array
 from marlenv.pool.values import ValueByEnv
@@ -14,15 +14,10 @@ _DERIVED, _FROM_RESTART, _FROM_USER, _FROM_BUILDING = range(4)
 
 
 class Starts:
-    """Knows each env's next seed in advance, so that a worker can reset an env without asking for one.
+    """Knows each env's next seed in advance, so that a worker can reset an env without asking for one."""
 
-    Attributes:
-        options: The standing options of each env.
-    """
-
-    def __init__(self, num_envs: int, warner: Warner, *, reseed: bool, restart: bool) -> None:
-        self.options = ValueByEnv(num_envs)
-        self._warner = warner
+    def __init__(self, num_envs: int, options: ValueByEnv, warner: Warner, *, reseed: bool, restart: bool) -> None:
+        self._options, self._warner = options, warner
         self._seeds: Array = np.full(num_envs, NO_SEED, np.int64)
         self._sources = np.full(num_envs, _DERIVED, np.int8)
         self._handed_out = np.zeros(num_envs, bool)  # A seed that is given while a step is under way is not.
@@ -64,7 +59,7 @@ class Starts:
             self._replace(used, np.array(NO_SEED), _DERIVED)
             self._any_seed = "episodes" in self._streams or bool(self._sources.any())
         if options is not None or self._any_own_options:
-            dropped = automatic and (self._had_own_options[ids] & ~self.options.is_set(ids)).any()
+            dropped = automatic and (self._had_own_options[ids] & ~self._options.is_set(ids)).any()
             self._had_own_options[ids] = options is not None
             self._any_own_options = bool(self._had_own_options.any())
             if dropped:
@@ -79,10 +74,14 @@ class Starts:
         if self._any_seed and "episodes" not in self._streams:
             self._replace(ids[self._sources[ids] == _FROM_BUILDING], np.array(NO_SEED), _DERIVED)
 
-    def seed_afresh(self, ids: Array) -> None:
-        """Give a new seed to those of these envs that have none to come, so that they repeat no earlier episodes."""
+    def seed_afresh(self, ids: Array, entropy: list[int]) -> None:
+        """Give a new seed to those of these envs that have none to come, so that they repeat no earlier episodes.
+
+        `entropy` must be that of no earlier call in this run.
+        """
         if "episodes" not in self._streams and len(needy := ids[self._seeds[ids] == NO_SEED]):
-            self._replace(needy, fresh_seeds(len(needy)) % SEED_LIMIT, _FROM_RESTART)
+            seeds = np.random.default_rng(entropy).choice(SEED_LIMIT, len(self._seeds), replace=False)
+            self._replace(needy, seeds[needy], _FROM_RESTART)
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds to come, as plain values."""

@@ -1,13 +1,10 @@
 """Building the envs of a `VectorEnv`, and turning their failures into errors or restarts."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from marlenv._errors import WorkerError
-from marlenv.block.settings import own_copy
 from marlenv.layout.frames import NO_IDS
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
@@ -16,8 +13,8 @@ from marlenv.layout.survey import Survey
 from marlenv.layout.values import name_envs
 from marlenv.pool.dispatch import Dispatcher, Job
 from marlenv.pool.server import Failure
+from marlenv.pool.settings import Settings
 from marlenv.pool.starts import Starts
-from marlenv.pool.values import ValueByEnv, objects
 
 MAX_RESTARTS = 3
 """How often an env may be restarted without completing a step in between."""
@@ -39,7 +36,6 @@ class Supervisor:
         self._building = {"options": options, "neighbours": neighbours}
         self._broken = np.zeros(len(tasks), bool)
         self._strikes = np.zeros(len(tasks), np.int8)
-        self._settings: dict[str, ValueByEnv] = {}  # By name, the arguments that `set_attr` was called with.
 
     def survey(self, ids: Array, seeds: Array) -> Survey:
         """Build envs for the first time, and say what they are like."""
@@ -59,30 +55,11 @@ class Supervisor:
         if failures := self._dispatcher.finish(jobs, patient=False):
             raise _first(failures).refusal or self.error(failures)
 
-    def remember(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
-        """Note what `set_attr` wrote, for envs that are built again."""
-        if self.restart:
-            setting = objects([{"value": own_copy(value), "for_all": for_all}]).repeat(len(ids))
-            self._settings.setdefault(name, ValueByEnv(len(self._tasks))).assign(ids, setting)
-
-    def restored(self, ids: Array, settings: list[Mapping[str, Any]]) -> None:
-        """Note that these envs are in saved games, each with the `set_attr` values that it had there."""
-        if not self.restart:
-            return
-        self.rebuilt[ids] = False
-        for remembered in self._settings.values():
-            remembered.assign(ids, np.full(len(ids), None))
-        by_env = ValueByEnv(len(ids))
-        by_env.assign(np.arange(len(ids)), objects(settings))
-        for places, values in by_env.shared(np.arange(len(ids))):
-            for name, value in values.items():
-                self.remember(ids[places], name, value, for_all=True)
-
     def succeeded(self, ids: Array) -> None:
         """Note that these envs completed a step."""
         self._strikes[ids] = 0
 
-    def mend(self, failures: list[Failure], layout: Layout, starts: Starts) -> None:
+    def mend(self, failures: list[Failure], layout: Layout, starts: Starts, settings: Settings) -> None:
         """Build failed envs again, with any that an interrupt left broken. Without `restart`, raise."""
         if not self.restart:
             if failures:
@@ -97,7 +74,7 @@ class Supervisor:
                     self._dispatcher.relaunch(worker)
             if not self._broken.any():
                 return
-            failures = self._rebuild(np.flatnonzero(self._broken), layout, starts)
+            failures = self._rebuild(np.flatnonzero(self._broken), layout, starts, settings)
 
     def error(self, failures: list[Failure], preface: str = "") -> WorkerError:
         """The error that names all the failed envs, and tells of the first."""
@@ -121,7 +98,7 @@ class Supervisor:
     def _build(self, ids: Array, seeds: Array) -> list[Job]:
         return self._dispatcher.submit("build", ids, {"tasks": self._tasks[ids], "seeds": seeds}, **self._building)
 
-    def _rebuild(self, ids: Array, layout: Layout, starts: Starts) -> list[Failure]:
+    def _rebuild(self, ids: Array, layout: Layout, starts: Starts, settings: Settings) -> list[Failure]:
         """One attempt. The envs of a worker that fails at any stage stay broken."""
         failures: list[Failure] = []
 
@@ -132,18 +109,7 @@ class Supervisor:
         self.rebuilt[ids] = True
         ids = survivors(self._build(ids, starts.restart_seeds(ids)))
         ids = survivors(self.attach(ids, layout))
-        if len(standing := ids[starts.options.is_set(ids)]):
-            ids = survivors(
-                self._dispatcher.submit("set_options", standing, {"options": starts.options.values[standing]})
-            )
-        for name, settings in self._settings.items():
-            jobs = [
-                job
-                for places, setting in settings.shared(ids)
-                if setting is not None
-                for job in self._dispatcher.submit("set_attr", ids[places], {}, name=name, **setting)
-            ]
-            ids = survivors(jobs)
+        ids = survivors(self._dispatcher.submit("tell", ids, settings.briefing(ids), names=settings.names))
         self._broken[ids] = False
         return failures
 

@@ -1,6 +1,6 @@
 """A value for each env, which many envs may share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,17 @@ class ValueByEnv:
         """Give each env its entry of `values`, an array of objects."""
         self.values[ids], self._identities[ids] = values, list(map(id, values))
 
+    def fill(self, ids: Array, value: Any) -> None:
+        """Give all these envs one value."""
+        self.values[ids], self._identities[ids] = objects([value]), id(value)
+
+    def mapped(self, ids: Array, function: Callable[[Any], Any]) -> Array:
+        """What `function` gives for each env's value. It is called once for each value."""
+        results = np.full(len(ids), None)
+        for places, value in self.shared(ids):
+            results[places] = objects([function(value)])
+        return results
+
     def is_set(self, ids: Array) -> Array:
         """Whether each env has a value."""
         return self._identities[ids] != id(None)  # type: ignore[no-any-return]
@@ -36,6 +47,8 @@ def objects(values: Iterable[Any]) -> Array:
 
 def places_by_label(labels: Array) -> list[Array]:
     """For each label in rising order, the places that have it."""
+    if len(labels) and (labels == labels[0]).all():
+        return [np.arange(len(labels))]
     order = np.argsort(labels, kind="stable")
     ordered = labels[order]
     return np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1) if len(labels) else []

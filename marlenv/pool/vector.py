@@ -12,6 +12,7 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
+from marlenv.block.attributes import own_copy
 from marlenv.block.entries import Entries
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
@@ -59,7 +60,7 @@ class VectorPool(Pool):
             super().__init__(layout, backend.allocate(layout, num_envs), warner, restart=restart)
             self._supervisor.require_success(self._supervisor.attach(ids, layout))
         except BaseException:
-            self.close()
+            self._close()
             raise
         # A dying worker may leave its frames half written.
         self._last_good = Buffers(layout, range(num_envs)).current if restart else None
@@ -99,20 +100,34 @@ class VectorPool(Pool):
         self._sent = []
 
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
+        self._catch_up()
         results = np.full(len(ids), None)
-        for job in self._insist(method, ids, {}, **arguments):
+        for job in self._call(method, ids, {}, **arguments):
             if job.result is not None:
                 results[job.places] = objects(job.result)
         return results.tolist()  # type: ignore[no-any-return]
 
     def set_attr(self, ids: Array, name: str, value: Any) -> None:
-        """Set an attribute of these envs, which they keep if they are restarted."""
-        for_all = len(ids) == self.num_envs
-        self._insist("set_attr", ids, {}, name=name, value=value, for_all=for_all)
-        self._supervisor.remember(ids, name, value, for_all)
+        """Set an attribute of these envs, and record it for those that took it."""
+        self._catch_up()
+        kept, before = own_copy(value), self._unsettle(ids)
+        self.settings.names.add(name)
+        try:
+            jobs = self._attempt("set_attr", ids, {}, name=name, value=value, for_all=len(ids) == self.num_envs)
+        except Exception:
+            self._settle(ids, before)
+            raise
+        failed = failed_ids(self._dispatcher.finish(jobs, patient=True))
+        self.settings.note(np.setdiff1d(ids, failed) if len(failed) else ids, name, kept)
+        self._settle(ids, before)
+        self._supervisor.require_success(jobs)
 
     def has_game(self, ids: Array) -> Array:
-        return super().has_game(ids) & ~self._supervisor.rebuilt[ids]
+        has_game = super().has_game(ids) & ~self._supervisor.rebuilt[ids]
+        for worker in self._dispatcher.workers:
+            if worker.fate is not None:
+                has_game &= (ids < worker.envs.start) | (ids >= worker.envs.stop)
+        return has_game
 
     def claim(self) -> threading.RLock:
         if self._owner is not None and self._owner != os.getpid():
@@ -120,9 +135,13 @@ class VectorPool(Pool):
                 f"This VectorEnv and its workers belong to process {self._owner}, so a fork of that process, "
                 "such as a DataLoader's worker, cannot use them. Build another VectorEnv in the fork."
             )
-        return self._lock
+        return self.lock.claim()
 
     def close(self) -> None:
+        self._dispatcher.is_closing = True
+        super().close()
+
+    def _close(self) -> None:
         self._dispatcher.close()
 
     def _reset(self, ids: Array, options: Any) -> None:
@@ -139,23 +158,18 @@ class VectorPool(Pool):
     def _step(self, ids: Array, autoreset: bool) -> Array:
         return self._finish_step(ids, self._start_step(ids, autoreset), autoreset)
 
-    def _set_options(self, ids: Array, options: Array) -> None:
-        self._insist("set_options", ids, {"options": options})
-
     def _snapshot(self, ids: Array) -> Entries:
-        jobs = self._insist("snapshot", ids, {})
+        jobs = self._call("snapshot", ids, {})
         if self._supervisor.rebuilt[ids].any():
             raise EnvStateError("A worker was lost, and the games of its envs with it. Step or reset those first.")
         if len(jobs) == 1:
             return jobs[0].result  # type: ignore[no-any-return]
         return Entries.joined([job.result for job in jobs])[np.argsort(np.concatenate([job.places for job in jobs]))]
 
-    def _restore(self, ids: Array, entries: Entries) -> None:
-        for_all = len(ids) == self.num_envs
-        for job in self._insist("restore", ids, {"entries": entries}, for_all=for_all):
-            self._supervisor.restored(job.ids, job.result)
+    def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+        self._call("restore", ids, {"entries": entries}, shared=shared)
         if self._supervisor.restart:
-            self.buffers.current.arrays[("failed",)][ids] = False
+            self._supervisor.rebuilt[ids] = self.buffers.current.arrays[("failed",)][ids] = False
 
     def _start_step(self, ids: Array, autoreset: bool) -> list[Job]:
         lost: list[Job] = []
@@ -196,7 +210,12 @@ class VectorPool(Pool):
             return True
         return not self._supervisor.restart and any(job.failures for job in arrived)
 
-    def _insist(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
+    def _call(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
+        jobs = self._attempt(method, ids, each, **shared)
+        self._supervisor.require_success(jobs)
+        return jobs
+
+    def _attempt(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
         """Make a call. With `restart`, the share of a worker that is lost meanwhile is made again in a new one."""
         self._mend([])
         jobs = self._dispatcher.submit(method, ids, each, **shared)
@@ -209,11 +228,10 @@ class VectorPool(Pool):
                 own = {name: entries[job.places] for name, entries in each.items()}
                 (again,) = self._dispatcher.submit(method, job.ids, own, **shared)
                 again.places, jobs[jobs.index(job)] = job.places, again
-        self._supervisor.require_success(jobs)
         return jobs
 
     def _mend(self, failures: list[Failure]) -> None:
-        self._supervisor.mend(failures, self.layout, self.starts)
+        self._supervisor.mend(failures, self.layout, self.starts, self.settings)
 
 
 def _without_failures(job: Job) -> Job:

@@ -1,9 +1,7 @@
-"""`Snapshot`: games in progress, and the check that an env is one that they can go into."""
+"""`Snapshot`: games in progress."""
 
-import functools
-import re
-import zlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,14 +9,13 @@ import torch
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, SnapshotIndexError
 from marlenv.block.entries import Entries
-from marlenv.layout.leaves import Array, Role
+from marlenv.layout.leaves import Array
 from marlenv.pool.base import Pool
 from marlenv.pool.values import objects
+from marlenv.saving.description import describe, require_same_env
 from marlenv.saving.format import stamp, unstamp
 from marlenv.tensors.driver import Driver
-
-_RULES = ("categorical_actions", "use_mask", "use_action_mask", "done_on_any", "observe", "max_episode_steps")
-_INFO_KEY = re.compile(r"(^|\.)info(_mask)?\.")
+from marlenv.tensors.flat import to_array
 
 
 class Snapshot:
@@ -29,24 +26,36 @@ class Snapshot:
 
     __module__ = "marlenv"  # Files name the class, so they get the name that will stay.
 
-    _state: dict[str, Any]
-
     def __len__(self) -> int:
         """The number of games."""
-        return len(next(iter(_fields(self)["entries"].values())))
+        return len(self._games[1])
 
     def __getitem__(self, index: int | slice | Sequence[int] | torch.Tensor) -> "Snapshot":
         """The snapshot of one game, or of those in a list or a slice."""
-        fields = _fields(self)
+        env, entries = self._games
+        chosen = to_array(index) if isinstance(index, torch.Tensor) else index
+        if not isinstance(chosen, slice):
+            chosen = np.ravel(chosen) if np.size(chosen) else np.zeros(0, np.intp)
         try:
-            places = np.arange(len(self))[index.cpu().numpy() if isinstance(index, torch.Tensor) else index]
+            arrays = {key: array[chosen] for key, array in entries.arrays.items()}
         except IndexError as error:
             raise SnapshotIndexError(f"The snapshot has {len(self)} games, so {index} is no index of it.") from error
-        arrays = _entries(fields).arrays
-        return _make(fields["env"], Entries({key: array[np.ravel(places)] for key, array in arrays.items()}))
+        return _make(
+            env, Entries({key: one.copy() for key, one in arrays.items()} if isinstance(chosen, slice) else arrays)
+        )
 
     def __repr__(self) -> str:
-        return f"Snapshot({_fields(self)['env']['task']}, {len(self)} games)"
+        return f"Snapshot({self._games[0]['task']}, {len(self)} games)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        env, entries = self._games
+        return {"_state": stamp("Snapshot", {"env": env, **stored_entries(entries)})}
+
+    @cached_property
+    def _games(self) -> tuple[dict[str, str], Entries]:
+        """The description of its env, and its games. One from a file is checked here, on its first use."""
+        fields = unstamp(vars(self).get("_state", {}), "Snapshot", ("env", "entries"))
+        return fields["env"], loaded_entries(fields)
 
 
 torch.serialization.add_safe_globals([Snapshot])
@@ -61,9 +70,8 @@ def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int) -> Entries
     """The games of a snapshot, if they can go into `count` of these envs."""
     if not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"restore takes what env.snapshot() returned, not a {type(snapshot).__name__}.")
-    fields = _fields(snapshot)
-    require_same_env(_without_infos(describe(driver)), _without_infos(fields["env"]), "snapshot")
-    entries = _entries(fields)
+    env, entries = snapshot._games
+    require_same_env(describe(driver), env, "snapshot")
     if len(entries) not in (1, count):
         raise ArgumentError(
             f"The snapshot has {len(entries)} games, for {count} envs. Give one for each env, or one for all, "
@@ -72,78 +80,24 @@ def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int) -> Entries
     return entries
 
 
-def as_state(snapshot: Snapshot) -> dict[str, Any]:
-    """A snapshot as plain values, for inside a `state_dict`."""
-    return snapshot._state
-
-
-def from_state(state: dict[str, Any]) -> Snapshot:
-    """The snapshot that `as_state` was given."""
-    snapshot = Snapshot()
-    snapshot._state = state
-    return snapshot
-
-
-def describe(driver: Driver[Pool]) -> dict[str, str]:
-    """All that two envs must share for a game of one to go on in the other. Part of the stored format."""
-    layout, task = driver.layout, driver.task
-    factory, arguments = task.factory, {name: value for name, value in task.kwargs.items() if name != "render_mode"}
-    name = task.name
-    if isinstance(factory, functools.partial):
-        name, arguments = _spelled(factory.func), dict(enumerate(factory.args)) | factory.keywords | arguments  # type: ignore[assignment]
-    own = {key: leaf for key, leaf in layout.leaves.items() if leaf.role not in (Role.ENV_ID, Role.FAILED)}
-    return {
-        "task": name,
-        "task arguments": _spelled(arguments),
-        "API": "Parallel" if layout.roster.parallel else "AEC",
-        "groups": _spelled(layout.groups),
-        **{rule: _spelled(getattr(layout.options, rule)) for rule in _RULES},
-        "keys": _spelled({".".join(key): f"{leaf.dtype}{list(leaf.shape)}" for key, leaf in own.items()}),
+def stored_entries(entries: Entries) -> dict[str, Any]:
+    """Games as plain values. Wide unsigned numbers are stored as signed ones, since torch cannot unpickle them."""
+    arrays = entries.arrays
+    unsigned = [key for key, array in arrays.items() if array.dtype.kind == "u" and array.itemsize > 1]
+    arrays = arrays | {key: arrays[key].view(f"i{arrays[key].itemsize}") for key in unsigned}
+    stored = {
+        key: array.tolist() if array.dtype == object else torch.from_numpy(array) for key, array in arrays.items()
     }
+    return {"entries": stored, "unsigned": unsigned}
 
 
-def require_same_env(ours: Mapping[str, Any], theirs: Mapping[str, Any], what: str) -> None:
-    """Refuse something saved in an env that is described otherwise."""
-    for name, value in ours.items():
-        if theirs.get(name) != value:
-            raise ArgumentError(
-                f"The {what} is for another env. They differ in {name}: it has {theirs.get(name)}, and this env has "
-                f"{value}. Build the env as it was built then."
-            )
-
-
-def _without_infos(env: Mapping[str, str]) -> dict[str, str]:
-    """A description without the info keys. Which of those an env saw as it was built depends on its seed and size."""
-    keys = (key for key in env["keys"].split("', ") if not _INFO_KEY.search(key))
-    return {**env, "keys": "', ".join(keys)}
+def loaded_entries(fields: Mapping[str, Any]) -> Entries:
+    """The games that `stored_entries` was given."""
+    arrays = {key: objects(one) if isinstance(one, list) else to_array(one) for key, one in fields["entries"].items()}
+    return Entries(arrays | {key: arrays[key].view(f"u{arrays[key].itemsize}") for key in fields.get("unsigned", ())})
 
 
 def _make(env: dict[str, str], entries: Entries) -> Snapshot:
-    stored = {
-        key: array.tolist() if array.dtype == object else torch.from_numpy(array)
-        for key, array in entries.arrays.items()
-    }
-    return from_state(stamp("Snapshot", {"env": env, "entries": stored}))
-
-
-def _fields(snapshot: Snapshot) -> dict[str, Any]:
-    return unstamp(vars(snapshot).get("_state", {}), "Snapshot", ("env", "entries"))
-
-
-def _entries(fields: Mapping[str, Any]) -> Entries:
-    stored = fields["entries"].items()
-    return Entries({key: objects(one) if isinstance(one, list) else one.cpu().numpy() for key, one in stored})
-
-
-def _spelled(value: Any) -> str:
-    """A value in words that are the same in every process."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{key}: {_spelled(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(_spelled, value))) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_spelled, value)) + "]"
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        words = _spelled(value.tolist())
-        return words if len(words) < 100 else f"an array with checksum {zlib.crc32(words.encode())}"
-    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
+    snapshot = Snapshot()
+    snapshot._games = env, entries
+    return snapshot

@@ -11,9 +11,9 @@ import psutil
 from marlenv._errors import ArgumentError, EnvAttributeError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
+from marlenv.block.attributes import Attributes, own_copy
 from marlenv.block.entries import Entries
 from marlenv.block.protocol import Maker, OnError
-from marlenv.block.settings import Settings, own_copy
 from marlenv.chance.seeds import as_optional
 from marlenv.layout.frames import NO_IDS, Buffers, Frames
 from marlenv.layout.layout import Layout
@@ -42,7 +42,7 @@ class SimBlock:
         self._options, self._warner, self._on_error = options, warner, on_error
         self._envs: dict[int, Any] = {}
         self._sims: dict[int, Recorder] = {}
-        self._settings: dict[int, Settings] = {}
+        self._attributes: dict[int, Attributes] = {}
         self._places: dict[int, int] = {}  # By the identity of the unwrapped env.
 
     def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey | None:
@@ -64,8 +64,12 @@ class SimBlock:
     def attach(self, ids: Array, frames: Frames) -> None:
         for index in ids.tolist():
             env, row = self._envs[index], frames.rows[index]
-            settings = self._settings[index] = Settings(functools.partial(_read, env), functools.partial(assign, env))
-            self._sims[index] = Recorder(make_sim(env, frames.layout, row, self._warner), frames.layout, row, settings)
+            attributes = self._attributes[index] = Attributes(
+                functools.partial(_read, env), functools.partial(assign, env)
+            )
+            self._sims[index] = Recorder(
+                make_sim(env, frames.layout, row, self._warner), frames.layout, row, attributes
+            )
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
         own_seeds = iter(as_optional(seeds, len(ids)))
@@ -88,10 +92,13 @@ class SimBlock:
         kept = own_copy(value)
 
         def set_one(index: int) -> None:
-            self._settings[index].adopt(name, kept)
+            self._attributes[index].adopt(name, kept)
             self._sims[index].note_setting(name)
 
         self._each(ids, set_one)
+
+    def tell(self, ids: Array, values: Mapping[str, Any], names: set[str]) -> None:
+        self._each(ids, lambda index: self._attributes[index].become(values))
 
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         def call_one(index: int) -> Any:
@@ -105,19 +112,18 @@ class SimBlock:
     def snapshot(self, ids: Array) -> Entries:
         return Entries({("episode",): np.array([self._sims[index].save() for index in ids.tolist()], object)})
 
-    def restore(self, ids: Array, entries: Entries, for_all: bool) -> list[Mapping[str, Any]]:
+    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
         if ("episode",) not in entries.arrays:
             raise ArgumentError("The snapshot is of a batched env, and this is a PettingZoo env of the same name.")
         for index, saved in zip(ids.tolist(), np.broadcast_to(entries.arrays[("episode",)], len(ids)), strict=True):
             self._sims[index].replay(saved)
-        return [self._settings[index].values for index in ids.tolist()]
 
     def unwrapped(self) -> Any:
         return _unwrapped(self._envs[0])
 
     def close(self) -> None:
         self._sims.clear()
-        self._settings.clear()
+        self._attributes.clear()
         self._each(np.array(list(self._envs)), lambda index: self._envs.pop(index).close())
 
     def _each(self, ids: Array, act: Callable[[int], Any]) -> list[Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvStateError
+from marlenv.block.attributes import Attributes, own_copy
 from marlenv.block.entries import pickled
-from marlenv.block.settings import Settings, own_copy
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Key, Role
 from marlenv.sim.base import Sim
@@ -34,8 +34,8 @@ _TOO_LONG = (
 class Recorder:
     """Resets and steps a sim, and records each episode that has a seed."""
 
-    def __init__(self, sim: Sim, layout: Layout, row: Array, settings: Settings) -> None:
-        self._sim, self._layout, self._row, self._settings = sim, layout, row, settings
+    def __init__(self, sim: Sim, layout: Layout, row: Array, attributes: Attributes) -> None:
+        self._sim, self._layout, self._row, self._attributes = sim, layout, row, attributes
         self._actions = [
             (layout.view(key, row, layout.offsets[key]), leaf.kind == "one_hot") for key, leaf in layout.actions.items()
         ]
@@ -48,7 +48,7 @@ class Recorder:
         self._log, self._obstacle = None, _NO_SEED
         if seed is not None:
             kept = None if options is None else own_copy(options)
-            self._episode = {"seed": seed, "options": kept, "settings": {-1: self._settings.values}, "steps": 0}
+            self._episode = {"seed": seed, "options": kept, "settings": {-1: self._attributes.values}, "steps": 0}
             self._log = bytearray()
         self._sim.reset(seed, options)
 
@@ -65,7 +65,7 @@ class Recorder:
     def note_setting(self, name: str) -> None:
         """Record that `set_attr` has just set this attribute."""
         if self._log is not None:
-            self._episode["settings"].setdefault(self._episode["steps"], {})[name] = self._settings.values[name]
+            self._episode["settings"].setdefault(self._episode["steps"], {})[name] = self._attributes.values[name]
 
     def save(self) -> bytes:
         """The episode so far. Its settings go by the step that they came before, or -1 for the reset."""
@@ -85,12 +85,12 @@ class Recorder:
                 raise _did_not_repeat(f"ended with another {key}")
 
     def _play(self, episode: Mapping[str, Any]) -> None:
-        self._settings.become(episode["settings"][-1])
+        self._attributes.become(episode["settings"][-1])
         self.reset(episode["seed"], episode["options"])
         offset, ended = 0, False
         for step in range(episode["steps"] + 1):
             for name, value in episode["settings"].get(step, {}).items():
-                self._settings.assign(name, value)
+                self._attributes.assign(name, value)
                 self.note_setting(name)
             if step == episode["steps"]:
                 return
@@ -108,6 +108,11 @@ class Recorder:
         return {
             key: zlib.crc32(views[key].data) for key, leaf in self._layout.leaves.items() if leaf.role not in _UNCHECKED
         }
+
+
+def last_values(saved: bytes) -> dict[str, Any]:
+    """The `set_attr` values at the end of an episode that `Recorder.save` gave."""
+    return {name: value for values in pickle.loads(saved)["settings"].values() for name, value in values.items()}
 
 
 def _did_not_repeat(how: str) -> EnvStateError:

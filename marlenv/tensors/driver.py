@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.layout.actions import checked_action
 from marlenv.layout.leaves import Array, Arrays, Key, Role
-from marlenv.pool.base import Pool
+from marlenv.pool.base import CLOSED, Pool
 from marlenv.pool.values import places_in
 from marlenv.tasks.recipes import Task
 from marlenv.tensors.flat import Tensors, nest, to_array
@@ -31,8 +31,8 @@ class Driver(Generic[PoolType]):
         lender: The memory of this env's rollouts.
     """
 
-    def __init__(self, pool: PoolType, task: Task, device: torch.device) -> None:
-        self.task, self.device = task, device
+    def __init__(self, pool: PoolType, tasks: Sequence[Task], device: torch.device) -> None:
+        self.tasks, self.device = tasks, device
         self.layout, self.num_envs, self.warner = pool.layout, pool.num_envs, pool.warner
         ids = np.arange(self.num_envs)
         self.everyone = Selection.alone(0) if pool.is_single else Selection(ids, slice(None), (len(ids),))
@@ -56,7 +56,7 @@ class Driver(Generic[PoolType]):
     def pool(self) -> PoolType:
         """The pool, while it is open."""
         if self._pool is None:
-            raise EnvStateError("The env is closed. Make a new one.")
+            raise EnvStateError(CLOSED)
         return self._pool
 
     @property

@@ -115,3 +115,8 @@ def usable_device(device: torch.device | str | int) -> torch.device:
 def as_path(key: Any) -> Key:
     """A name, or a nested tuple of names, as a flat tuple."""
     return tuple(name for part in key for name in as_path(part)) if isinstance(key, tuple) else (key,)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values as a vector of bytes."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

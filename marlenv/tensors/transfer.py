@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from marlenv.layout.leaves import Array
-from marlenv.tensors.flat import to_array
+from marlenv.tensors.flat import as_bytes, to_array
 
 CPU = torch.device("cpu")
 
@@ -31,7 +31,7 @@ def move(tensors: Mapping[Name, Tensor], device: torch.device) -> dict[Name, Ten
     for names in parcels.values():
         names.sort(key=lambda name: -tensors[name].itemsize)  # So that each starts at a multiple of its item size.
         parts = [moved[name] for name in names]
-        parcel = torch.cat([_as_bytes(part) for part in parts]).to(device)
+        parcel = torch.cat([as_bytes(part) for part in parts]).to(device)
         bounds = itertools.pairwise([0, *itertools.accumulate(part.nbytes for part in parts)])
         for name, part, (start, end) in zip(names, parts, bounds, strict=True):
             # Each gets memory of its own: `torch.save` refuses one storage with several dtypes.
@@ -50,7 +50,3 @@ def download(tensors: Mapping[Name, Tensor]) -> dict[Name, Array]:
     if not all(tensor.is_cpu for tensor in tensors.values()):
         tensors = move({name: tensor.detach() for name, tensor in tensors.items()}, CPU)
     return {name: to_array(tensor) for name, tensor in tensors.items()}
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -154,3 +154,26 @@ def test_list_shows_the_twins_without_importing_numba():
     output = run_python("-c", code).stdout
     assert re.search(r"\n  tictactoe_v3 +fast/tictactoe_v3\n", output)
     assert "\n  rps_v2\n" in output
+
+
+OUTSIDE = """
+from batched_envs import Clock
+
+class Outside(Clock):
+    def reset(self, ids, options):
+        super().reset(ids, options)
+        vars(self).setdefault("totals", {}).update(dict.fromkeys(ids.tolist(), 0))
+
+    def step(self, ids):
+        super().step(ids)
+        for env in ids.tolist():
+            self.totals[env] += 1 + self.action[env, 0]
+            self.reward[env] = self.totals[env]
+"""
+
+
+def test_state_outside_the_arrays_is_no_fault_if_the_env_declares_it(tmp_path, capsys):
+    (tmp_path / "outside.py").write_text(OUTSIDE)
+    assert main(["check", f"{tmp_path}/outside.py:Outside"]) == 1
+    assert "restorable=False" in capsys.readouterr().out
+    assert main(["check", f"{tmp_path}/outside.py:Outside", "restorable=False"]) == 0

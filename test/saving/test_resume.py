@@ -76,7 +76,7 @@ def cut_deep(state):
     [
         (Dice, 2, lambda state: state.pop("games"), "cut short"),
         (Dice, 2, cut_deep, "cut short"),
-        (Dice, 2, lambda state: state.update(format_version=2), "Upgrade"),
+        (Dice, 2, lambda state: state.update(format_version=3), "Upgrade"),
         (Dice, 4, lambda state: None, "num_envs"),
         (Race, 2, lambda state: None, "task"),
     ],
@@ -140,7 +140,8 @@ def test_a_state_taken_after_an_error_does_not_replay_the_first_episodes(tmp_pat
     first = next(batches)
     with refused(RuntimeError, "fell off the table"):
         next(batches)
-    resumed.load_state_dict(collector.state_dict())
+    with pytest.warns(UserWarning, match="reseed=True"):
+        resumed.load_state_dict(collector.state_dict())
     unseeded = PettingZooEnv(Dice, seed=0).unwrapped.rng.random(2, "float32")  # What follows the building reset.
     seen = next(iter(resumed))["a", "observation"][0, 0, 0].tolist()
     assert seen not in (first["a", "observation"][0, 0, 0].tolist(), unseeded.tolist())

@@ -179,7 +179,7 @@ def test_a_later_format_is_refused():
     env.reset()
     snapshot = through_a_file(env.snapshot())
     snapshot._state["format_version"] += 1
-    with refused(ValueError, "version 2", "Upgrade"):
+    with refused(ValueError, "version 3", "Upgrade"):
         env.restore(snapshot)
 
 
@@ -248,4 +248,4 @@ def test_the_record_of_set_attr_takes_one_copy_for_all_envs():
             return Weights()
 
     VectorEnv(Counter, 10).set_attr("blob", Weights())
-    assert Weights.copies == 10 + 1
+    assert Weights.copies == 10 + 2  # One for the pool's record, and one for the episodes of the block.

@@ -123,3 +123,23 @@ class Sticks(BatchedEnv):
     def show(self, ids):
         self.observation[ids] = self.sticks[ids, None]
         self.action_mask[ids] = np.arange(1, 4) <= self.sticks[ids, None, None]
+
+
+class Clock(BatchedEnv):
+    """Two agents see the step, and earn `bonus` (one for all envs), `level` (one for each) and the options' gift."""
+
+    def __init__(self, length=4, restorable=True):
+        self.length, self.bonus, self.notes = length, 0.0, None
+        arrays = {"t": 0, "level": 0.0, "gift": 0.0}
+        super().__init__(
+            ["a_0", "a_1"], spaces.Box(0, 1e6, (1,)), spaces.Discrete(3), arrays=arrays, restorable=restorable
+        )
+
+    def reset(self, ids, options):
+        self.t[ids], self.gift[ids] = 0, (options or {}).get("gift", 0)
+
+    def step(self, ids):
+        self.t[ids] += 1
+        self.observation[ids] = self.t[ids, None, None]
+        self.reward[ids] = (self.bonus + self.level[ids] + self.gift[ids])[:, None]
+        self.truncated[ids] = self.t[ids, None] >= self.length

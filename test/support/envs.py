@@ -242,3 +242,11 @@ def levels(parallel=True):
     env = in_api(parallel, see=see)
     env.level = 0
     return env
+
+
+class Paid(Together):
+    """Pays its `bonus`, its `level` and the options' gift on each step."""
+
+    def __init__(self):
+        super().__init__(pay=lambda agent, t: self.bonus + self.level + (self.options or {}).get("gift", 0))
+        self.bonus = self.level = 0.0

@@ -1,6 +1,6 @@
-"""The objects whose states lie in test/stored/format_1.pt, and how each goes on.
+"""The objects whose states lie in test/stored/format_*.pt, and how each goes on.
 
-Run with version 0.2, this script writes that file. Never write it again with a later one.
+This script writes the file of the format that the marlenv on the path has, unless that file exists.
 """
 
 import torch
@@ -54,7 +54,6 @@ def rest_of_training(parts, batches):
 
 
 if __name__ == "__main__":
-    assert marlenv.__version__ == "0.2.0"
     snapshots, digests = {}, {}
     for name, make in GAMES.items():
         env = make()
@@ -66,4 +65,5 @@ if __name__ == "__main__":
     rest_of_training(parts, [next(batches), next(batches)])
     states = {name: part.state_dict() for name, part in parts.items()}
     digests["training"] = rest_of_training(parts, batches)
-    torch.save({"snapshots": snapshots, "states": states, "digests": digests}, STORED / "format_1.pt")
+    with (STORED / f"format_{states['league']['format_version']}.pt").open("xb") as file:
+        torch.save({"snapshots": snapshots, "states": states, "digests": digests}, file)

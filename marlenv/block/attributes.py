@@ -1,4 +1,4 @@
-"""The `set_attr` values of one env object."""
+"""Setting attributes of one env object, in a way that can be undone."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-class Settings:
+class Attributes:
     """The attributes that `set_attr` gave one env object.
 
     Attributes:
@@ -18,6 +18,7 @@ class Settings:
         self.values: Mapping[str, Any] = {}
         self._read, self._write = read, write
         self._originals: dict[str, Any] = {}
+        self._written: set[str] = set()  # Noted before the write, so that an interrupt hides none.
 
     def assign(self, name: str, value: Any) -> None:
         """Set an attribute."""
@@ -28,14 +29,15 @@ class Settings:
         if name not in self._originals:
             with contextlib.suppress(Exception):  # A property may have no value until it is set.
                 self._originals[name] = _copy_unless_method(self._read(name))
+        self._written.add(name)
         self._write(name, own_copy(value))
-        self.values = {**self.values, name: value}
+        self.values = {other: kept for other, kept in self.values.items() if other != name} | {name: value}
 
     def become(self, values: Mapping[str, Any]) -> None:
         """Have these set, and any other as it was at first."""
-        for name in (self.values.keys() - values.keys()) & self._originals.keys():
+        for name in (self._written - values.keys()) & self._originals.keys():
             self._write(name, _copy_unless_method(self._originals[name]))
-        self.values = {}
+        self.values, self._written = {}, set()
         for name, value in values.items():
             self.assign(name, value)
 

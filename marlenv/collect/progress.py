@@ -1,0 +1,37 @@
+"""How far a `Collector` has got."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from marlenv.layout.leaves import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """A collector's counts. They are replaced in one piece, so an interrupt never leaves them half changed.
+
+    Attributes:
+        current: The number of the episode that each env is in.
+        episodes: The episodes that have started.
+        batches: The batches that the latest iterator has yielded.
+        moves: The pool's count when the last batch was complete. If it still has that, the next batch goes on.
+        renewals: How often a state was loaded, so that envs without a game never get the same seeds twice.
+    """
+
+    current: Array
+    episodes: int = 0
+    batches: int = 0
+    moves: int | None = None
+    renewals: int = 0
+
+    def after(self, starts: Array) -> tuple["Progress", Array]:
+        """Count the episodes of a batch, by the step and then the env at which they start.
+
+        `starts` is its `[num_envs, T]` `"is_init"`. Returns the new counts, and the episode of each step.
+        """
+        ids, (steps, envs) = np.zeros(starts.shape[::-1], np.int64), starts.T.nonzero()
+        ids[0] = self.current
+        ids[steps, envs] = np.arange(self.episodes, self.episodes + len(steps))
+        ids = np.maximum.accumulate(ids)
+        return replace(self, current=ids[-1].copy(), episodes=self.episodes + len(steps)), ids.T.copy()

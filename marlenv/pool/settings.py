@@ -1,0 +1,139 @@
+"""What each env must be told again: its `set_attr` values and its standing reset options.
+
+This is their one record. Restarts, snapshots and states all read it, and an env only follows it.
+"""
+
+import pickle
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from marlenv._errors import ArgumentError
+from marlenv.block.entries import Entries, pickled
+from marlenv.layout.leaves import Array
+from marlenv.layout.survey import Roster
+from marlenv.layout.values import brief
+from marlenv.pool.values import ValueByEnv, objects
+from marlenv.sim.replay import last_values
+
+COLUMN = ("settings",)
+"""Where the entries of a snapshot have each game's `set_attr` values."""
+
+
+class Told:
+    """The `set_attr` values of some envs, in the order in which they were last set. It never changes."""
+
+    def __init__(self, values: Mapping[str, Any], stored: bytes | None = None) -> None:
+        self.values = values
+        if stored is not None:
+            self.stored = stored
+
+    @cached_property
+    def stored(self) -> bytes:
+        """The values as a pickle."""
+        return pickled(self.values)
+
+
+class Settings:
+    """The settings of each env. Envs that were given the same share one object.
+
+    Attributes:
+        options: The standing options.
+        names: Every attribute that was ever set.
+        untold: The envs that may differ from this record. They have no game, and are told before their next reset.
+    """
+
+    def __init__(self, num_envs: int, roster: Roster) -> None:
+        self.options, self.names, self.untold = ValueByEnv(num_envs), set[str](), np.zeros(num_envs, bool)
+        self._roster, self._ids, self._told = roster, np.arange(num_envs), ValueByEnv(num_envs)
+        self._told.fill(self._ids, Told({}))
+
+    def note(self, ids: Array, name: str, value: Any) -> None:
+        """Record a `set_attr`."""
+        for places, told in list(self._told.shared(ids)):
+            others = {other: kept for other, kept in told.values.items() if other != name}
+            self._told.fill(ids[places], Told(others | {name: value}))
+
+    def briefing(self, ids: Array) -> dict[str, Array]:
+        """The arguments of `Host.tell` that have an entry for each env."""
+        return {"options": self.options.values[ids], "values": self._told.mapped(ids, lambda told: told.values)}
+
+    def column(self, ids: Array) -> Array:
+        """The `set_attr` values of these envs, as a snapshot holds them."""
+        return self._told.mapped(ids, lambda told: told.stored)
+
+    def read(self, entries: Entries) -> list[tuple[Any, Told]]:
+        """The `set_attr` values of saved games, each with the places of the games that have them."""
+        column = entries.arrays.get(COLUMN)
+        if column is None:  # Format 1 has those of a PettingZoo env in its episode alone.
+            column = objects(pickled(last_values(episode)) for episode in entries.arrays[("episode",)])
+        if (column == column[:1]).all():
+            return [(slice(None), self._unpickled(column[0]))]
+        places: dict[bytes, list[int]] = {}
+        for place, stored in enumerate(column.tolist()):
+            places.setdefault(stored, []).append(place)
+        return [(own, self._unpickled(stored)) for stored, own in places.items()]
+
+    def adopt(self, ids: Array, read: list[tuple[Any, Told]]) -> None:
+        """Record that these envs have what `read` gave."""
+        for places, told in read:
+            self.names.update(told.values)
+            self._told.fill(ids[places], told)
+
+    def shared_change(self, read: list[tuple[Any, Told]], for_all: bool) -> Mapping[str, Any] | None:
+        """For a batched env, the attributes of the whole env in saved games, unless it has those already."""
+        if not self._roster.batched:
+            return None
+        own, first, *others = (
+            {name: value for name, value in told.values.items() if name not in self._roster.arrays}
+            for told in (self._told.values[0], *(told for _, told in read))
+        )
+        if not all(_equal(first, other) for other in others):
+            raise ArgumentError(
+                "The games were saved with different set_attr values, which hold for all the envs of a batched env. "
+                "Restore them into separate envs."
+            )
+        if _equal(own, first):
+            return None
+        if not for_all:
+            raise ArgumentError(
+                f"The snapshot was taken with the set_attr values {brief(first)}, which hold for all the envs of "
+                "a batched env. Restore all of them, or set those values first."
+            )
+        return first
+
+    def state_dict(self) -> dict[str, Any]:
+        """All of it, as pickles."""
+        return {"options": pickled(self.options.values.tolist()), "settings": self.column(self._ids).tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any], games: tuple[Array, Entries] | None) -> None:
+        """Go back to what `state_dict` gave. Format 1 has the `set_attr` values in its `games` alone."""
+        options, ids, read = objects(pickle.loads(state["options"])), self._ids, []
+        if "settings" in state:
+            read = self.read(Entries({COLUMN: objects(state["settings"])}))
+        elif games is not None:
+            ids, read = ids if self._roster.batched else games[0], self.read(games[1])
+        self.untold[:] = True
+        self.options.assign(self._ids, options)
+        self.adopt(ids, read)
+
+    def _unpickled(self, stored: bytes) -> Told:
+        own: Told = self._told.values[0]
+        return own if vars(own).get("stored") == stored else Told(pickle.loads(stored), stored)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Whether two settings are the same. Equal values can have different pickles, as dicts in another order do."""
+    if one is other:
+        return True
+    if type(one) is type(other) and isinstance(one, Mapping):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if type(one) is type(other) and isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if isinstance(one, int | float | str | set | frozenset) and isinstance(other, int | float | str | set | frozenset):
+        return one == other or (one != one and other != other)
+    if type(one) is type(other) and hasattr(one, "tolist"):
+        return one.dtype == other.dtype and _equal(one.tolist(), other.tolist())
+    return pickled(pickle.loads(pickled(one))) == pickled(pickle.loads(pickled(other)))
