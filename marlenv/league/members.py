@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.league import freezing
+from marlenv.league import freezing, loose
 from marlenv.play.policy import Policy, parts_of
 
 MemberPolicy = Policy | Mapping[str, Policy | None] | None
@@ -46,7 +46,7 @@ class Member:
         state = {"weight": self.weight, "groups": list(playing_parts(self.policy)), "modules": None}
         if self.frozen:
             state["modules"] = list(map(freezing.saved_weights, _modules(self.policy)))
-            state["attributes"] = list(map(freezing.saved_attributes, _modules(self.policy)))
+            state["attributes"] = list(map(loose.save, _modules(self.policy)))
         return state
 
     @classmethod

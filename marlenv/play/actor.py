@@ -85,9 +85,11 @@ class PolicyActor(Actor):
 
     def __init__(self, driver: Driver[Pool], policy: Any) -> None:
         self._driver, self._policy, self._memory = driver, policy, Memory(driver)
+        self._marks: dict[str | None, object] = {}  # See `KeptKeys.cache_mark`.
         self.refresh()
 
     def begin(self, given: Tensors | None) -> None:
+        self._marks = {}
         has_rows = self._driver.everyone.batch_size
         self._memory.replace({key: value if has_rows else value[None] for key, value in (given or {}).items()})
 
@@ -101,7 +103,7 @@ class PolicyActor(Actor):
             [part for part in self._policies.items() if part[1].kept.by_row], 2
         ):
             if one.kept.by_row is other.kept.by_row:
-                one.refuse_moving_rows("if it serves several groups")
+                one.rows_move = "if it serves several groups"
         self._devices = {policy.device for policy in self._policies.values()}
         self._action_keys = [key for key in driver.layout.actions if self._policies.keys() & {None, key[0]}]
         self._some_random = len(self._action_keys) < len(driver.layout.actions)
@@ -113,6 +115,8 @@ class PolicyActor(Actor):
             driver.load_random_actions(selection)
         if not self._policies:
             return {}
+        if self._marks:
+            self._warn_of_lost_caches()
         arrays = driver.copy(driver.layout.inputs, selection)
         if self._memory.tables:  # What the state needs travels with the inputs.
             arrays |= {("", *key): mask for key, mask in driver.copy(driver.acting_keys, selection).items()}
@@ -130,6 +134,9 @@ class PolicyActor(Actor):
     def restart(self, ids: Array) -> None:
         wipe([self._memory], ids)
 
+    def pause(self) -> None:
+        self._marks = {group: one.kept.cache_mark() for group, one in self._policies.items() if one.kept.by_row}
+
     def state_dict(self) -> dict[str, Any]:
         index = self._driver.everyone.index
         return {
@@ -141,6 +148,16 @@ class PolicyActor(Actor):
             raise ArgumentError("The state is that of a Collector with a League. Give this one the league too.")
         self.begin(state["recurrent"])
         self._driver.state_keys.update(state["recurrent"])
+        self._marks = {group: object() for group, one in self._policies.items() if one.kept.by_row}
+
+    def _warn_of_lost_caches(self) -> None:
+        marks, self._marks = self._marks, {}
+        if any(one.kept.cache_mark() is not marks[group] for group, one in self._policies.items() if group in marks):
+            self._driver.warner.warn(
+                "lost cache",
+                "A TransformerModule keeps its state inside itself, and has played elsewhere or been loaded since the "
+                "last batch. So it has lost track of the episodes under way. Give each use a copy of its own.",
+            )
 
     def _play(
         self, group: str | None, policy: BoundPolicy, sent: Tensors, selection: Selection
@@ -149,7 +166,7 @@ class PolicyActor(Actor):
         driver, memory, root = self._driver, self._memory, () if group is None else (group,)
         index = selection.index
         if selection is not driver.everyone:
-            policy.refuse_moving_rows("with asynchronous=True")
+            policy.rows_move = "with asynchronous=True"
             index = sent.get(_IDS, index)
         before = {
             key if scope is None else (scope, *key): value

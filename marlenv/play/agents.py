@@ -36,7 +36,7 @@ class Controller:
         """Look at the policy again."""
         parts = bind(self.policy, self._names, self._driver.device, self.name)
         for part in filter(None, parts.values()):
-            part.refuse_moving_rows("in a league, a tournament or an AgentEnv")
+            part.rows_move = "in a league, a tournament or an AgentEnv"
         self._parts = parts
         return parts
 

@@ -46,15 +46,16 @@ class BoundPolicy:
 
     Attributes:
         device: Where it takes its inputs and keeps its state: a Module's is that of its weights.
-        modules: The Modules that it is made of, or refers to.
+        rows_move: Where it plays, if a row is another agent there from call to call.
         kept: The keys that are its state, although it writes them outside `"next"`.
     """
 
     def __init__(self, policy: Policy, env_device: torch.device) -> None:
-        self._policy, self.modules = policy, list(modules_in(policy))
+        self._policy = policy
         weights = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, Module) else ()
         self.device = next((tensor.device for tensor in weights), env_device)
-        self.kept = KeptKeys(policy, self.modules)
+        self.kept = KeptKeys(modules_in(policy))
+        self.rows_move: str | None = None
         self._touched: list[Key] = []
 
     def __call__(
@@ -64,9 +65,7 @@ class BoundPolicy:
         given = inputs | state
         self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
         nested = nest(given, batch_size, group_sizes, self.device)
-        output = (
-            self._policy(nested.reshape(-1)).reshape(nested.shape) if self.kept.needs_flat else self._policy(nested)
-        )
+        output = self._run(nested)
         require_tensordict(output, "What a policy returns")
         written = flatten(output)
         untracked = torch.is_inference_mode_enabled()  # Otherwise a tensor counts the writes into it.
@@ -91,14 +90,20 @@ class BoundPolicy:
                 "so a loss will not see what the policy saw. Write the new values under a key of your own.",
             )
 
-    def refuse_moving_rows(self, where: str) -> None:
-        """Refuse a policy that needs each row to be the same agent on every call, which is not so `where` it is."""
-        if self.kept.by_row is not None:
+    def _run(self, given: TensorDictBase) -> Any:
+        kept, mark = self.kept, self.kept.cache_mark()
+        try:
+            output = self._policy(given.reshape(-1)).reshape(given.shape) if kept.needs_flat else self._policy(given)
+        except Exception as error:
+            kept.explain(error)
+            raise
+        if self.rows_move and kept.cache_mark() is not mark:
             raise ArgumentError(
-                f"{type(self.kept.by_row).__name__} keeps its state by the row of its input, and {where} a row is "
+                f"{type(kept.by_row).__name__} keeps its state by the row of its input, and {self.rows_move} a row is "
                 "another agent from call to call. Use it for one group or the whole env in a rollout or a plain "
                 "Collector, or use a module that writes its state under 'next', such as GRUModule."
             )
+        return output
 
 
 def has_values(tensor: torch.Tensor, array: Array) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from marlenv._errors import ArgumentError
+from marlenv._errors import ArgumentError, MarlEnvError
 from marlenv.layout.leaves import Key
 from marlenv.tensors.flat import Tensors, as_path, per_row
 
@@ -26,9 +26,9 @@ class KeptKeys:
         needs_flat: The policy takes no more than one batch dimension.
     """
 
-    def __init__(self, policy: Any, modules: Iterable[Module]) -> None:
-        read, written = ({*map(as_path, getattr(policy, name, None) or ())} for name in ("in_keys", "out_keys"))
-        self._keys = {key for key in read & written if key[0] != "next" and "action" not in key[:2]}
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self._keys: set[Key] = set()
+        self._needy: set[str] = set()
         self._draws: dict[Key, Callable[[Tensor], Tensor]] = {}
         self._counters: list[Key] = []
         self.by_row: Module | None = None
@@ -56,13 +56,21 @@ class KeptKeys:
             kept[key] = kept[key].masked_fill(kept[key] == 0, -0.0)
         return {("next", *key): value for key, value in kept.items()}
 
+    def cache_mark(self) -> object:
+        """What is another object after each step that `by_row` takes."""
+        return self.by_row and vars(self.by_row).get("_positions")
+
+    def explain(self, error: Exception) -> None:
+        """Raise a clearer error if the policy's is that of a module without its first state."""
+        if self._needy and not isinstance(error, MarlEnvError):
+            raise ArgumentError(
+                f"{min(self._needy)} takes its state from a TensorDictPrimer, which marlenv does not run. "
+                "Collect with TorchRL's own collector, on marlenv.interop.torchrl.to_torchrl(env)."
+            ) from error
+
     def _add(self, module: Any) -> None:
         kinds = _kinds(module)
-        if needy := kinds & _NEED_PRIMERS:
-            raise ArgumentError(
-                f"{min(needy)} takes its state from a TensorDictPrimer, which marlenv does not run. "
-                "Collect with TorchRL's own collector, on marlenv.interop.torchrl.to_torchrl(env)."
-            )
+        self._needy |= kinds & _NEED_PRIMERS
         if "TransformerModule" in kinds:
             self.by_row = module
         elif "ConsistentDropoutModule" in kinds:

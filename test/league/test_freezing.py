@@ -1,11 +1,13 @@
 """A frozen copy does not follow the learner, before or after it is saved, unless it says so."""
 
 import warnings
+from collections import deque
 
 import numpy as np
 import pytest
 import torch
 from helpers import through_a_file
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 
@@ -29,7 +31,28 @@ class Loose(nn.Linear):
         return self.last.logits
 
 
+class Late(nn.Linear):
+    """Its values appear or change shape only once it runs."""
+
+    def __init__(self):
+        super().__init__(3, 2)
+        self.mean, self.history, self.table = None, [], TensorDict(shift=torch.rand(2))
+        self.prior = torch.distributions.Normal(torch.rand(2), 1.0)
+
+    def forward(self, seen):
+        if self.mean is None:
+            self.mean, self.pair = torch.rand(3), (1, np.float32(torch.rand(())))
+            self.history.append(deque([float(torch.rand(()))], 3))
+        return (
+            self.prior.log_prob(super().forward(seen - self.mean))
+            + self.table["shift"] * float(self.pair[1])
+            + self.history[0][0]
+        )
+
+
 SOUND = {
+    "late values": Late,
+    "recurrent": lambda: TensorDictModule(nn.Sequential(nn.GRUCell(3, 2)), ["seen"], ["logits"]),
     "loose values": Loose,
     "lazy": lambda: nn.LazyLinear(2),
     "compiled": lambda: torch.compile(nn.Linear(3, 2), backend="eager"),

@@ -156,11 +156,18 @@ def test_state_inside_a_module_is_refused_where_rows_move():
     for use in (
         lambda: own_actions(together, in_league(policy), {}),
         lambda: own_actions(together, {"a": policy}, {"asynchronous": True}),
-        lambda: AgentEnv(together, "a_0", opponents=policy),
+        lambda: AgentEnv(in_turn, "a_1", opponents=policy).reset(),
         lambda: VectorEnv(together, 1, group_map={"x": ["a_0"], "y": ["a_1"]}).rollout(1, {"x": policy, "y": policy}),
     ):
         with refused(ValueError, "TransformerModule", "by the row"):
             use()
+    batches = iter(Collector(VectorEnv(together, 2), {"a": policy}, frames_per_batch=2))
+    next(batches), next(batches), own_actions(together, {"a": policy}, {}, envs=2)
+    with pytest.warns(UserWarning, match="played elsewhere"):
+        next(batches)
+    owner = noisy()
+    owner.critic = policy
+    assert own_actions(together, in_league(owner), {}).any()
 
 
 def test_a_module_that_needs_a_primer_is_refused():
