@@ -16,7 +16,7 @@ from marlenv.block.entries import Entries
 from marlenv.block.protocol import Maker
 from marlenv.chance import pcg
 from marlenv.chance.seeds import NO_SEED
-from marlenv.layout.frames import Buffers, Frames, as_items
+from marlenv.layout.frames import Buffers, as_items
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Role
 from marlenv.layout.options import Options
@@ -49,9 +49,9 @@ class BatchedBlock:
                 getattr(self._env, name)[ids] = first
         return self._survey
 
-    def attach(self, ids: Array, frames: Frames) -> None:
+    def attach(self, ids: Array, buffers: Buffers) -> None:
         if not hasattr(self, "_sim"):
-            self._sim, self._frames = BatchedSim(self._env, frames, self._warner), frames
+            self._sim, self._frames = BatchedSim(self._env, buffers, self._warner), buffers.current
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
         if seeds is not None and (given := seeds != NO_SEED).any():
@@ -60,6 +60,9 @@ class BatchedBlock:
 
     def step(self, ids: Array) -> Array:
         return self._sim.step(ids)
+
+    def keep_final(self, ids: Array) -> None:
+        self._sim.framer.keep_final(ids)
 
     def get_attr(self, ids: Array, name: str) -> list[Any]:
         value = getattr(self._env, name)
@@ -124,7 +127,7 @@ class BatchedBlock:
         """The arrays whose rows make up a snapshot."""
         leaves, others = self._frames.layout.leaves, (Role.ENV_ID, Role.FAILED, Role.ACTION)
         frame = {("frame", *key): array for key, array in self._frames.arrays.items() if leaves[key].role not in others}
-        return frame | {("game", *key): array for key, array in self._sim.game.items()}
+        return frame | {("game", *key): array for key, array in self._sim.arrays.game.items()}
 
     def _has_rows(self, name: str) -> bool:
         provided = name in BatchedEnv.__annotations__ and name != "num_envs"

@@ -22,6 +22,7 @@ class Extras:
         attributes: Those three, by name.
         values: The arrays of `info` and `state`, by their keys.
         masks: Those of `info_mask`.
+        has_any: Whether there is anything to show.
     """
 
     def __init__(self, frames: Frames, num_envs: int, declaration: Declaration) -> None:
@@ -41,6 +42,7 @@ class Extras:
             self.attributes["state"] = None
         if layout.roster.state_space is not None:
             self.attributes["state"], self._state = self._at_root(layout.roster.state_space, ("state",), shown=True)
+        self.has_any = bool(self._state or self._shown)
 
     def show(self, ids: Array, index: Any, in_view: Array) -> None:
         """Write the state, and the infos of the agents that are `in_view`."""

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv.batched.links import AgentArrays, Link
-from marlenv.batched.rows import Rows, any_last
+from marlenv.batched.rows import ALL, Rows, any_last
 from marlenv.layout.frames import Frames
 from marlenv.layout.layout import mask_key
 from marlenv.layout.leaves import MASK, Array, Leaf, Leaves
@@ -32,6 +32,9 @@ class Actions:
         """Copy these envs' actions. An agent that does not act gets its first, whatever the user left there."""
         for link, acts, one_hot in self._links:
             action, acting = link.leaf.get(index), acts.get(index)
+            if index is ALL and action.ndim == 2 and action.dtype.kind == "i" and link.start is None:
+                np.multiply(action, acting, out=link.authors.array)
+                continue
             if one_hot:
                 action = action.argmax(-1)
             if np.count_nonzero(acting) < acting.size:
@@ -41,11 +44,16 @@ class Actions:
 
 
 class LegalActions:
-    """Shows the author's `action_mask`, or, if there is none, all of each agent's own actions."""
+    """Shows the author's `action_mask`, or, if there is none, all of each agent's own actions.
+
+    Attributes:
+        firsts: Each mask in the frames, and what it holds when all actions are legal.
+        is_one_array: There is no mask, or one array holds that of every agent's whole action.
+    """
 
     def __init__(self, frames: Frames, num_envs: int, declared: bool) -> None:
         layout = frames.layout
-        self._fillers = [Rows(frames.arrays[mask_key(key)]).filler(own) for key, own in layout.choices.items()]
+        self.firsts = [(frames.arrays[mask_key(key)], own) for key, own in layout.choices.items()]
 
         def masks_of(agent: Agent) -> Leaves:
             discrete = layout.discrete_actions(agent) if declared else {}
@@ -62,11 +70,15 @@ class LegalActions:
         self._always_free = np.array(  # An action with a part that has no mask is always possible.
             [len(masks_of(agent)) < len(layout.describe(own_spaces[agent], "")) for agent in layout.roster.agents]
         )
+        self.links = [link for link, _ in self._links]
+        self.is_one_array = not self._links or (() in self.authors.arrays and all(whole for _, whole in self._links))
 
-    def start(self, index: Any) -> None:
-        """Show all actions as legal, as a reset does."""
-        for fill in self._fillers:
-            fill(index)
+    def as_one_array(self) -> tuple[Array, Array]:
+        """If `is_one_array`, the masks as `[num_envs, n, actions]`, and how many actions of each agent they cover."""
+        choices = np.zeros(len(self._always_free), np.int64)
+        for link in self.links:
+            choices[link.agents] = len(link.blank)
+        return self.authors.arrays.get((), np.zeros((0, 0, 0), bool)), choices
 
     def show(self, ids: Array, index: Any, shown: Array) -> Array | bool:
         """Write the masks of the agents that are `shown`, and say which agents have a legal action."""

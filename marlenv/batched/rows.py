@@ -10,7 +10,9 @@ from marlenv.layout.leaves import Array
 
 ALL = slice(None)
 """The index of a call that is for every env. Any other index is an array of ids."""
+Index = Array | slice
 
+_FEW = 256  # So few flags are not worth more than one call.
 _SHORT = 12  # Along a dimension this short, a call for each place beats NumPy's own reduction.
 
 
@@ -44,6 +46,8 @@ class Rows:
 def any_last(flags: Array) -> Array:
     """`flags.any(-1)`."""
     size = flags.shape[-1]
+    if flags.size < _FEW:
+        return np.logical_or.reduce(flags, -1)  # type: ignore[no-any-return]
     if size in (2, 4, 8) and flags.strides[-1] == 1:
         return flags.view(f"u{size}")[..., 0] != 0  # type: ignore[no-any-return]
     if not 1 < size <= _SHORT:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from marlenv.block.entries import Entries
-from marlenv.layout.frames import Frames
+from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 from marlenv.layout.survey import Survey
 
@@ -15,7 +15,7 @@ Maker = Callable[[], Any]
 
 
 class Block(Protocol):
-    """Envs that read their actions from `Frames`, and write there what follows.
+    """Envs that read their actions from `Buffers`, and write there what follows.
 
     An exception that leaves a method counts against all the ids of that call.
     """
@@ -23,7 +23,7 @@ class Block(Protocol):
     def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey | None:
         """Make these envs, or make them again, and say what they are like. None if one failed."""
 
-    def attach(self, ids: Array, frames: Frames) -> None:
+    def attach(self, ids: Array, buffers: Buffers) -> None:
         """Give built envs their place. It stays as it is until their first reset."""
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
@@ -31,6 +31,9 @@ class Block(Protocol):
 
     def step(self, ids: Array) -> Array:
         """Take one step, and return the ids whose episode ended."""
+
+    def keep_final(self, ids: Array) -> None:
+        """Keep these envs' current frames as the final ones of their episodes."""
 
     def get_attr(self, ids: Array, name: str) -> list[Any]:
         """An attribute of each env."""

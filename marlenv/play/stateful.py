@@ -3,6 +3,7 @@
 TorchRL's collector hands every key back to the policy, and marlenv only the state. So it has to know which that is.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -69,7 +70,7 @@ class KeptKeys:
             ) from error
 
     def _add(self, module: Any) -> None:
-        kinds = _kinds(module)
+        kinds = _kinds(type(module))
         self._needy |= kinds & _NEED_PRIMERS
         if "TransformerModule" in kinds:
             self.by_row = module
@@ -78,11 +79,12 @@ class KeptKeys:
         elif "MultiStepActorWrapper" in kinds:
             self._counters.append(as_path(module.counter_key))
             self._keys.update(self._counters, map(as_path, module._actor_keys_map.values()))
-        elif "gSDEModule" in _kinds(module._modules.get("module")) and hasattr(module, "out_keys"):
+        elif "gSDEModule" in _kinds(type(module._modules.get("module"))) and hasattr(module, "out_keys"):
             self._draws[as_path(module.out_keys[-1])] = torch.randn_like
         self._keys.update(self._draws)
 
 
-def _kinds(module: object) -> set[str]:
-    """The names of its classes that are TorchRL's, which need not be installed."""
-    return {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("torchrl.")}
+@functools.lru_cache(maxsize=256)
+def _kinds(cls: type) -> set[str]:
+    """The names of a class and its bases that are TorchRL's, which need not be installed."""
+    return {kind.__name__ for kind in cls.__mro__ if kind.__module__.startswith("torchrl.")}

@@ -238,7 +238,7 @@ class Pool(ABC):
             return RankingSampler(self.layout, self.buffers.current.arrays)
         if not self.layout.roster.compiled:
             return NumpySampler(self.layout, self.num_envs)
-        from marlenv.batched.sampling import CompiledSampler
+        from marlenv.batched.compiled.sampling import CompiledSampler
 
         return CompiledSampler(self.layout, self.num_envs)
 

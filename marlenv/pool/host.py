@@ -27,7 +27,6 @@ class Host:
     """
 
     block: Block
-    buffers: Buffers
 
     def __init__(self, warner: Warner, on_error: OnError) -> None:
         self._warner, self._on_error = warner, on_error
@@ -56,8 +55,7 @@ class Host:
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         """Give built envs their place in the block's own buffers."""
-        self.buffers = buffers
-        self.block.attach(ids, buffers.current)
+        self.block.attach(ids, buffers)
 
     def set_options(self, ids: Array, options: Array) -> None:
         """Give each env the options for its resets that have none of their own."""
@@ -87,7 +85,7 @@ class Host:
         """Step, and return the ids whose episode ended. With `autoreset`, those start again from `seeds`."""
         ended = self.block.step(ids)
         if autoreset and len(ended):
-            self.buffers.final.copy_from(self.buffers.current, ended)
+            self.block.keep_final(ended)
             self.reset(ended, None if seeds is None else seeds[places_in(ids, ended)])
         return ended
 

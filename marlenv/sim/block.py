@@ -15,7 +15,7 @@ from marlenv.block.attributes import Attributes, own_copy
 from marlenv.block.entries import Entries
 from marlenv.block.protocol import Maker, OnError
 from marlenv.chance.seeds import as_optional
-from marlenv.layout.frames import NO_IDS, Buffers, Frames
+from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
@@ -61,7 +61,8 @@ class SimBlock:
                 return None
         return merged
 
-    def attach(self, ids: Array, frames: Frames) -> None:
+    def attach(self, ids: Array, buffers: Buffers) -> None:
+        self._buffers, frames = buffers, buffers.current
         for index in ids.tolist():
             env, row = self._envs[index], frames.rows[index]
             attributes = self._attributes[index] = Attributes(
@@ -84,6 +85,9 @@ class SimBlock:
             except Exception as error:
                 self._on_error(np.array([index]), error)
         return np.array(ended) if ended else NO_IDS
+
+    def keep_final(self, ids: Array) -> None:
+        self._buffers.final.copy_from(self._buffers.current, ids)
 
     def get_attr(self, ids: Array, name: str) -> list[Any]:
         return self._each(ids, lambda index: own_copy(_read(self._envs[index], name)))

@@ -1,6 +1,7 @@
 """marlenv applies the rules of docs/data.md to a batched env as it does to the PettingZoo envs that it drives."""
 
 import functools
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -36,14 +37,17 @@ def play(env, steps):
 
 
 def assert_equal_data(make, steps=6, masked=False, infos=None, root_infos=None, **options):
+    """Both forms of the rules, NumPy's and the kernel's, against the sim of a PettingZoo env."""
     declared = (infos or {}) | ({None: root_infos} if root_infos else {})
     plain = VectorEnv(make, 3, seed=0, **({"info_spaces": declared} | options))
-    ours = VectorEnv(functools.partial(Driven, make, masked, infos, root_infos), 3, seed=0, **options)
-    assert repr(ours).partition("\n")[2] == repr(plain).partition("\n")[2]
-    for mine, theirs in zip(play(ours, steps), data := play(plain, steps), strict=True):
-        assert_same(mine, theirs)
-    driven = ours.get_attr("envs", ids=0)[0]
-    np.testing.assert_equal([driven[row].received for row in range(3)], plain.get_attr("received"))
+    data = play(plain, steps)
+    for compiled in (False, True) if find_spec("numba") else (False,):
+        ours = VectorEnv(functools.partial(Driven, make, masked, infos, root_infos, compiled), 3, seed=0, **options)
+        assert repr(ours).partition("\n")[2] == repr(plain).partition("\n")[2]
+        for mine, theirs in zip(play(ours, steps), data, strict=True):
+            assert_same(mine, theirs)
+        driven = ours.get_attr("envs", ids=0)[0]
+        np.testing.assert_equal([driven[row].received for row in range(3)], plain.get_attr("received"))
     return data[0]
 
 

@@ -43,7 +43,7 @@ def write_mask(tree, index, space, mask):
 class Driven(BatchedEnv):
     """`infos` and `root_infos` give a space for each info key."""
 
-    def __init__(self, make, masked=False, infos=None, root_infos=None):
+    def __init__(self, make, masked=False, infos=None, root_infos=None, compiled=False):
         self.make, self.envs, self.infos, self.root_infos = make, {}, infos or {}, root_infos or {}
         self.sample = sample = make()
         self.names = sample.possible_agents
@@ -51,6 +51,7 @@ class Driven(BatchedEnv):
             self.names,
             {agent: sample.observation_space(agent) for agent in self.names},
             {agent: sample.action_space(agent) for agent in self.names},
+            compiled=compiled,
             turn_based=not isinstance(sample, ParallelEnv),
             has_action_mask=masked,
             info_spaces=self.infos | {None: self.root_infos},
