@@ -28,6 +28,12 @@ def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array,
             f"shape {given.shape}.{_encoding_hint(layout, key)}"
         )
 
+    if (
+        leaf.kind == "discrete"
+        and given.dtype == np.int64
+        and not np.count_nonzero(given.view(np.uint64) > leaf.unsigned_high)
+    ):
+        return given  # As an unsigned number, a negative one is too large.
     if leaf.dtype.kind == "f":
         wrong, wanted = np.isnan(given), "free of NaN"
     else:

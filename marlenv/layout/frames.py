@@ -1,14 +1,15 @@
 """The memory that holds the frames and actions of a number of envs."""
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from marlenv.layout.layout import Layout
+from marlenv.layout.layout import Layout, aligned
 from marlenv.layout.leaves import Array, Arrays, Key
 
 NO_IDS: Array = np.zeros(0, np.intp)
@@ -27,33 +28,41 @@ class Frames:
 
     def __init__(self, layout: Layout, num_envs: int, buffer: Array) -> None:
         self.layout, self.rows = layout, buffer.reshape(num_envs, layout.row_size)
-        self._by_leaf = layout.roster.batched
         self.arrays: Arrays = layout.views(self.rows)
-        if self._by_leaf:
-            for key, leaf in layout.leaves.items():
-                own = buffer[layout.offsets[key] * num_envs :][: leaf.nbytes * num_envs]
-                self.arrays[key] = layout.view(key, own.reshape(num_envs, leaf.nbytes), 0)
-        self._whole = [self.items(span) for span in self.spans(layout.leaves)]
+        self._by_leaf = layout.roster.batched
+        self._starts: dict[Key, int] = {}  # Of each leaf in `buffer`, if they lie there one after the other.
+        start = 0
+        for key, leaf in layout.leaves.items() if self._by_leaf else ():
+            own = buffer[start : start + leaf.nbytes * num_envs]
+            self.arrays[key], self._starts[key] = layout.view(key, own.reshape(num_envs, leaf.nbytes), 0), start
+            start += aligned(len(own))
+        whole = [array for array in self.arrays.values() if array.size] if self._by_leaf else [self.rows]
+        self._whole = list(map(as_items, whole))
 
     def part(self, envs: range) -> "Frames":
         """A run of these envs, in the same memory."""
         part, rows = copy.copy(self), slice(envs.start, envs.stop)
         part.rows, part._whole = self.rows[rows], [items[rows] for items in self._whole]
+        part._starts = self._starts if len(envs) == len(self.rows) else {}
         part.arrays = {key: array[rows] for key, array in self.arrays.items()}
         return part
 
-    def spans(self, keys: Iterable[Key]) -> list[list[Key]]:
-        """These leaves as runs that lie side by side, and so can be copied in one piece."""
-        wanted = {key for key in keys if self.layout.leaves[key].nbytes}
-        runs = [list(run) for found, run in itertools.groupby(self.layout.leaves, wanted.__contains__) if found]
-        return [[key] for run in runs for key in run] if self._by_leaf else runs
+    def spans(self, keys: Iterable[Key]) -> Iterator[tuple[Array, dict[Key, tuple[int, int]]]]:
+        """These leaves as runs that lie side by side, and so can be copied in one piece.
 
-    def items(self, span: list[Key]) -> Array:
-        """The bytes of a span, as one item for each env."""
-        if self._by_leaf:
-            return as_items(self.arrays[span[0]])
-        offsets = self.layout.offsets
-        return as_items(self.rows[:, offsets[span[0]] : offsets[span[-1]] + self.layout.leaves[span[-1]].nbytes])
+        Each is a vector, with the start and the stride in bytes that each of its leaves has in a copy of that.
+        """
+        leaves, offsets = self.layout.leaves, self.layout.offsets
+        wanted = {key for key in keys if leaves[key].nbytes}
+        for run in (list(run) for found, run in itertools.groupby(leaves, wanted.__contains__) if found):
+            if not self._by_leaf:
+                items = as_items(self.rows[:, offsets[run[0]] : offsets[run[-1]] + leaves[run[-1]].nbytes])
+                yield items, {key: (offsets[key] - offsets[run[0]], items.itemsize) for key in run}
+            elif starts := self._starts:
+                raw = self.rows.reshape(-1)[starts[run[0]] : starts[run[-1]] + self.arrays[run[-1]].nbytes]
+                yield raw, {key: (starts[key] - starts[run[0]], leaves[key].nbytes) for key in run}
+            else:
+                yield from ((as_items(self.arrays[key]), {key: (0, leaves[key].nbytes)}) for key in run)
 
     def copy_from(self, other: "Frames", ids: Array) -> None:
         """Give these envs the bytes that they have in `other`."""
@@ -107,4 +116,10 @@ def as_items(array: Array, dims: int = 1) -> Array:
     """
     flat = array.reshape(*array.shape[:dims], math.prod(array.shape[dims:]))
     size = flat.shape[-1] * flat.itemsize
-    return flat.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")[..., 0] if size else flat
+    return flat.view(item_type(size))[..., 0] if size else flat
+
+
+@functools.cache
+def item_type(size: int) -> np.dtype[Any]:
+    """The dtype in which NumPy copies so many bytes fastest."""
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")

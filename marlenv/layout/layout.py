@@ -228,13 +228,18 @@ class Layout:
         for key in [key for key, leaf in self._unplaced.items() if leaf.role in roles]:
             leaf = self.leaves[key] = self._unplaced.pop(key)
             self.offsets[key] = self.row_size
-            self.row_size += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self.row_size += aligned(leaf.nbytes)
         return self.row_size
 
 
 def mask_key(action_key: Key) -> Key:
     """The key of the mask of a discrete action leaf."""
     return (action_key[0], MASK, *action_key[2:])
+
+
+def aligned(size: int) -> int:
+    """The room that so many bytes take, if what follows must suit any dtype."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _with_zero(leaves: Leaves) -> Leaves:

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -72,10 +73,15 @@ class Leaf:
         """A bool leaf."""
         return cls.of("binary", shape, bool, False, True)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The room that the array takes."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def unsigned_high(self) -> Array:
+        """The `high` of a discrete leaf, as uint64."""
+        return self.high.astype(np.uint64)
 
     def repeated(self, count: int) -> "Leaf":
         """This leaf with a new first dimension."""

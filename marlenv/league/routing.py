@@ -89,7 +89,7 @@ class GroupRouter:
             is_input = key in driver.group_inputs[group]
             return driver.arrays[(group, *key)][call.arrays[ENVS], call.arrays[AGENTS]] if is_input else None
 
-        call.policy.warn_of_changes(written, shown, driver.warner)
+        call.policy.warn_of_changes(shown, driver.warner)
         driver.state_keys.update((group, *key[1:]) for key in written if key[0] == "next" and key[1:] not in call.given)
         extras = {
             key: value

@@ -17,7 +17,7 @@ from marlenv.tensors.flat import Tensors
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.transfer import upload
 
-_IDS = ("", "ids")
+_IDS, _IS_INIT = ("", "ids"), ("is_init",)
 
 
 class Actor(ABC):
@@ -104,8 +104,13 @@ class PolicyActor(Actor):
         ):
             if one.kept.by_row is other.kept.by_row:
                 one.rows_move = "if it serves several groups"
+        self._input_keys = [key for key in driver.layout.inputs if None in self._policies or key[0] in self._policies]
+        self._group_keys: dict[str, dict[Key, Key]] = {  # Where the inputs of each group's policy are among all.
+            group: {key: (group, *key) for key in driver.group_inputs[group]} | {_IS_INIT: ("", group, *_IS_INIT)}
+            for group in self._policies.keys() - {None}
+        }
         self._devices = {policy.device for policy in self._policies.values()}
-        self._action_keys = [key for key in driver.layout.actions if self._policies.keys() & {None, key[0]}]
+        self._action_keys = [key for key in driver.layout.actions if None in self._policies or key[0] in self._policies]
         self._some_random = len(self._action_keys) < len(driver.layout.actions)
         self._memory.renew()
 
@@ -117,7 +122,10 @@ class PolicyActor(Actor):
             return {}
         if self._marks:
             self._warn_of_lost_caches()
-        arrays = driver.copy(driver.layout.inputs, selection)
+        arrays = driver.copy(self._input_keys, selection)
+        for group in self._group_keys:
+            is_init = driver.arrays[_IS_INIT][selection.index]
+            arrays["", group, *_IS_INIT] = is_init[..., None, :].repeat(driver.group_sizes[group], -2)
         if self._memory.tables:  # What the state needs travels with the inputs.
             arrays |= {("", *key): mask for key, mask in driver.copy(driver.acting_keys, selection).items()}
             arrays[_IDS] = selection.ids
@@ -168,35 +176,32 @@ class PolicyActor(Actor):
         if selection is not driver.everyone:
             policy.rows_move = "with asynchronous=True"
             index = sent.get(_IDS, index)
-        before = {
-            key if scope is None else (scope, *key): value
-            for scope in (memory.tables if group is None else root)
-            for key, value in memory.recall(scope, index, policy.device).items()
-        }
-        state = {key[len(root) :]: value.clone() for key, value in before.items()}
+        before: Tensors = {}
+        for scope in memory.tables if group is None else root:
+            held = memory.recall(scope, index, policy.device)
+            before |= held if scope is None else {(scope, *key): value for key, value in held.items()}
+        state = before and {key[len(root) :]: value.clone() for key, value in before.items()}
         if group is None:
-            written = policy(
-                {key: sent[key] for key in driver.layout.inputs}, state, selection.batch_size, driver.group_sizes
-            )
+            inputs = {key: sent[key] for key in driver.layout.inputs} if _IDS in sent else sent
+            written = policy(inputs, state, selection.batch_size, driver.group_sizes)
         else:
-            batch_size = (*selection.batch_size, driver.group_sizes[group])
-            inputs = {key: sent[(group, *key)] for key in driver.group_inputs[group]}
-            inputs[("is_init",)] = sent[("is_init",)].unsqueeze(-2).expand(*batch_size, 1).clone()
-            written = policy(inputs, state, batch_size, {})
+            inputs = {key: sent[full_key] for key, full_key in self._group_keys[group].items()}
+            written = policy(inputs, state, (*selection.batch_size, driver.group_sizes[group]), {})
+            written = {(group, *key): value for key, value in written.items()}
 
         def shown(key: Key) -> Array | None:
             return driver.arrays[(*root, *key)][selection.index] if (*root, *key) in driver.layout.inputs else None
 
-        policy.warn_of_changes(written, shown, driver.warner)
-        if group is not None:
-            written = {(group, *key): value for key, value in written.items() if key != ("is_init",)}
+        policy.warn_of_changes(shown, driver.warner)
         others = {key: value for key, value in written.items() if key not in driver.layout.leaves}
+        if not others and not before:
+            return written, others
         extras = {key: value for key, value in others.items() if key[0] != "next" and not state_key(driver, key)}
         if not before and len(extras) == len(others):
             self._require_rows(extras, selection)
             return written, extras
 
-        masks = under(sent, "") or upload(driver.copy(driver.acting_keys, selection), policy.device)
+        masks = under(sent, "") if _IDS in sent else upload(driver.copy(driver.acting_keys, selection), policy.device)
         following = advance(driver, others, before, masks, policy.kept if group is None else ())
         for key, value in following.items():
             if key not in extras or key[len(root) :] not in policy.kept:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch.nn import Module, ModuleDict
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
@@ -56,34 +56,34 @@ class BoundPolicy:
         self.device = next((tensor.device for tensor in weights), env_device)
         self.kept = KeptKeys(modules_in(policy))
         self.rows_move: str | None = None
-        self._touched: list[Key] = []
+        self._touched: Tensors = {}
 
     def __call__(
         self, inputs: Tensors, state: Tensors, batch_size: Sequence[int], group_sizes: Mapping[str, int]
     ) -> Tensors:
-        """Everything in the TensorDict that the policy returns, with each kept key under `"next"` too."""
+        """What the policy returns beside its `inputs`, with each kept key under `"next"` too."""
         given = inputs | state
-        self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
-        nested = nest(given, batch_size, group_sizes, self.device)
-        output = self._run(nested)
-        require_tensordict(output, "What a policy returns")
-        written = flatten(output)
+        if self.kept.has_starts:
+            self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
+        output = self._run(nest(given, batch_size, group_sizes, self.device))
+        if type(output) is not TensorDict:
+            require_tensordict(output, "What a policy returns")
+        written, self._touched = flatten(output), {}
         untracked = torch.is_inference_mode_enabled()  # Otherwise a tensor counts the writes into it.
-        self._touched = [
-            key
-            for key in inputs
-            if key in written and (written[key] is not given[key] or untracked or given[key]._version)
-        ]
-        kept = self.kept.following(written, inputs)
+        for key in inputs:
+            if (value := written.pop(key, None)) is not None and (
+                value is not given[key] or untracked or value._version
+            ):
+                self._touched[key] = value
+        kept = self.kept.following(written)
         return kept | written if kept else written
 
-    def warn_of_changes(self, written: Tensors, shown: Callable[[Key], Array | None], warner: Warner) -> None:
+    def warn_of_changes(self, shown: Callable[[Key], Array | None], warner: Warner) -> None:
         """Warn if the last call gave an input other values than it was `shown`."""
-        if not self._touched or _CHANGED in warner:
+        touched, self._touched = self._touched, {}
+        if not touched or _CHANGED in warner:
             return
-        if changed := [
-            key for key in self._touched if (own := shown(key)) is not None and not has_values(written[key], own)
-        ]:
+        if changed := [key for key in touched if (own := shown(key)) is not None and not has_values(touched[key], own)]:
             warner.warn(
                 _CHANGED,
                 f"The policy gave {', '.join(map(str, changed))} other values, but the env's own are what is recorded, "

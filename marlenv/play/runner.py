@@ -54,11 +54,12 @@ class Runner:
         driver, everyone = self._driver, self._driver.everyone
         driver.pool.require_ready(everyone.ids)
         tape = Tape(driver, steps, grows=until_done)
-        take_step = driver.pool.step
+        take_step, act, all_ready = driver.pool.step, self.actor.act, driver.pool.all_ready
         for step in range(steps):
-            self._act(tape, everyone, step)
-            self._follow(tape, everyone, step, take_step(everyone.ids, not until_done and step < steps - 1))
-            if until_done and not driver.pool.all_ready():
+            tape.record(everyone, step, act(everyone))
+            if len(restarted := take_step(everyone.ids, not until_done and step < steps - 1)):
+                self._restart(tape, everyone, step, restarted)
+            elif until_done and not all_ready():
                 break
         self.actor.pause()
         return tape.finish(step + 1)
@@ -71,10 +72,11 @@ class Runner:
         try:
             while len(ready) or len(pool.in_flight):
                 if len(ready):
-                    self._act(tape, Selection.of(ready), taken[ready])
+                    tape.record(selection := Selection.of(ready), taken[ready], self.actor.act(selection))
                     pool.send(ready)
                 ready, restarted = pool.recv(1, None)
-                self._follow(tape, Selection.of(ready), taken[ready], restarted)
+                if len(restarted):
+                    self._restart(tape, Selection.of(ready), taken[ready], restarted)
                 taken[ready] += 1
                 ready = ready[taken[ready] < steps]
         finally:
@@ -88,10 +90,6 @@ class Runner:
         advice = "Ask for fewer steps, or gather them in batches with a Collector."
         require_room(total * (layout.row_size + layout.frame_size), f"{total:,} steps", advice)
 
-    def _act(self, tape: Tape, selection: Selection, step: Any) -> None:
-        tape.record_inputs(selection, step, self.actor.act(selection))
-
-    def _follow(self, tape: Tape, selection: Selection, step: Any, restarted: Array) -> None:
-        tape.record_outcomes(selection, step, restarted)
-        if len(restarted):
-            self.actor.restart(restarted)
+    def _restart(self, tape: Tape, selection: Selection, step: Any, restarted: Array) -> None:
+        tape.record_finals(selection, step, restarted)
+        self.actor.restart(restarted)

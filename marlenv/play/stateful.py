@@ -24,6 +24,7 @@ class KeptKeys:
 
     Attributes:
         by_row: A module that keeps its state inside itself, by the row of its input, if there is one.
+        has_starts: Whether `start` has anything to do.
         needs_flat: The policy takes no more than one batch dimension.
     """
 
@@ -35,6 +36,7 @@ class KeptKeys:
         self.by_row: Module | None = None
         for module in modules:
             self._add(module)
+        self.has_starts = bool(self._draws or self._counters)
         self.needs_flat = bool(self._counters)
 
     def __contains__(self, key: Any) -> bool:
@@ -50,9 +52,11 @@ class KeptKeys:
             is_init = inputs[("is_init",)]
             inputs[("is_init",)] = is_init | (inputs[key] == 0 if key in inputs else True)
 
-    def following(self, written: Tensors, inputs: Tensors) -> Tensors:
+    def following(self, written: Tensors) -> Tensors:
         """The kept keys among those `written`, under `"next"`."""
-        kept = {key: value for key, value in written.items() if key not in inputs and key in self}
+        kept = {key: value for key, value in written.items() if key in self._keys or key[-1] in _NOISE}
+        if not kept:
+            return kept
         for key in kept.keys() & self._draws.keys():  # Zeros that were drawn get a minus sign, so `start` leaves them.
             kept[key] = kept[key].masked_fill(kept[key] == 0, -0.0)
         return {("next", *key): value for key, value in kept.items()}

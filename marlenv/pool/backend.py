@@ -92,11 +92,11 @@ class InlineConnection(Connection):
     """A server in this process, which runs each request as it is sent."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
+        self.server = server
         self.replies: deque[tuple[int, Reply]] = deque()
 
     def send(self, number: int, request: Request) -> None:
-        self.replies.append((number, self._server.handle(request)))
+        self.replies.append((number, self.server.handle(request)))
 
     def deliver(self, file: File) -> None:
         while self.replies:
@@ -104,7 +104,7 @@ class InlineConnection(Connection):
             self.replies.popleft()
 
     def kill(self) -> None:
-        self._server.close()
+        self.server.close()
 
 
 class InlineBackend(Backend[InlineConnection]):

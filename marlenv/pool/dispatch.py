@@ -19,7 +19,7 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array
-from marlenv.pool.backend import Backend, Connection, WorkerLost
+from marlenv.pool.backend import Backend, Connection, InlineConnection, WorkerLost
 from marlenv.pool.base import CLOSED
 from marlenv.pool.server import Failure, Reply, Request
 from marlenv.pool.values import places_by_label
@@ -127,6 +127,15 @@ class Dispatcher:
                 worker.since = time.monotonic()
             worker.jobs[number] = job
         return jobs
+
+    def run_here(self, method: str, ids: Array, **arguments: Any) -> Job:
+        """Make a whole call at once, where the one worker is this process. Nothing needs a number or a clock then."""
+        (worker,) = self.workers
+        assert isinstance(worker.connection, InlineConnection)
+        reply = worker.connection.server.handle(Request(method, ids, arguments))
+        for warning in reply.warnings:
+            self._warner.warn(*warning)
+        return Job(worker, ids, slice(None), reply=reply)
 
     def finish(self, jobs: list[Job], *, patient: bool) -> list[Failure]:
         """Wait for `jobs`, and return their failures. Unless `patient`, stop as soon as a worker is lost."""

@@ -156,7 +156,14 @@ class VectorPool(Pool):
             ids = ids[rebuilt[ids]]  # A new worker's envs are all new, even those that the last had just reset.
 
     def _step(self, ids: Array, autoreset: bool) -> Array:
-        return self._finish_step(ids, self._start_step(ids, autoreset), autoreset)
+        if self._owner is not None or self._supervisor.restart or not len(ids):
+            return self._finish_step(ids, self._start_step(ids, autoreset), autoreset)
+        job = self._dispatcher.run_here(
+            "step", ids, seeds=self.starts.seeds(ids) if autoreset else None, autoreset=autoreset
+        )
+        if job.failures:
+            self._mend(job.failures)
+        return job.result  # type: ignore[no-any-return]
 
     def _snapshot(self, ids: Array) -> Entries:
         jobs = self._call("snapshot", ids, {})

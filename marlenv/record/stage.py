@@ -4,17 +4,20 @@ The tape keeps each env's steps together, so writing one flag of each env would 
 The stage takes a run of steps as the buffers hold them, a copy for each span, and then turns them all at once.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from marlenv.layout.frames import Buffers, as_items
+from marlenv.layout.frames import Buffers, Frames, as_items, item_type
 from marlenv.layout.leaves import Array, Arrays, Key
 
-_BYTES = 4 << 20  # What stays in the cache.
+_BYTES = 2 << 20  # What stays in the cache.
 _LEAST_STEPS = 32  # What makes turning cheap. A short tape gets fewer, so that the stage stays a small part of it.
-_FREE = 1 << 14  # Bytes that are too few to count beside any tape.
-_SKEW = 64  # Items between the steps of many envs, which would otherwise all fall in one set of the cache.
+_FREE = 1 << 16  # Bytes that are too few to count beside any tape.
+_SKEW = 64  # Bytes between the steps of many envs, which would otherwise all fall in one set of the cache.
+
+Finals = tuple[Array, Array, Arrays]
+"""Some envs, the step on which each ended an episode, and the items of each leaf in the frame that it ended on."""
 
 
 class Stage:
@@ -25,58 +28,67 @@ class Stage:
     """
 
     def __init__(self, buffers: Buffers, keys: Iterable[Key], length: int) -> None:
-        self._layout, self._spans = buffers.current.layout, buffers.current.spans(keys)
-        self._current = [buffers.current.items(span) for span in self._spans]
-        self._final = [buffers.final.items(span) for span in self._spans]
-        step_size = max(1, sum(items.nbytes for items in self._current))
-        self.room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 5), 1))
-        self._steps = [
-            np.empty((self.room + 1, len(items) + _SKEW * (len(items) > _SKEW)), items.dtype)[:, : len(items)]
-            for items in self._current
-        ]
-        self._copies = list(zip(self._steps, self._current, strict=True))
+        self._buffers, self._keys = buffers, list(keys)
+        step_size = max(1, sum(buffers.current.arrays[key].nbytes for key in self._keys))
+        self.room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 8), 1))
+        self._frames = _Shelf(buffers.current, self._keys, self.room)
+        self._finals: _Shelf | None = None
+        self._ended: dict[int, Array] = {}  # By step, the envs that ended on it.
+        self._turn = _quickest_turn(buffers)
         self.count = 0
-        self._finals: list[tuple[int, Array, list[Array]]] = []  # A step, the envs that ended on it, their spans.
 
     def add(self) -> None:
         """Keep the envs' current frames and actions."""
-        for steps, current in self._copies:
-            steps[self.count] = current
+        self._frames.put(self.count)
         self.count += 1
 
     def add_finals(self, ids: Array, step: int) -> None:
-        """Keep the frames that a step ended these envs' episodes on."""
-        self._finals.append((step, ids, [final[ids] for final in self._final]))
+        """Keep the frames that the latest step ended these envs' episodes on."""
+        self._finals = self._finals or _Shelf(self._buffers.final, self._keys, self.room)
+        self._finals.put(len(self._ended))  # One copy for all envs is quicker than one for each leaf of some.
+        self._ended[step] = ids
 
-    def empty(self, tape: Arrays, end: int) -> None:
-        """Write the steps into `tape`, up to `end`. Where it has a key under `"next"`, that is the frame after."""
-        if not (count := self.count):
-            return
-        self.add()
-        self.count = 0
-        for span, steps in zip(self._spans, self._steps, strict=True):
-            for key, frames in self._leaves(span, steps[: count + 1].T).items():
-                if key in tape:
-                    as_items(tape[key], 2)[:, end - count : end] = frames[:, :-1]
-                if ("next", *key) in tape:
-                    as_items(tape[("next", *key)], 2)[:, end - count : end] = frames[:, 1:]
+    def empty(self, tape: Arrays, end: int) -> list[Finals]:
+        """Write the steps into `tape`, up to `end`, and return their final frames."""
+        count, ended, self.count, self._ended = self.count, self._ended, 0, {}
+        for key, items in self._frames.leaves.items():
+            self._turn(as_items(tape[key], 2)[:, end - count : end], items[:count].T)
+        if self._finals is None or not ended:
+            return []
+        envs, shelves = np.concatenate(list(ended.values())), np.repeat(range(len(ended)), [*map(len, ended.values())])
+        return [
+            (envs, np.take(list(ended), shelves), {key: one[shelves, envs] for key, one in self._finals.leaves.items()})
+        ]
 
-    def write_finals(self, tape: Arrays, length: int) -> None:
-        """Put each final frame under the `"next"` of its step, in a whole tape of `length` steps. This ends its use."""
-        self._steps, self._copies = [], []  # Joining the final frames needs the room.
-        if not self._finals:
-            return
-        steps, envs, spans = zip(*self._finals, strict=True)
-        places = np.concatenate(envs) * length + np.repeat(steps, list(map(len, envs)))
-        for span, pieces in zip(self._spans, zip(*spans, strict=True), strict=True):
-            for key, frames in self._leaves(span, np.concatenate(pieces)).items():
-                if ("next", *key) in tape:
-                    as_items(tape[("next", *key)], 2).reshape(-1)[places] = frames
 
-    def _leaves(self, span: list[Key], items: Array) -> Arrays:
-        """The items of each leaf within those of a span."""
-        offsets, leaves, raw = self._layout.offsets, self._layout.leaves, items[..., None].view(np.uint8)
-        return {
-            key: as_items(raw[..., offsets[key] - offsets[span[0]] :][..., : leaves[key].nbytes], items.ndim)
-            for key in span
-        }
+class _Shelf:
+    """Room for so many copies of some leaves of `frames`.
+
+    Attributes:
+        leaves: Each leaf, as `[copies, num_envs]` items.
+    """
+
+    def __init__(self, frames: Frames, keys: list[Key], copies: int) -> None:
+        self._spans: list[tuple[Array, Array]] = []
+        self.leaves: Arrays = {}
+        for items, places in frames.spans(keys):
+            step = items.nbytes + _SKEW * (items.nbytes > 1024)
+            memory = np.empty(copies * step, np.uint8)
+            self._spans.append(
+                (np.ndarray((copies, len(items)), items.dtype, memory, 0, (step, items.itemsize)), items)
+            )
+            for key, (start, stride) in places.items():
+                dtype = item_type(frames.layout.leaves[key].nbytes)
+                self.leaves[key] = np.ndarray((copies, len(frames.rows)), dtype, memory, start, (step, stride))
+
+    def put(self, place: int) -> None:
+        for copies, items in self._spans:
+            copies[place] = items
+
+
+def _quickest_turn(buffers: Buffers) -> Callable[[Array, Array], None]:
+    if not buffers.current.layout.roster.compiled:
+        return np.copyto
+    from marlenv.batched.compiled import copies
+
+    return copies.copy_items if copies.ARE_COMPILED else np.copyto

@@ -47,6 +47,8 @@ def upload(arrays: Mapping[Name, Array], device: torch.device) -> dict[Name, Ten
 
 def download(tensors: Mapping[Name, Tensor]) -> dict[Name, Array]:
     """Tensors from any device as arrays, which may share their memory."""
-    if not all(tensor.is_cpu for tensor in tensors.values()):
+    try:
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
+    except (TypeError, RuntimeError):
         tensors = move({name: tensor.detach() for name, tensor in tensors.items()}, CPU)
     return {name: to_array(tensor) for name, tensor in tensors.items()}

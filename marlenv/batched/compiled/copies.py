@@ -15,6 +15,9 @@ from marlenv.layout.leaves import Array
 Copy = tuple[Array, Array, Array | None]
 """A target and a source of one dtype, with a row for each env, and a flag for each row that says whether to copy it."""
 
+ARE_COMPILED = not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+"""These copies go by address, so they work only if kernels are compiled."""
+
 
 class Copies:
     """A list of copies, as a table of addresses.
@@ -45,6 +48,20 @@ def copy_rows(table: Array, ids: Array, is_all: bool) -> None:
         for env in ids:
             if not when or _byte(when + env * when_step):
                 _move_few(target + env * target_step, source + env * source_step, size)
+
+
+def copy_items(target: Array, source: Array) -> None:
+    """`np.copyto` for matrices of items. NumPy calls a function for each item of an odd size."""
+    _copy_items(target.ctypes.data, target.strides, source.ctypes.data, source.strides, source.shape, source.itemsize)
+
+
+@kernel
+def _copy_items(target: int, target_steps: Any, source: int, source_steps: Any, shape: Any, size: int) -> None:
+    for row in range(shape[0]):
+        to, at = target + row * target_steps[0], source + row * source_steps[0]
+        for _ in range(shape[1]):
+            _move_few(to, at, size)
+            to, at = to + target_steps[1], at + source_steps[1]
 
 
 @kernel

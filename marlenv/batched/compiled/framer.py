@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import numba
 import numpy as np
 
 from marlenv._warnings import Warner
 from marlenv.batched.arrays import ACTS, ALIVE, IS_TERMINATED, IS_TRUNCATED, PRESENT, TERMINATED, TRUNCATED, EnvArrays
-from marlenv.batched.compiled.copies import Copies, Copy, copy_rows
+from marlenv.batched.compiled.copies import ARE_COMPILED, Copies, Copy, copy_rows
 from marlenv.batched.framer import Framer
 from marlenv.batched.links import Link
 from marlenv.batched.rows import ALL, Index
@@ -61,7 +60,7 @@ class CompiledFramer(Framer):
     def suits(arrays: EnvArrays) -> bool:
         """Whether all that is shown is a plain copy, and kernels are compiled."""
         is_plain = arrays.legal.is_one_array and all(link.start is None for link in arrays.observations)
-        return is_plain and not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+        return is_plain and ARE_COMPILED
 
     def clear(self, ids: Array, index: Index) -> None:
         """See `Framer.clear`."""
