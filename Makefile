@@ -12,7 +12,7 @@ SETUP := pyproject.toml constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 export SDL_VIDEODRIVER ?= dummy
 
-.PHONY: demo test test-atari test-benchmarl test-oldest test-twins lint docs bench bench-peers soak
+.PHONY: demo test test-atari test-benchmarl test-model test-oldest test-twins lint docs bench bench-peers soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
@@ -27,6 +27,10 @@ test: $(VENV)/has-test
 test-twins: $(VENV)/has-test
 	TWIN_STEPS=100000 $(BIN)/pytest -q -n 2 --dist worksteal --timeout 0 -rP --show-capture stdout \
 		test/fast -k "equals_its_task or equals_the_plain_task"
+
+MODEL_EFFORT ?= 30
+test-model: $(VENV)/has-test
+	MODEL_EFFORT=$(MODEL_EFFORT) $(BIN)/pytest -q -n 2 --dist worksteal --timeout 0 test/model
 
 test-atari: $(ATARI)/has-atari
 	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
