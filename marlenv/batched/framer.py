@@ -32,6 +32,7 @@ class Framer:
             name: [(Rows(frames[run.group, name][:, run.in_group]), run.in_env) for run in find_runs(layout)]
             for name in ("alive", "mask", *_STILL)
         }
+        self._clear_reward = Rows(arrays.reward).filler(0)
         self._fillers = [Rows(array).filler(first) for array, first in arrays.firsts]
         self._stillness = [leaf.filler(0) for name in _STILL for leaf, _ in self._by_group[name]]
         self._stillness += [Rows(flag).filler(name == "is_init") for name, flag in self._root.items()]
@@ -40,6 +41,11 @@ class Framer:
         """Give the env's arrays the values that they have as `reset` is called."""
         for fill in self._fillers:
             fill(index)
+
+    def prepare(self, ids: Array, index: Index) -> None:
+        """Give the env's arrays the actions, and no reward, as `step` is called."""
+        self._arrays.actions.read(index)
+        self._clear_reward(index)
 
     def keep_final(self, ids: Array) -> None:
         """Keep these envs' frames as the final ones of their episodes."""

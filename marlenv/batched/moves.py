@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv.batched.links import AgentArrays, Link
-from marlenv.batched.rows import ALL, Rows, any_last
+from marlenv.batched.rows import Rows, any_last
 from marlenv.layout.frames import Frames
 from marlenv.layout.layout import mask_key
 from marlenv.layout.leaves import MASK, Array, Leaf, Leaves
@@ -14,12 +14,16 @@ from marlenv.layout.options import Agent
 
 
 class Actions:
-    """Fills the author's `action`, in the agents' own spaces."""
+    """Fills the author's `action`, in the agents' own spaces.
+
+    Attributes:
+        links: Each with whether its agents act, and whether its leaf is one-hot.
+    """
 
     def __init__(self, frames: Frames, num_envs: int) -> None:
         layout, own_spaces = frames.layout, frames.layout.roster.action_spaces
         self.authors = AgentArrays(layout, num_envs, own_spaces, lambda agent: layout.describe(own_spaces[agent], ""))
-        self._links = [
+        self.links = [
             (
                 Link(authors, leaf, run.in_env, getattr(space, "start", 0)),
                 Rows(frames.arrays[run.group, "mask"][:, run.in_group]),
@@ -30,11 +34,8 @@ class Actions:
 
     def read(self, index: Any) -> None:
         """Copy these envs' actions. An agent that does not act gets its first, whatever the user left there."""
-        for link, acts, one_hot in self._links:
+        for link, acts, one_hot in self.links:
             action, acting = link.leaf.get(index), acts.get(index)
-            if index is ALL and action.ndim == 2 and action.dtype.kind == "i" and link.start is None:
-                np.multiply(action, acting, out=link.authors.array)
-                continue
             if one_hot:
                 action = action.argmax(-1)
             if np.count_nonzero(acting) < acting.size:

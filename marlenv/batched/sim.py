@@ -10,7 +10,7 @@ from marlenv.batched.arrays import EnvArrays
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.framer import Framer
 from marlenv.batched.mistakes import explain
-from marlenv.batched.rows import ALL, Index, Rows
+from marlenv.batched.rows import ALL, Index
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 
@@ -20,7 +20,7 @@ class BatchedSim:
 
     def __init__(self, env: BatchedEnv, buffers: Buffers, warner: Warner) -> None:
         self._env, self.arrays = env, EnvArrays(declaration_of(env), buffers.current)
-        self._everyone, self._clear_reward = np.arange(self.arrays.num_envs), Rows(self.arrays.reward).filler(0)
+        self._everyone = np.arange(self.arrays.num_envs)
         self.framer = _framer_for(env, self.arrays)(self.arrays, buffers, warner)
         vars(env).update(self.arrays.attributes)
 
@@ -35,8 +35,7 @@ class BatchedSim:
     def step(self, ids: Array) -> Array:
         """Take one step, and return the ids whose episode ended."""
         ids, index = self._index(ids)
-        self.arrays.actions.read(index)
-        self._clear_reward(index)
+        self.framer.prepare(ids, index)
         self._run("step", ids)
         return self.framer.show(ids, index, is_init=False)
 

@@ -30,8 +30,10 @@ class Progress:
 
         `starts` is its `[num_envs, T]` `"is_init"`. Returns the new counts, and the episode of each step.
         """
-        ids, (steps, envs) = np.zeros(starts.shape[::-1], np.int64), starts.T.nonzero()
-        ids[0] = self.current
-        ids[steps, envs] = np.arange(self.episodes, self.episodes + len(steps))
-        ids = np.maximum.accumulate(ids)
-        return replace(self, current=ids[-1].copy(), episodes=self.episodes + len(steps)), ids.T.copy()
+        num_envs, length = starts.shape
+        steps, envs = np.divmod(np.flatnonzero(starts.T), num_envs)
+        ids = np.zeros(starts.shape, np.int64)
+        ids[:, 0] = self.current
+        ids.reshape(-1)[envs * length + steps] = np.arange(self.episodes, self.episodes + len(steps))
+        np.maximum.accumulate(ids, 1, out=ids)
+        return replace(self, current=ids[:, -1].copy(), episodes=self.episodes + len(steps)), ids

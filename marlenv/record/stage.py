@@ -13,7 +13,7 @@ from marlenv.layout.leaves import Array, Arrays, Key
 
 _BYTES = 2 << 20  # What stays in the cache.
 _LEAST_STEPS = 32  # What makes turning cheap. A short tape gets fewer, so that the stage stays a small part of it.
-_FREE = 1 << 16  # Bytes that are too few to count beside any tape.
+_FREE = 1 << 13  # Bytes for each env that are too few to count beside any tape, if they fit in the cache.
 _SKEW = 64  # Bytes between the steps of many envs, which would otherwise all fall in one set of the cache.
 
 Finals = tuple[Array, Array, Arrays]
@@ -30,7 +30,8 @@ class Stage:
     def __init__(self, buffers: Buffers, keys: Iterable[Key], length: int) -> None:
         self._buffers, self._keys = buffers, list(keys)
         step_size = max(1, sum(buffers.current.arrays[key].nbytes for key in self._keys))
-        self.room = min(length, max(_FREE // step_size, min(max(_BYTES // step_size, _LEAST_STEPS), length // 8), 1))
+        free = min(_FREE * max(len(buffers.current.rows), 4), _BYTES) // step_size
+        self.room = min(length, max(free, min(max(_BYTES // step_size, _LEAST_STEPS), length // 8), 1))
         self._frames = _Shelf(buffers.current, self._keys, self.room)
         self._finals: _Shelf | None = None
         self._ended: dict[int, Array] = {}  # By step, the envs that ended on it.

@@ -52,16 +52,23 @@ def copy_rows(table: Array, ids: Array, is_all: bool) -> None:
 
 def copy_items(target: Array, source: Array) -> None:
     """`np.copyto` for matrices of items. NumPy calls a function for each item of an odd size."""
-    _copy_items(target.ctypes.data, target.strides, source.ctypes.data, source.strides, source.shape, source.itemsize)
+    if source.dtype.kind == "V":
+        _copy_items(target[..., None].view(np.uint8), source[..., None].view(np.uint8))
+    else:
+        target[...] = source
 
 
 @kernel
-def _copy_items(target: int, target_steps: Any, source: int, source_steps: Any, shape: Any, size: int) -> None:
-    for row in range(shape[0]):
-        to, at = target + row * target_steps[0], source + row * source_steps[0]
-        for _ in range(shape[1]):
+def _copy_items(target: Array, source: Array) -> None:
+    rows, columns, size = source.shape
+    for row in range(rows):
+        to, at = (
+            np.int64(target.ctypes.data) + row * target.strides[0],
+            np.int64(source.ctypes.data) + row * source.strides[0],
+        )
+        for _ in range(columns):
             _move_few(to, at, size)
-            to, at = to + target_steps[1], at + source_steps[1]
+            to, at = to + target.strides[1], at + source.strides[1]
 
 
 @kernel

@@ -54,6 +54,10 @@ class CompiledFramer(Framer):
         self._clearing = Copies(
             (array, np.full_like(array[:1], first, order="C"), None) for array, first in arrays.firsts
         )
+        self._preparing = None
+        if not any(one_hot or link.start is not None for link, _, one_hot in arrays.actions.links):
+            acting = (copy for link, acts, _ in arrays.actions.links for copy in _acting(link, acts.array))
+            self._preparing = Copies([(arrays.reward, np.zeros_like(arrays.reward), None), *acting])
         self._keeping = Copies((buffers.final.arrays[key], leaf, None) for key, leaf in buffers.current.arrays.items())
 
     @staticmethod
@@ -65,6 +69,13 @@ class CompiledFramer(Framer):
     def clear(self, ids: Array, index: Index) -> None:
         """See `Framer.clear`."""
         copy_rows(self._clearing.table, ids, index is ALL)
+
+    def prepare(self, ids: Array, index: Index) -> None:
+        """See `Framer.prepare`."""
+        if self._preparing is None:
+            super().prepare(ids, index)
+        else:
+            copy_rows(self._preparing.table, ids, index is ALL)
 
     def keep_final(self, ids: Array) -> None:
         """See `Framer.keep_final`."""
@@ -89,6 +100,13 @@ def _shown(link: Link, hidden: Array) -> Iterator[Copy]:
     blank = np.full(leaf.shape[2:], link.blank, leaf.dtype)
     for place, agent in enumerate(range(link.agents.start, link.agents.stop)):
         yield leaf[:, place], blank, hidden[:, agent]
+
+
+def _acting(link: Link, acts: Array) -> Iterator[Copy]:
+    action = link.authors.array
+    yield action, np.zeros_like(action, order="C"), None
+    for place in range(action.shape[1]):
+        yield action[:, place], link.leaf.array[:, place], acts[:, place]
 
 
 @kernel
