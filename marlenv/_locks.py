@@ -17,10 +17,14 @@ class Lock:
     def claim(self) -> threading.RLock:
         """Wait in line, and return what to hold in a `with`. That is Python's own, which no interrupt leaves held."""
         lock = self._lock
-        if not lock._is_owned():  # type: ignore[attr-defined]
+        if not self.is_held_here():
             with self._line, lock:
                 pass
         return lock
+
+    def is_held_here(self) -> bool:
+        """Whether this thread holds it."""
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     @contextlib.contextmanager
     def attempt(self, seconds: float = 0) -> Iterator[bool]:

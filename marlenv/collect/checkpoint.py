@@ -26,9 +26,10 @@ _TASKS = "the tasks of its other envs"
 def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, games: bool) -> dict[str, Any]:
     """The state of a collector whose batches have `steps` steps."""
     pool, saved = driver.pool, None
+    pool.settings.state_dict()  # What is wrong with these would not be mended by leaving out the games.
     if games:
         # Even a game that the next batch will reset holds its env's generator.
-        with _or_without_games("state_dict(games=False)"):
+        with _or_without_games(pool, "state_dict(games=False)"):
             saved = pool.save_games()
         _warn_if_short_lived(pool)
     fields = {
@@ -72,11 +73,11 @@ class Checkpoint:
         """Load the envs' part, and return the counts to go on with. If a game is refused, all else stays loaded."""
         fields, progress, everyone = self._fields, self.progress, np.arange(pool.num_envs)
         saved = (np.array(fields["ids"], np.intp), loaded_entries(fields["games"])) if fields["ids"] else None
-        entropy = [progress.renewals, progress.episodes, *fields["streams"]["actions"]["seeds"]]
+        entropy = [progress.renewals, progress.episodes, progress.batches, *fields["streams"]["actions"]["seeds"]]
         pool.load_state_dict(fields["streams"], saved)
         try:
             if games and saved is not None:
-                with _or_without_games("load_state_dict(state, games=False)"):
+                with _or_without_games(pool, "load_state_dict(state, games=False)"):
                     pool.restore(*saved)
         finally:
             pool.starts.seed_afresh(everyone[~pool.has_game(everyone)], entropy)
@@ -94,11 +95,12 @@ def _describe(driver: Driver[Pool], steps: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _or_without_games(call: str) -> Iterator[None]:
+def _or_without_games(pool: Pool, call: str) -> Iterator[None]:
     try:
         yield
     except MarlEnvError as error:
-        error.args = (f"{error} To go on with new episodes in place of the games in progress, call {call}.",)
+        if not pool.is_closing:
+            error.args = (f"{error} To go on with new episodes in place of the games in progress, call {call}.",)
         raise
 
 

@@ -62,7 +62,6 @@ class Collector:
         self._runner.require_room(self._steps)
         self._progress = Progress(current=np.zeros(num_envs, np.int64))
         self._resumes = False  # The next iterator goes on from the batches that are counted.
-        self._is_collecting = False
 
     def __len__(self) -> int:
         """The number of batches."""
@@ -95,9 +94,9 @@ class Collector:
         Args:
             games: Save the games in progress too. A PettingZoo env needs `reseed=True` for that.
         """
+        # A signal handler or the policy itself may ask in the middle of another call, when no env can answer.
+        games = require_flag("games", games) and not self._driver.pool.lock.is_held_here()
         with self._driver.pool.claim():
-            # A signal handler or the policy itself may ask in the middle of a batch, whose games are then cut.
-            games = require_flag("games", games) and not self._is_collecting
             return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress, games)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True) -> None:
@@ -126,11 +125,7 @@ class Collector:
         with driver.pool.claim():
             driver.pool.require_idle(driver.everyone.ids)
             goes_on, self._progress = self._progress.moves == driver.pool.moves, replace(self._progress, moves=None)
-            try:
-                self._is_collecting = True
-                batch = self._collect(goes_on)
-            finally:
-                self._is_collecting = False
+            batch = self._collect(goes_on)
             progress, ids = self._progress.after(to_array(batch["is_init"]).reshape(-1, self._steps))
             ids = ids.reshape(batch.batch_size)
             if "collector" in driver.group_sizes:  # A group of that name has a row for each agent.

@@ -113,11 +113,17 @@ class Settings:
         options, ids, read = objects(pickle.loads(state["options"])), self._ids, []
         if "settings" in state:
             read = self.read(Entries({COLUMN: objects(state["settings"])}))
-        elif games is not None:
-            ids, read = ids if self._roster.batched else games[0], self.read(games[1])
+        elif games is not None and not self._roster.batched:
+            ids, read = games[0], self.read(games[1])
+        elif games is not None:  # It does not say which arrays were set, so the envs keep those of their own.
+            shared = self.read(games[1])[0][1].values
+            read = [(places, Told({**self._rows(own), **shared})) for places, own in self._told.shared(ids)]
         self.untold[:] = True
         self.options.assign(self._ids, options)
         self.adopt(ids, read)
+
+    def _rows(self, told: Told) -> dict[str, Any]:
+        return {name: value for name, value in told.values.items() if name in self._roster.arrays}
 
     def _unpickled(self, stored: bytes) -> Told:
         own: Told = self._told.values[0]

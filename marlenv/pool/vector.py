@@ -117,7 +117,13 @@ class VectorPool(Pool):
         except Exception:
             self._settle(ids, before)
             raise
-        failed = failed_ids(self._dispatcher.finish(jobs, patient=True))
+        failures = self._dispatcher.finish(jobs, patient=True)
+        # A lost worker's envs may go on from a state, so they count as having taken what all others took.
+        failed = (
+            NO_IDS
+            if all(failure.lost for failure in failures) and any(job.reply for job in jobs)
+            else failed_ids(failures)
+        )
         self.settings.note(np.setdiff1d(ids, failed) if len(failed) else ids, name, kept)
         self._settle(ids, before)
         self._supervisor.require_success(jobs)

@@ -222,3 +222,26 @@ def test_no_flipped_bit_gives_other_data(task, kind):
         except MarlEnvError:
             refusals += 1
     assert refusals > 10
+
+
+def test_a_set_attr_that_meets_a_lost_worker_is_recorded_for_all_envs():
+    env, collector = taught(Paid, num_workers=2)
+    with env:
+        env.set_attr("bonus", 1.0)
+        os.kill(env.worker_pids[0], signal.SIGKILL)
+        with refused(RuntimeError, "died"):
+            env.set_attr("bonus", 100.0)
+        assert_still_taught(collector.state_dict(), Paid)
+
+
+def test_a_signal_handler_can_take_a_state_while_the_program_takes_one():
+    env, collector = taught(Clock, num_workers=2)
+    states, before = [], signal.signal(signal.SIGPROF, lambda *_: states.append(collector.state_dict()))
+    try:
+        next(iter(collector))
+        signal.setitimer(signal.ITIMER_PROF, 0.02, 0.02)
+        while len(states) < 20:
+            assert collector.state_dict()["ids"] == [0, 1]
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0), signal.signal(signal.SIGPROF, before), env.close()
+    assert_still_taught(states[-1], Clock)
