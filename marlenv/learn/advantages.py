@@ -6,7 +6,8 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
-from marlenv.learn.order import require_order
+from marlenv.learn.flags import as_weights, only
+from marlenv.learn.order import find_witnesses, require_order
 from marlenv.learn.steps import GroupSteps, Steps, as_key
 from marlenv.learn.turns import Turns, sum_ahead
 
@@ -40,16 +41,16 @@ def gae(
     estimator = Estimator(gamma, lmbda, value_key)
     steps = Steps(batch)
     agents = GroupSteps(steps, group)
-    require_order(steps, group, require_flag("check_order", check_order))
+    require_order(steps, find_witnesses(steps, group, require_flag("check_order", check_order)))
     reward, value, next_value = estimator.read(agents)
     done, terminated = agents.endings()
-    failed, is_init = steps.flag("next", "failed"), steps.flag("is_init")
+    failed, is_init = agents.flag("next", "failed"), agents.flag("is_init")
     turns = Turns.find(agents.openings(), agents.acting("next"), done, failed, is_init, reward)
 
-    valid = turns.closed[..., None]
     advantage = estimator.advantage(turns, value, next_value, terminated)
-    results = {"advantage": advantage.where(valid, 0), "value_target": (advantage + value).where(valid, 0)}
-    for name, result in (results | {"valid": valid}).items():
+    valid = as_weights(turns.closed, advantage)
+    results = {"advantage": only(advantage, valid), "value_target": only(advantage + value, valid)}
+    for name, result in (results | {"valid": turns.closed[..., None]}).items():
         batch.set((group, name), result.reshape(*batch.batch_size, *result.shape[2:]))
     return batch
 
@@ -74,9 +75,9 @@ class Estimator:
 
     def advantage(self, turns: Turns, value: Tensor, next_value: Tensor, terminated: Tensor) -> Tensor:
         """The advantage of each closed turn, where it opens."""
-        last_step = turns.last_step[..., None].expand_as(next_value)
-        bootstrap = torch.where(terminated[..., None], 0, next_value).gather(1, last_step).to(turns.reward.dtype)
-        error = torch.where(turns.closed[..., None], turns.reward + self.gamma * bootstrap - value, 0)
+        bootstrap = turns.outcome(next_value.to(turns.reward.dtype), ~terminated)
+        error = (self.gamma * bootstrap).add_(turns.reward).sub_(value)
         # Within a turn the sum is handed on whole. Between turns it decays, and at an ending it stops.
-        weights = error.new_ones(turns.stops.shape).masked_fill_(turns.stops, self.gamma * self.lmbda)
-        return sum_ahead(error, weights.masked_fill_(turns.ends, 0)[..., None])
+        weights = as_weights(turns.stops & ~turns.ends, error) * (self.gamma * self.lmbda)
+        weights += as_weights(~turns.stops, error)
+        return sum_ahead(only(error, as_weights(turns.closed, error)), weights.to(error.dtype))

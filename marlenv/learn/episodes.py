@@ -9,11 +9,13 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
+from marlenv.layout.leaves import Key
 from marlenv.learn.carry import Seam
+from marlenv.learn.flags import as_numbers, spread
 from marlenv.learn.steps import GroupSteps, Steps, as_key, pick
 from marlenv.learn.turns import sum_ahead
 from marlenv.saving.format import stamp, unstamp
-from marlenv.tensors.flat import Tensors, nest, per_row
+from marlenv.tensors.flat import Tensors, nest
 from marlenv.tensors.table import TensorTable
 
 _BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
@@ -69,19 +71,18 @@ class EpisodeStats:
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
         kept = self._kept(steps, amounts)
-        amounts[_BEGUN] = _beginnings(steps, seam, starts).long()
+        amounts[_BEGUN] = _beginnings(steps, seam, starts)
 
-        goes_on, totals = ~starts.flip(1), {}
-        for key, amount in amounts.items():
-            backwards = amount.flip(1)
-            backwards[:, -1] += seam.resumed(key, amount[:, 0])
-            totals[key] = sum_ahead(backwards, per_row(goes_on, amount).to(amount.dtype)).flip(1)
-        seam.leave(self._so_far, {key: total[:, -1] for key, total in totals.items()})
+        sums = _Sums(starts, seam)
+        totals = {key: sums.of(key, amount) for key, amount in amounts.items()}
+        seam.leave(self._so_far, {key: pick(total, sums.last, 1) for key, total in totals.items()})
 
-        whole = done & ~steps.flag("next", "failed")[..., 0] & (totals.pop(_BEGUN) > 0)
-        ends = whole.flatten().nonzero()[:, 0]
-        episodes = {key: pick(value, ends, 2) for key, value in (totals | kept).items()}
-        episodes[("env_id",)] = seam.ids[ends // steps.shape[1]]
+        whole = pick(done & ~steps.flag("next", "failed")[..., 0], sums.ends, 2) & (totals.pop(_BEGUN) > 0)
+        finished = whole.nonzero()[:, 0]
+        ends = pick(sums.ends, finished, 1)
+        episodes = {key: pick(total, finished, 1) for key, total in totals.items()}
+        episodes |= {key: pick(value, ends, 2) for key, value in kept.items()}
+        episodes[("env_id",)] = pick(seam.ids, ends // steps.shape[1], 1)
         return nest(episodes, ends.shape, steps.sizes, batch.device)
 
     def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
@@ -105,16 +106,50 @@ class EpisodeStats:
         return kept
 
 
+class _Sums:
+    """Sums over each episode's part of a row. Places count through the rows as if they were one.
+
+    Attributes:
+        ends: The last place of each part.
+        last: The part that ends each row.
+    """
+
+    def __init__(self, starts: Tensor, seam: Seam) -> None:
+        self._seam, self._goes_on, time = seam, ~starts.flip(1), starts.shape[1]
+        is_end = torch.cat([starts[:, 1:], torch.ones_like(starts[:, :1])], 1)
+        self.ends = is_end.flatten().nonzero()[:, 0]
+        self.last = as_numbers(is_end).sum(1).cumsum(0) - 1
+        self._first = torch.cat([self.last.new_zeros(1), self.last + 1])[:-1]
+        self._flipped_ends = self.ends + (time - 1) - 2 * (self.ends % time)
+
+    def of(self, key: Key, amount: Tensor) -> Tensor:
+        """The sum of `[envs, time, ...]` for each part, with what earlier batches left under `key`."""
+        return self._count(key, amount) if amount.dtype == torch.bool else self._add(key, amount)
+
+    def _count(self, key: Key, flags: Tensor) -> Tensor:
+        so_far = pick(as_numbers(flags).flatten(0, 1).cumsum(0, dtype=torch.int32), self.ends, 1)
+        counts = so_far.long()
+        counts[1:] -= so_far[:-1]
+        return counts.index_add_(0, self._first, self._seam.resumed(key, pick(counts, self._first, 1)))
+
+    def _add(self, key: Key, amount: Tensor) -> Tensor:
+        """Unlike counts, these are no differences of a running sum, which would lose digits and spread NaN."""
+        backwards = amount.flip(1)
+        backwards[:, -1] += self._seam.resumed(key, amount[:, 0])
+        weights = as_numbers(spread(self._goes_on[..., None], amount.shape[2:].numel()), amount.dtype)
+        return pick(sum_ahead(backwards, weights), self._flipped_ends, 2)
+
+
 def _amounts(steps: Steps) -> Tensors:
     """What each step adds to its episode's sums, as `[envs, time, ...]`."""
     amounts: Tensors = {}
     for group in steps.sizes:
         agents = GroupSteps(steps, group)
         amounts[group, "return"] = agents.rewards().squeeze(3)
-        amounts[group, "length"] = agents.per_agent(group, "alive").long()
+        amounts[group, "length"] = agents.per_agent(group, "alive").bool()
         if steps.has(group, "mask"):
-            amounts[group, "turns"] = agents.acting().long()
-    amounts[("length",)] = torch.ones(steps.shape, dtype=torch.int64, device=steps.device)
+            amounts[group, "turns"] = agents.acting()
+    amounts[("length",)] = torch.ones(steps.shape, dtype=torch.bool, device=steps.device)
     return amounts
 
 

@@ -5,6 +5,7 @@ compared are called witnesses.
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,10 @@ from torch import Tensor
 
 from marlenv._errors import ArgumentError
 from marlenv.layout.leaves import Key
+from marlenv.learn.flags import any_of, clear_rows
 from marlenv.learn.steps import Steps
+from marlenv.tensors.flat import Tensors
+from marlenv.tensors.transfer import CPU, move
 
 _GROUPS = 4  # So many groups are compared, which keeps the cost flat where there are thousands.
 _FEATURES = 128  # So many numbers of an agent's observation, at most, which keeps images cheap.
@@ -32,45 +36,65 @@ class Witness:
         """Scripts may have changed such a key."""
         return self.key[1:2] == ("observation",)
 
-    def contradicts(self, left: Tensor, found: Tensor) -> Tensor:
-        """Where one step `left` something and the following one `found` something else."""
+    def contradictions(self, left: Tensor, found: Tensor) -> Tensor:
+        """Where one step `left` something and the following one `found` something else, in one last dimension."""
         if self.key[1:] == ("mask",):  # A script may strike out turns that it does not learn from.
-            return (found.bool() & ~left.bool()).flatten(-2).any(-1)
-        return (_words(left) ^ _words(found)).any(-1).bool()
+            return (found.bool() & ~left.bool()).flatten(-2)
+        return _words(left) != _words(found)
 
-    def was_rewritten(self) -> bool:
-        """Whether no frame but a blank one is on both sides, as when a script scales the inputs alone."""
-        before, after = _words(self.before).long(), _words(self.after).long()
-        weights = torch.randint(2**62, before.shape[-1:], generator=torch.Generator().manual_seed(0)) | 1
-        inputs, results = ((frames * weights.to(frames.device)).sum(-1) for frames in (before, after))
-        return not torch.isin(inputs[inputs != 0], results).any()
+    def breaks(self) -> Tensor:
+        """The contradictions between each step and the following one, as `[envs, time - 1, parts]`."""
+        return self.contradictions(self.after[:, :-1], self.before[:, 1:])
+
+    def was_changed(self, joined: Tensor) -> bool:
+        """Whether a script's changes explain the breaks among the steps that are `joined` to the one before."""
+        before, after = move({"before": self.before, "after": self.after}, CPU).values()
+        return _is_rewritten(before, after) or is_rescaled(after[:, :-1][joined], before[:, 1:][joined])
 
 
-def require_order(steps: Steps, group: str | None, observations: bool) -> list[Witness]:
+def require_order(
+    steps: Steps, witnesses: Sequence[Witness], also: Tensors | None = None
+) -> tuple[list[Witness], Tensors]:
     """Refuse a batch in which a step neither goes on from the one before nor is in another episode.
 
-    Returns the witnesses that agree, `group`'s among them. They include `observations` only if that is True.
+    Returns the witnesses that agree, and `also` on the CPU. It travels with their verdicts, so that a batch in
+    order on another device is waited for once.
     """
     if steps.device.type == "meta":  # It holds no data.
-        return []
-    joined, agreeing = ~steps.starts()[:, 1:, 0], []
-    for witness in _witnesses(steps, group, observations):
-        broken = joined & witness.contradicts(witness.after[:, :-1], witness.before[:, 1:])
-        if broken.any():
-            broken &= ~_padding(steps)[:, 1:]
-        if not broken.any():
-            agreeing.append(witness)
-        elif not witness.is_observation or not (
-            witness.was_rewritten() or is_rescaled(witness.after[:, :-1][joined], witness.before[:, 1:][joined])
-        ):
-            step = int(broken.nonzero()[0, 1])
+        return [], {}
+    apart, verdicts = steps.starts()[:, 1:, 0], {}
+    if apart.numel():
+        rows = apart.flatten()
+        verdicts = {("broken", *one.key): any_of(clear_rows(one.breaks().flatten(0, 1), rows)) for one in witnesses}
+    answers = move(verdicts | (also or {}), CPU)
+    suspects = [one for one in witnesses if answers.pop(("broken", *one.key), False)]
+    changed = _changed(steps, suspects, ~apart) if suspects else []
+    return [one for one in witnesses if one.key not in changed], answers
+
+
+def _changed(steps: Steps, suspects: Sequence[Witness], joined: Tensor) -> list[Key]:
+    """The keys whose breaks are a script's changes. Breaks that are neither those nor padding are refused."""
+    compared = joined & ~_padding(steps)[:, 1:]
+    broken = move({one.key: compared & any_of(one.breaks(), -1) for one in suspects} | {(): joined}, CPU)
+    changed = [one for one in suspects if broken[one.key].any()]
+    for witness in changed:
+        if not (witness.is_observation and witness.was_changed(broken[()])):
+            step = int(broken[witness.key].nonzero()[0, 1])
             edit = _CHANGED if witness.is_observation else ""
             raise ArgumentError(
                 f"Step {step + 1} of the batch does not go on from step {step}, as {witness.key} shows. The last "
                 f"dimension of {list(steps.batch.batch_size)} must be time, in order. Pass the batch before "
                 f"flattening, shuffling or transposing it.{edit}"
             )
-    return agreeing
+    return [one.key for one in changed]
+
+
+def _is_rewritten(before: Tensor, after: Tensor) -> bool:
+    """Whether no frame but a blank one is on both sides, as when a script scales the inputs alone."""
+    before, after = _words(before).long(), _words(after).long()
+    weights = torch.randint(2**62, before.shape[-1:], generator=torch.Generator().manual_seed(0), device=CPU) | 1
+    inputs, results = ((frames * weights).sum(-1) for frames in (before, after))
+    return not torch.isin(inputs[inputs != 0], results).any()
 
 
 def is_rescaled(left: Tensor, found: Tensor) -> bool:
@@ -92,12 +116,13 @@ def is_rescaled(left: Tensor, found: Tensor) -> bool:
     return bool(follows and (new_rise >= 0).all() and ((old_rise > 0) & (new_rise > 0)).any())
 
 
-def _witnesses(steps: Steps, first: str | None, observations: bool) -> list[Witness]:
+def find_witnesses(steps: Steps, first: str | None, observations: bool) -> list[Witness]:
+    """The keys to compare, with those of group `first` among them, and `observations` only if that is True."""
     found = []
     for key in (("env_id",), ("collector", "traj_ids")):
-        for ids in steps.leaves(*key).values():
+        for rest, ids in steps.leaves(*key).items():
             ids = _sample(ids[:, :, None])
-            found.append(Witness(key, ids, ids))
+            found.append(Witness((*key, *rest), ids, ids))
     groups = list(itertools.islice(steps.sizes, _GROUPS))
     if first is not None and first not in groups:
         groups[-1] = first
@@ -115,6 +140,8 @@ def _witnesses(steps: Steps, first: str | None, observations: bool) -> list[Witn
 def _sample(tensor: Tensor) -> Tensor:
     """Evenly spread numbers of each agent's entry. The stride is prime to the usual counts of channels."""
     features = tensor.reshape(*tensor.shape[:3], tensor.shape[3:].numel())
+    if features.shape[3] <= _FEATURES:
+        return features.contiguous()
     stride = -(-features.shape[3] // _FEATURES)
     return features[..., :: next(n for n in itertools.count(stride) if n % 2 and n % 3)].contiguous()
 

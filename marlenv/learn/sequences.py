@@ -6,7 +6,7 @@ from torch import Tensor
 
 from marlenv._errors import require_count, require_flag
 from marlenv._limits import require_room
-from marlenv.learn.order import require_order
+from marlenv.learn.order import find_witnesses, require_order
 from marlenv.learn.steps import GroupSteps, Steps, pick
 from marlenv.tensors.flat import nest
 
@@ -38,7 +38,7 @@ def agent_sequences(batch: TensorDictBase, group: str, length: int, *, check_ord
     length = require_count("length", length)
     steps = Steps(batch)
     agents = GroupSteps(steps, group)
-    require_order(steps, group, require_flag("check_order", check_order))
+    require_order(steps, find_witnesses(steps, group, require_flag("check_order", check_order)))
     own = agents.own_keys(reserved={"agent", "filled"})
     _, time, size = agents.shape
 

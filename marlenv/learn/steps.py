@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.env.mdp import group_sizes
 from marlenv.layout.leaves import Key
+from marlenv.learn.flags import spread
 from marlenv.tensors.flat import Tensors, flatten, require_tensordict
 
 
@@ -32,31 +33,40 @@ class Steps:
                 f"size {list(batch.batch_size)} and names {batch.names}. Pass it as a rollout or a collector gave it."
             )
         self.batch = batch
+        self._entries: dict[Key, Any] = {(): batch}
         self.shape = (batch.batch_size[:-1].numel(), batch.batch_size[-1])
-        self.device: torch.device = next(iter(batch["next"].values(True, True))).device
+        self.device: torch.device = next(iter(self.get("next").values(True, True))).device
+
+    def get(self, *key: Any) -> Any:
+        """The entry at `key`, or None. Each is looked up once, which costs a small batch more than its arithmetic."""
+        if key not in self._entries:
+            parent = self.get(*key[:-1])
+            self._entries[key] = parent.get(key[-1], None) if is_tensor_collection(parent) else None
+        return self._entries[key]
 
     def has(self, *key: Any) -> bool:
         """Whether the batch has `key`."""
-        return key in self.batch.keys(True)
+        return self.get(*key) is not None
 
     def by_time(self, tensor: Tensor) -> Tensor:
         """A tensor of the batch as `[envs, time, ...]`."""
+        if self.batch.ndim == 2:
+            return tensor
         return tensor.reshape((*self.shape, *tensor.shape[self.batch.ndim :]))
 
     def leaves(self, *key: str) -> Tensors:
         """The tensors at or under `key`, by what follows it, each `[envs, time, ...]`. None if the batch lacks it."""
-        if not self.has(*key):
+        if (entry := self.get(*key)) is None:
             return {}
-        entry = self.batch.get(key)
         tensors = {(): entry} if isinstance(entry, Tensor) else flatten(entry)
         return {rest: self.by_time(tensor) for rest, tensor in tensors.items()}
 
-    def flag(self, *key: str) -> Tensor:
-        """A flag of the episode as `[envs, time, 1]`. False if the batch lacks it."""
-        flag: Tensor | None = self.batch.get(key, None)
+    def flag(self, *key: str, size: int = 1) -> Tensor:
+        """A flag of the episode as `[envs, time, size]`. False if the batch lacks it."""
+        flag: Tensor | None = self.get(*key)
         if flag is None:
-            return torch.zeros(*self.shape, 1, dtype=torch.bool, device=self.device)
-        return flag.reshape(*self.shape, 1)
+            return torch.zeros(*self.shape, size, dtype=torch.bool, device=self.device)
+        return spread(flag.reshape(*self.shape, 1).bool(), size)
 
     def starts(self) -> Tensor:
         """Whether a step is the first of an episode or follows the last of one, as `[envs, time, 1]`."""
@@ -81,7 +91,7 @@ class GroupSteps:
     def vectors(self, *key: Any, size: int | None, hint: str = "") -> Tensor:
         """A key with `size` numbers for each agent, or any count for None, as `[envs, time, agents, size]`."""
         batch, agents = self.steps.batch, self.shape[2]
-        tensor: Tensor | None = batch.get(key, None)
+        tensor: Tensor | None = self.steps.get(*key)
         if tensor is None:
             raise ArgumentError(f"The batch has no {key}. {hint}".strip())
         own = tensor.shape[batch.ndim :]
@@ -96,28 +106,32 @@ class GroupSteps:
         """A key with one number for each agent, as `[envs, time, agents]`."""
         return self.vectors(*key, size=1, hint=hint)[..., 0]
 
+    def flag(self, *key: str) -> Tensor:
+        """A flag of the episode for each agent."""
+        return self.steps.flag(*key, size=self.shape[2])
+
     def rewards(self) -> Tensor:
         """The rewards as `[envs, time, agents, k]`, where `k` is 1 unless they are vectors."""
         return self.vectors("next", self.name, "reward", size=None)
 
     def acting(self, *prefix: str) -> Tensor:
         """The group's `mask`."""
-        return self.per_agent(*prefix, self.name, "mask", hint="Turns are read from it: keep use_mask=True.")
+        return self.per_agent(*prefix, self.name, "mask", hint="Turns are read from it: keep use_mask=True.").bool()
 
     def openings(self) -> Tensor:
         """Where turns open. In a league, only the learner's count."""
         learner = (self.name, "league", "learner")
-        return self.acting() & self.per_agent(*learner) if self.steps.has(*learner) else self.acting()
+        return self.acting() & self.per_agent(*learner).bool() if self.steps.has(*learner) else self.acting()
 
     def endings(self) -> tuple[Tensor, Tensor]:
         """Each agent's next `done` and `terminated`.
 
         TorchRL's transforms cut an episode at the root alone. That ends it for the agents too.
         """
-        done = self.per_agent("next", self.name, "done")
-        terminated = self.per_agent("next", self.name, "terminated")
-        cut = self.steps.flag("next", "done") & ~done
-        return done | cut, terminated | (cut & self.steps.flag("next", "terminated"))
+        done = self.per_agent("next", self.name, "done").bool()
+        terminated = self.per_agent("next", self.name, "terminated").bool()
+        cut = self.flag("next", "done") & ~done
+        return done | cut, terminated | (cut & self.flag("next", "terminated"))
 
     def own_keys(self, *prefix: str, reserved: set[str]) -> Tensors:
         """The agents' tensors, each `[envs, time, agents, ...]`. None may have a name that the result needs."""

@@ -16,6 +16,7 @@ from marlenv.learn.turns import Turns
 from marlenv.saving.format import stamp, unstamp
 from marlenv.tensors.flat import Tensors, assign, nest
 from marlenv.tensors.table import TensorTable
+from marlenv.tensors.transfer import move
 
 
 class AgentTransitions:
@@ -86,7 +87,7 @@ class AgentTransitions:
         agents = GroupSteps(steps, self._group)
         seam = Seam.find(self._waiting, steps, self._group, self._check_order)
         done, terminated = agents.endings()
-        turns, credit, waiting = self._credit(agents, seam, done, terminated)
+        turns, credit, kept = self._credit(agents, seam, done, terminated)
         now, after = _Frames(agents), _Frames(agents, "next")
         after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
         after.own[("truncated",)] = (done & ~terminated)[..., None]
@@ -96,10 +97,10 @@ class AgentTransitions:
         env, step, agent = turns.closed.nonzero().T.contiguous()
         place = (env * (length + 1) + step) * size + agent
         entries = now.at(env * length + (step - 1).clamp_(min=0), agent)
-        closing = after.at(env * length + pick(turns.last_step, place, 3) - 1, agent)
+        closing = after.at(env * length + pick(turns.last_step(), place, 3) - 1, agent)
         entries |= {("next", *key): value for key, value in closing.items()}
 
-        self._openings.move_to(steps.device)
+        self._openings.tensors = move(self._openings.tensors, steps.device)
         self._openings.resize(0, self._waiting.shape[0] * size)
         waited = (step == 0).nonzero()[:, 0]
         if len(waited):
@@ -110,43 +111,50 @@ class AgentTransitions:
         entries |= {key: pick(value, place, 3) for key, value in credit.items()}
         entries[("agent",)] = agent.clone()
 
-        env, step, agent = turns.unfinished[:, 1:].nonzero(as_tuple=True)
+        unfinished = turns.unfinished()
+        env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
         self._openings.replace(seam.ids[env] * size + agent, now.at(env * length + step, agent), 1)
-        seam.leave(self._waiting, waiting)
+        seam.leave(self._waiting, _waiting(kept, unfinished))
         return nest(entries, place.shape, {}, batch.device)
 
     def _credit(
         self, agents: GroupSteps, seam: Seam, done: Tensor, terminated: Tensor
     ) -> tuple[Turns, Tensors, Tensors]:
-        """The turns behind one more step for those that waited, what they earn, and what waits now."""
+        """The turns behind one more step for those that waited, what they earn, and what to keep of an open one."""
 
         def extended(rest: Tensor, waited: str | None = None) -> Tensor:
             first = torch.zeros_like(rest[:, 0]) if waited is None else seam.resumed((waited,), rest[:, 0])
             return torch.cat([first[:, None].to(rest.dtype), rest], 1)
 
-        steps, estimator = agents.steps, self._estimator
+        estimator = self._estimator
         reward, *values = estimator.read(agents) if estimator else (agents.rewards(),)
         turns = Turns.find(
             extended(agents.openings(), "open"),
             extended(agents.acting("next")),
             extended(done),
-            extended(steps.flag("next", "failed")),
-            extended(steps.flag("is_init")),
+            extended(agents.flag("next", "failed")),
+            extended(agents.flag("is_init")),
             extended(reward, "reward"),
         )
         credit: Tensors = {("next", "reward"): turns.reward}
-        waiting: Tensors = {("reward",): turns.reward}
+        kept: Tensors = {("reward",): turns.reward}
         if estimator:
-            value = waiting[("value",)] = extended(values[0], "value")
+            value = kept[("value",)] = extended(values[0], "value")
             advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated))
             credit |= {("advantage",): advantage, ("value_target",): advantage + value}
-        is_open, opened = turns.unfinished.max(1, keepdim=True)
-        opened = opened[..., None].expand(-1, -1, -1, reward.shape[3])
-        waiting = {key: value.gather(1, opened).where(is_open[..., None], 0)[:, 0] for key, value in waiting.items()}
-        return turns, credit, waiting | {("open",): is_open[:, 0]}
+        return turns, credit, kept
 
     def _value_name(self) -> str:
         return "/".join(self._estimator.value_key) if self._estimator else ""
+
+
+def _waiting(kept: Tensors, unfinished: Tensor) -> Tensors:
+    """For each env and agent: whether a turn is open, and `kept` on the step that opened it."""
+    is_open, opened = unfinished.max(1, keepdim=True)
+    waiting = {key: value.take_along_dim(opened[..., None], 1) for key, value in kept.items()}
+    return {key: value.where(is_open[..., None], 0)[:, 0] for key, value in waiting.items()} | {
+        ("open",): is_open[:, 0]
+    }
 
 
 class _Frames:

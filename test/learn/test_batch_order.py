@@ -164,3 +164,28 @@ def test_without_the_check_observations_may_change_and_no_episode_is_dropped():
     assert len(stats(noisy[:, :7])) + len(stats(noisy[:, 7:])) == 4 * 2
     with refused(ValueError, "must be time"):  # The other keys still count.
         EpisodeStats(check_order=False)(data.transpose(0, 1))
+
+
+@pytest.mark.parametrize(("env", "step"), [(0, 1), (2, 24), (2, 26), (63, 29)])
+def test_one_wrong_number_in_a_large_batch_is_found(env, step):
+    data = VectorEnv("fast/simple_spread_v4", 64, seed=0).rollout(30, break_when_any_done=False)
+    data["agent", "observation"][env, step, 2, 3] += 100
+    with refused(ValueError, f"Step {step} of the batch"):
+        EpisodeStats()(data)
+
+
+def test_the_default_device_does_not_matter():
+    def results():
+        stats, transitions = EpisodeStats(), AgentTransitions("agent", gamma=0.9, lmbda=0.8)
+        tools = (stats, transitions, lambda piece: agent_sequences(piece, "agent", 4))
+        return [tool(piece) for piece in pieces for tool in tools], advantages(data, "agent")
+
+    data = played("simple_spread_v4")
+    data["agent", "observation"] += torch.rand_like(data["agent", "observation"])  # For the rarer checks.
+    pieces = data.split(20, 1)
+    expected, expected_advantages = results()
+    with torch.device("meta"):
+        found, found_advantages = results()
+    assert torch.equal(found_advantages, expected_advantages)
+    for one, other in zip(found, expected, strict=True):
+        assert_same(one, other)

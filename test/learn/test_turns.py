@@ -234,3 +234,37 @@ def test_kept_keys_are_read_on_an_episodes_last_step():
         EpisodeStats(keep=["length"])(data.set("length", data["clock"]))
     with refused(TypeError, "keep=['clock']"):
         EpisodeStats(keep="clock")
+
+
+@pytest.mark.parametrize("odd", [1e30, torch.inf, torch.nan])
+def test_an_odd_reward_stays_in_its_own_episode(odd):
+    def credit():
+        advantage = gae(data.clone(), "p", gamma=0.9, lmbda=0.9)["p", "advantage"]
+        return EpisodeStats()(data)["p", "return"][[0, 2, 3]], advantage[0, :5], advantage[0, 10:], advantage[1]
+
+    data = with_values(
+        VectorEnv(knockout, 2).rollout(12, break_when_any_done=False), "p", lambda _: torch.ones(2, 12, 3, 1)
+    )
+    expected = credit()
+    data["next", "p", "reward"][0, 5:10] = odd
+    torch.testing.assert_close(credit(), expected, rtol=0, atol=0)
+
+
+def test_episodes_follow_their_env_id_as_envs_come_and_go():
+    data, stats = VectorEnv(knockout, 4).rollout(5, break_when_any_done=False), EpisodeStats()
+    data["next", "p", "reward"] *= torch.arange(4).view(4, 1, 1, 1)
+    pieces = data[[1, 0], :2], data[[3], :4], data[:2, 2:4], data[[3, 2, 0, 1], 4:]
+    episodes = torch.cat([stats(piece) for piece in pieces])
+    assert episodes["env_id"].tolist() == [3, 0, 1]
+    assert episodes["p", "return"].tolist() == [[3, -3, -15], [0, 0, 0], [1, -1, -5]]
+    assert episodes["p", "turns"].tolist() == [[3, 2, 0]] * 3
+
+
+def test_the_tools_leave_the_batch_as_it_was():
+    data = with_values(
+        VectorEnv(knockout, 2).rollout(12, break_when_any_done=False), "p", lambda _: torch.ones(2, 12, 3, 1)
+    )
+    before = data.clone()
+    EpisodeStats()(data), AgentTransitions("p", gamma=0.9, lmbda=0.9)(data), agent_sequences(data, "p", 3)
+    gae(data, "p", gamma=0.9, lmbda=0.9)
+    assert_same(data.exclude(("p", "advantage"), ("p", "value_target"), ("p", "valid")), before)
