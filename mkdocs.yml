@@ -35,6 +35,7 @@ nav:
       - leagues.md
       - recurrent.md
       - snapshots.md
+      - gpu.md
       - recipes.md
       - examples.md
   - Other libraries:

@@ -22,6 +22,7 @@ from marlenv.saving.snapshot import Snapshot, entries_for, take_snapshot
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, flatten, require_tensordict
 from marlenv.tensors.selection import Selection, same_ids
+from marlenv.tensors.transfer import move
 
 Ids = int | Sequence[int] | torch.Tensor | None
 
@@ -273,7 +274,7 @@ class EnvBase:
             return selection, {}
         given = flatten(tensordict, strict=False)
         state = recurrent.advance(driver, given, given, driver.read(driver.acting_keys, selection))
-        return selection, {key: value.to(driver.device, copy=True) for key, value in state.items()}
+        return selection, {key: value.clone() for key, value in move(state, driver.device).items()}
 
     def _step(self, tensordict: TensorDictBase, ids: Ids, *, autoreset: bool) -> tuple[Selection, Tensors, Array]:
         selection, state = self._load(tensordict, ids)

@@ -32,8 +32,9 @@ def check_env_specs(env: EnvBase, steps: int = 10) -> None:
             if layout.leaves[key[1:] if key[0] == "next" else key].role is Role.INFO:
                 value = value.nan_to_num()  # An info may be NaN.
             if value.shape != specs[key].shape or not specs[key].is_in(value):
+                numbers = value.cpu().double()
                 raise EnvDataError(
                     f"At step {step}, {key} is {value.dtype} {list(value.shape)} with values from "
-                    f"{value.double().min():g} to {value.double().max():g}, but its spec is {specs[key]}. "
+                    f"{numbers.min():g} to {numbers.max():g}, but its spec is {specs[key]}. "
                     "Make the env's space cover what it returns; `marlenv check` tells more."
                 )

@@ -1,6 +1,7 @@
 """Specs: the shape, dtype and range of each key."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,16 @@ from marlenv._errors import EnvAttributeError, NotDiscreteError, SpecKeyError
 from marlenv.chance.sampling import make_draw
 from marlenv.layout.leaves import Key, Leaf, under
 from marlenv.tensors.flat import as_path, nest, to_array
+from marlenv.tensors.transfer import has_float64
+
+
+def leaf_on(leaf: Leaf, device: torch.device) -> Leaf:
+    """A leaf as it arrives on `device`, which may have no float64."""
+    if leaf.dtype != np.float64 or has_float64(device):
+        return leaf
+    with np.errstate(over="ignore"):  # A bound that is too large becomes infinite, as such a value does.
+        low, high = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
+    return replace(leaf, dtype=low.dtype, low=low, high=high)
 
 
 class _Ours:
@@ -36,7 +47,7 @@ class Spec(_Ours):
     """
 
     def __init__(self, leaf: Leaf, batch_size: Sequence[int], device: torch.device) -> None:
-        self._leaf = leaf
+        self._leaf = leaf = leaf_on(leaf, device)
         self.shape = torch.Size((*batch_size, *leaf.shape))
         self.dtype = torch.from_numpy(np.empty(0, leaf.dtype)).dtype
         self.device = device

@@ -24,6 +24,7 @@ from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import flatten, require_tensordict, usable_device
 from marlenv.tensors.selection import Selection, as_ids, require_distinct, same_ids
 from marlenv.tensors.table import TensorTable
+from marlenv.tensors.transfer import index_on, move
 
 
 class VectorEnv(EnvBase):
@@ -118,12 +119,12 @@ class VectorEnv(EnvBase):
         with self._driver.pool.claim(), torch.no_grad():  # The tables outlive the step, and must not keep its graph.
             pool = self._driver.pool
             selection, state = self._load(tensordict, None)
-            given = {key: value.to(self.device) for key, value in flatten(tensordict).items() if key[0] != "next"}
+            given = move({key: value for key, value in flatten(tensordict).items() if key[0] != "next"}, self.device)
             if not len(pool.in_flight):
                 self._sent, self._sent_state = TensorTable(self.batch_size), TensorTable(self.batch_size)
-            dims = len(selection.batch_size)
-            self._sent.replace(selection.index, given, dims)
-            self._sent_state.replace(selection.index, state, dims)
+            index, dims = index_on(selection.index, self.device), len(selection.batch_size)
+            self._sent.replace(index, given, dims)
+            self._sent_state.replace(index, state, dims)
             pool.send(selection.ids)
 
     def recv(self, min_envs: int = 1, timeout: float | None = None) -> tuple[TensorDict, TensorDict]:
@@ -142,8 +143,8 @@ class VectorEnv(EnvBase):
             if not len(self._driver.pool.in_flight):
                 raise EnvStateError("No env is in flight, so recv has nothing to wait for. Call send first.")
             ids, restarted = self._driver.pool.recv(min_envs, timeout)
-            selection, state = Selection.of(ids), self._sent_state.get(ids)
-            stepped = self._driver.nest(self._sent.get(ids), selection.batch_size)
+            selection, index = Selection.of(ids), index_on(ids, self.device)
+            stepped, state = self._driver.nest(self._sent.get(index), selection.batch_size), self._sent_state.get(index)
             stepped.set("next", self._outcome(selection, state, restarted))
             return stepped, self._following(selection, state, restarted)
 

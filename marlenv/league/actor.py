@@ -1,6 +1,8 @@
 """A league's games in one env."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +23,7 @@ from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, per_row, to_array
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import TensorTable
-from marlenv.tensors.transfer import download
+from marlenv.tensors.transfer import download, index_on
 
 
 class LeagueActor(Actor):
@@ -92,7 +94,8 @@ class LeagueActor(Actor):
         }
         calls = [call for own, _ in shares.values() for call in own]
         send(calls)
-        before = self._learner_state(selection)
+        rows_on = functools.cache(functools.partial(index_on, selection.index))
+        before = self._learner_state(rows_on)
         learning = torch.is_grad_enabled()
         for call in calls:
             with torch.set_grad_enabled(learning and call.controller is learner):
@@ -110,7 +113,7 @@ class LeagueActor(Actor):
             learners = own[0] if own and own[0].controller is learner else None
             for key, value in router.extras(learners, len(ids)).items():
                 extras[(group, *key)] = value.reshape(*shape, *value.shape[1:])
-            for key, after in self._learner_state(selection, group).items():
+            for key, after in self._learner_state(rows_on, group).items():
                 extras[("next", *key)] = after
                 if key not in extras:
                     extras[key] = before[key] if key in before else torch.zeros_like(after)
@@ -238,13 +241,13 @@ class LeagueActor(Actor):
             return {}
         return {group: to_array(given[(group, *POLICY)]).reshape(shape) for group, shape in shapes.items()}
 
-    def _learner_state(self, selection: Selection, only: str | None = None) -> Tensors:
+    def _learner_state(self, rows_on: Callable[[torch.device], Any], only: str | None = None) -> Tensors:
         """A copy of the learner's recurrent state, in all groups or in one, by keys from the root."""
         learner = self._controllers[LEARNER]
         state: Tensors = {}
         for group in learner.memory.tables if only is None else learner.memory.tables.keys() & {only}:
             device = policy.device if (policy := learner.part_for(group)) else self._driver.device
-            held = self._routers[str(group)].state(learner, selection.index, device)
+            held = self._routers[str(group)].state(learner, rows_on(device), device)
             state |= {(str(group), *key): value for key, value in held.items()}
         return state
 

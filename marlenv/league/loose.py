@@ -52,7 +52,7 @@ def _holders(module: Module) -> Iterator[tuple[str, Any, list[Any]]]:
     registered, seen = {id(value) for value in module.state_dict(keep_vars=True).values()}, set[int]()
 
     def walk(path: str, thing: Any) -> Iterator[tuple[str, Any, list[Any]]]:
-        if id(thing) in seen or isinstance(thing, type):
+        if id(thing) in seen or isinstance(thing, type | Tensor):
             return
         seen.add(id(thing))
         if isinstance(thing, Distribution):

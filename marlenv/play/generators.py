@@ -11,12 +11,12 @@ from marlenv.tensors.transfer import CPU
 
 
 class OwnGenerators:
-    """States of torch's generators, on the CPU and on the devices that an env and its `policies` use."""
+    """States of torch's generators, on the CPU, torch's default device, and those of an env and its `policies`."""
 
     def __init__(self, seed: int, env_device: torch.device, policies: Iterable[Any]) -> None:
         modules = (module for policy in policies for module in modules_in(policy))
         weights = (tensor for module in modules for tensor in (*module.parameters(False), *module.buffers(False)))
-        used = {env_device, *(tensor.device for tensor in weights)}
+        used = {env_device, torch.get_default_device(), *(tensor.device for tensor in weights)}
         self._devices = [device for device in used if device.type not in ("cpu", "meta")]
         self._seed = seed % 2**64
         self._states: list[torch.Tensor] | None = None

@@ -15,6 +15,7 @@ from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, per_row
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import TensorTable
+from marlenv.tensors.transfer import move
 
 
 class Memory:
@@ -46,7 +47,7 @@ class Memory:
 
     def keep(self, group: str | None, index: Any, state: Tensors, dims: int, device: torch.device) -> None:
         """Write the state at `index`, which selects its first `dims` dimensions."""
-        self._table(group).put(index, {key: value.to(device) for key, value in state.items()}, dims)
+        self._table(group).put(index, move(state, device), dims)
 
     def replace(self, tensors: Tensors) -> None:
         """Hold copies of `tensors`, which have keys from the root and a row for each env, and nothing else."""

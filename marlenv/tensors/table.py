@@ -10,6 +10,7 @@ import torch
 from marlenv._errors import ArgumentError
 from marlenv.layout.leaves import Key
 from marlenv.tensors.flat import Tensors, assign
+from marlenv.tensors.transfer import CPU, move
 
 
 class TensorTable:
@@ -40,10 +41,10 @@ class TensorTable:
         is_view = not isinstance(index[0] if isinstance(index, tuple) else index, torch.Tensor | np.ndarray)
         return {key: value.clone() if is_view else value for key, value in self.get(index).items()}
 
-    def clear(self, index_on: Callable[[torch.device], torch.Tensor]) -> None:
-        """Zero some rows. `index_on` gives their index on a device."""
+    def clear(self, ids_on: Callable[[torch.device], torch.Tensor]) -> None:
+        """Zero some rows. `ids_on` gives their ids on a device."""
         for tensor in self.tensors.values():
-            assign(tensor, index_on(tensor.device), tensor.new_zeros(()))
+            assign(tensor, ids_on(tensor.device), tensor.new_zeros(()))
 
     def resize(self, dim: int, size: int) -> None:
         """Cut one of the shared dimensions, or lengthen it with zeros."""
@@ -58,12 +59,12 @@ class TensorTable:
 
     def move_to(self, device: torch.device) -> None:
         """Put every tensor on `device`."""
-        self.tensors = {key: tensor.to(device) for key, tensor in self.tensors.items()}
+        self.tensors = move(self.tensors, device)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the CPU, as plain dicts of tensors."""
         tensors = {json.dumps(key): tensor.to("cpu", copy=True) for key, tensor in self.tensors.items()}
-        return {"shape": torch.tensor(self.shape), "tensors": tensors}
+        return {"shape": torch.tensor(self.shape, device=CPU), "tensors": tensors}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "TensorTable":

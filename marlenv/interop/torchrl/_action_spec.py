@@ -5,6 +5,7 @@ the transforms have edited. An env that overrides `rand_action` is refused there
 """
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,8 +16,14 @@ from marlenv.layout.leaves import Key
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, nest
+from marlenv.tensors.transfer import CPU, upload
 
 Specs = dict[Key, Any]
+
+
+def on_cpu(driver: Driver[Pool], keys: Iterable[Key]) -> Tensors:
+    """Some leaves of the current frames of all envs, as tensors that have not gone to the env's device."""
+    return upload(driver.copy(keys, driver.everyone), CPU)
 
 
 class ActionSpec(Composite):  # type: ignore[misc]
@@ -53,7 +60,7 @@ class ActionSpec(Composite):  # type: ignore[misc]
         legal = {} if self.follows_masks else _narrowed(driver, {sources[key]: specs[key] for key in sources})
         drawn = {key: spec.rand() for key, spec in specs.items() if shape is None or key not in sources}
         if shape is None:
-            legal = driver.read(driver.mask_keys, driver.everyone) | legal
+            legal = on_cpu(driver, driver.mask_keys) | legal
         if shape is not None or not all(
             _is_legal(drawn[key], specs[key], legal.get(mask_key(source))) for key, source in sources.items()
         ):
@@ -148,10 +155,10 @@ def _holds(spec: Any, own: Any) -> bool:
 def _narrowed(driver: Driver[Pool], specs: Specs) -> Tensors:
     """Where a transform such as `ActionMask` has put a mask on a spec, what both it and the env allow."""
     given = {mask_key(key): spec.mask for key, spec in specs.items() if getattr(spec, "mask", None) is not None}
-    masks = driver.read([key for key in driver.mask_keys if key in given], driver.everyone)
+    masks = on_cpu(driver, [key for key in driver.mask_keys if key in given])
     for key, legal in masks.items():
         if given[key].shape == legal.shape:
-            both = legal & given[key].to(legal.device)
+            both = legal & given[key].cpu()
             masks[key] = torch.where(both.any(-1, keepdim=True), both, legal)
     return masks
 
@@ -163,8 +170,8 @@ def _indices(action: torch.Tensor, spec: Any) -> torch.Tensor:
 def _is_legal(action: torch.Tensor, spec: Any, legal: torch.Tensor | None) -> bool:
     if legal is None:
         return True
-    chosen = _indices(action, spec).cpu().reshape(*legal.shape[:-1], 1) == torch.arange(legal.shape[-1])
-    return bool((chosen & legal.cpu()).any(-1).all())
+    chosen = _indices(action, spec).cpu().reshape(*legal.shape[:-1], 1) == torch.arange(legal.shape[-1], device=CPU)
+    return bool((chosen & legal).any(-1).all())
 
 
 def _recast(action: torch.Tensor, own: Any, spec: Any) -> torch.Tensor:
@@ -175,4 +182,4 @@ def _recast(action: torch.Tensor, own: Any, spec: Any) -> torch.Tensor:
             action = torch.nn.functional.one_hot(action, spec.shape[-1])
     if action.shape != spec.shape:
         action = action.reshape(spec.shape)
-    return action.to(spec.device, spec.dtype)
+    return action.to(spec.dtype).to(spec.device)

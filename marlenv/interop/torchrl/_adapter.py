@@ -12,12 +12,14 @@ from marlenv._errors import ArgumentTypeError
 from marlenv._warnings import show
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.pickling import pickled_as
-from marlenv.interop.torchrl._action_spec import ActionSpec
+from marlenv.env.specs import leaf_on
+from marlenv.interop.torchrl._action_spec import ActionSpec, on_cpu
 from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
 from marlenv.layout.leaves import Leaves, Role
-from marlenv.tensors.flat import Tensors, per_row, to_array
+from marlenv.tensors.flat import Tensors, nest, per_row, to_array, usable_device
 from marlenv.tensors.selection import Selection
+from marlenv.tensors.transfer import CPU, move
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
@@ -69,13 +71,22 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             for key, leaf in own.items()
             if leaf.role is Role.ENDING and (leaf.group is None or group_flags_are_done)
         }
-        self.full_observation_spec = composite(driver, {key: leaf for key, leaf in leaves.items() if key not in flags})
-        self.full_action_spec = ActionSpec.of(composite(driver, actions or layout.actions), driver)
-        self.full_reward_spec = composite(driver, layout.rewards)
-        self.full_done_spec = composite(driver, flags)
+        self._observed = {key: leaf for key, leaf in leaves.items() if key not in flags}
+        self._actions = actions or layout.actions
+        self._specify(self.device)
+        self.full_reward_spec = composite(driver, layout.rewards, self.device)
+        self.full_done_spec = composite(driver, flags, self.device)
         self._input_keys = list(leaves)
         self._outcome_keys = [*self._input_keys, *layout.rewards]
         self.is_closed = False
+
+    def to(self, device: Any) -> Any:
+        """Move the specs, and all that is returned from now on. They are made anew if that changes their dtypes."""
+        target, leaves = usable_device(device), (*self._observed.values(), *self._actions.values())
+        if any(leaf_on(leaf, self.device).dtype != leaf_on(leaf, target).dtype for leaf in leaves):
+            super().to(CPU)
+            self._specify(CPU, like=target)
+        return super().to(device)
 
     def render(self, *args: Any) -> Any:
         """What the env's `render` returns."""
@@ -92,6 +103,14 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_as(functools.partial(_remade, self._remake, self.device))
 
+    def _specify(self, device: torch.device, like: torch.device | None = None) -> None:
+        """Make the specs that may hold float64, with the dtypes that they have on the device `like`."""
+        observed, actions = (
+            composite(self._driver, {key: leaf_on(leaf, like or device) for key, leaf in leaves.items()}, device)
+            for leaves in (self._observed, self._actions)
+        )
+        self.full_observation_spec, self.full_action_spec = observed, ActionSpec.of(actions, self._driver)
+
     def _set_seed(self, seed: int | None) -> None:
         self._source.set_seed(seed)
 
@@ -102,7 +121,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             driver.pool.require_idle(ids)
             driver.pool.seed(seed, ids)
             driver.pool.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
-            return self._nest(self._present(driver.read(self._input_keys, driver.everyone), {}))
+            return self._nest(self._present(on_cpu(driver, self._input_keys), {}))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         with self._driver.pool.claim():
@@ -117,20 +136,20 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         if len(chosen.ids):
             driver.load_actions({key: given.get(key, None) for key in driver.layout.actions}, chosen)
             driver.pool.step(chosen.ids, autoreset=False)
-        outcome = driver.read(self._outcome_keys, driver.everyone)
+        outcome = on_cpu(driver, self._outcome_keys)
         if partial:  # The other envs stay as they are, and earn nothing.
-            idle = ~tensordict["_step"].reshape(self.batch_size).to(driver.device)
+            idle = ~tensordict["_step"].reshape(self.batch_size).cpu()
             for key in driver.layout.rewards:
                 outcome[key][idle] = 0
         return self._nest(self._present(outcome, were_alive))
 
     def _nest(self, tensors: Tensors) -> TensorDict:
         """A frame on this env's device, which `to` may have made another than the driver's."""
-        frame = self._driver.nest(tensors, self.batch_size)
-        return frame if frame.device == self.device else frame.to(self.device)
+        device = self.device
+        return nest(move(tensors, device), self.batch_size, self._driver.group_sizes, device)
 
     def _present(self, tensors: Tensors, were_alive: Tensors) -> Tensors:
-        """A frame as TorchRL is to see it."""
+        """A frame as TorchRL is to see it, but still on the CPU."""
         for key, convert in self._conversions.items():
             tensors[key] = convert(tensors[key])
         alive = self._alive()
@@ -138,13 +157,13 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             is_alive = alive[group, "alive"]
             observed = is_alive | were_alive.get((group, "alive"), False)
             if group in self._idle_means_unobserved:
-                observed &= self._driver.read([(group, "mask")], self._driver.everyone)[group, "mask"] | ~is_alive
+                observed &= on_cpu(self._driver, [(group, "mask")])[group, "mask"] | ~is_alive
             tensors[key] *= per_row(observed, tensors[key])
         return tensors
 
     def _alive(self) -> Tensors:
         """Who is alive, in the groups that have one-hot observations."""
-        return self._driver.read([(group, "alive") for group in self._one_hot_views.values()], self._driver.everyone)
+        return on_cpu(self._driver, [(group, "alive") for group in self._one_hot_views.values()])
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Selection:
         """The envs that one of TorchRL's masks picks."""

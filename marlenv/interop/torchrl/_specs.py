@@ -13,22 +13,22 @@ from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 
 
-def composite(driver: Driver[Pool], leaves: Mapping[Key, Leaf]) -> Composite:
+def composite(driver: Driver[Pool], leaves: Mapping[Key, Leaf], device: torch.device) -> Composite:
     """The spec of a TensorDict with these leaves, in which groups have their agent dimension."""
 
     def build(below: Mapping[Key, Leaf], shape: tuple[int, ...], group_sizes: Mapping[str, int]) -> Any:
         if () in below:
-            return _leaf_spec(below[()], Spec(below[()], driver.everyone.batch_size, driver.device))
+            return _leaf_spec(below[()], Spec(below[()], driver.everyone.batch_size, device))
         children = {
             name: build(under(below, name), (*shape, group_sizes[name]) if name in group_sizes else shape, {})
             for name in dict.fromkeys(key[0] for key in below)
         }
-        return Composite(children, shape=torch.Size(shape), device=driver.device)
+        return Composite(children, shape=torch.Size(shape), device=device)
 
     specs = build(leaves, driver.everyone.batch_size, driver.group_sizes)
     for key, choices in driver.layout.choices.items():
         if key in leaves and not choices.all() and type(specs[key]) in (Categorical, OneHot):  # Keep draws off padding.
-            specs[key].update_mask(torch.tensor(choices, device=driver.device))
+            specs[key].update_mask(torch.tensor(choices, device=device))
     return specs
 
 
