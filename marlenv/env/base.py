@@ -20,9 +20,9 @@ from marlenv.play.runner import Runner
 from marlenv.pool.base import Pool
 from marlenv.saving.snapshot import Snapshot, entries_for, take_snapshot
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import Tensors, flatten, require_tensordict
+from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict
 from marlenv.tensors.selection import Selection, same_ids
-from marlenv.tensors.transfer import move
+from marlenv.tensors.transfer import CPU, move, upload_all
 
 Ids = int | Sequence[int] | torch.Tensor | None
 
@@ -130,8 +130,11 @@ class EnvBase:
             tensordict: An input with actions.
             ids: The envs of a `VectorEnv` that its rows are for. By default its `"env_id"`.
         """
-        with self._driver.pool.claim():
-            self._step(tensordict, ids, autoreset=False)
+        driver = self._driver
+        with driver.pool.claim():
+            selection, state, restarted = self._step(tensordict, ids, autoreset=False)
+            outcome = driver.to_tensors(driver.outcomes(selection, restarted))
+            tensordict.set("next", driver.nest(outcome | state, selection.batch_size))
         return tensordict
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase, ids: Ids = None) -> tuple[TensorDictBase, TensorDict]:
@@ -141,7 +144,8 @@ class EnvBase:
             `tensordict`, whose `"next"` holds the true last observation, and the input to go on from.
         """
         with self._driver.pool.claim():
-            return tensordict, self._following(*self._step(tensordict, ids, autoreset=True))
+            outcome, following = self._results(*self._step(tensordict, ids, autoreset=True))
+            return tensordict.set("next", outcome), following
 
     def rollout(
         self,
@@ -266,9 +270,11 @@ class EnvBase:
 
     def _load(self, tensordict: TensorDictBase, ids: Ids) -> tuple[Selection, Tensors]:
         """Put an input's actions in the buffers. Returns its envs and their next recurrent state."""
-        driver, selection = self._driver, self._selection_of(tensordict, ids)
+        driver = self._driver
+        on_cpu = tensordict if driver.device == CPU else self._ids_and_actions(tensordict)
+        selection = self._selection_of(on_cpu, ids)
         driver.pool.require_ready(selection.ids)
-        driver.load_actions({key: tensordict.get(key, None) for key in driver.layout.actions}, selection)
+        driver.load_actions({key: on_cpu.get(key, None) for key in driver.layout.actions}, selection)
         nodes = (tensordict, *(tensordict.get(group, None) for group in driver.group_sizes))
         if not driver.state_keys and not any(node is not None and "next" in node.keys() for node in nodes):
             return selection, {}
@@ -276,20 +282,26 @@ class EnvBase:
         state = recurrent.advance(driver, given, given, driver.read(driver.acting_keys, selection))
         return selection, {key: value.clone() for key, value in move(state, driver.device).items()}
 
+    def _ids_and_actions(self, tensordict: TensorDictBase) -> TensorDict:
+        """What the envs need of an input, brought to the CPU in one copy."""
+        require_tensordict(tensordict, "The input")
+        given = {key: tensordict.get(key, None) for key in (("env_id",), *self._driver.layout.actions)}
+        tensors = {key: value.detach() for key, value in given.items() if isinstance(value, torch.Tensor)}
+        return nest(move(tensors, CPU), tensordict.batch_size, {}, CPU)
+
     def _step(self, tensordict: TensorDictBase, ids: Ids, *, autoreset: bool) -> tuple[Selection, Tensors, Array]:
         selection, state = self._load(tensordict, ids)
         if tensordict.is_locked:
             raise ArgumentError("The input is locked, so the outcome cannot be written to it. Pass td.copy().")
-        restarted = self._driver.pool.step(selection.ids, autoreset)
-        tensordict.set("next", self._outcome(selection, state, restarted))
-        return selection, state, restarted
+        return selection, state, self._driver.pool.step(selection.ids, autoreset)
 
-    def _outcome(self, selection: Selection, state: Tensors, restarted: Array) -> TensorDict:
-        return self._driver.nest(self._driver.outcomes(selection, restarted) | state, selection.batch_size)
-
-    def _following(self, selection: Selection, state: Tensors, restarted: Array) -> TensorDict:
-        tensors = self._driver.inputs(selection) | recurrent.forget(state, selection, restarted)
-        return self._driver.nest(tensors, selection.batch_size)
+    def _results(self, selection: Selection, state: Tensors, restarted: Array) -> tuple[TensorDict, TensorDict]:
+        """What a step led to, and the input to go on from."""
+        driver, size = self._driver, selection.batch_size
+        frames = [driver.outcomes(selection, restarted), driver.copy(driver.layout.inputs, selection)]
+        outcome, inputs = upload_all(frames, driver.device)
+        inputs |= recurrent.forget(state, inputs[("is_init",)])
+        return driver.nest(outcome | state, size), driver.nest(inputs, size)
 
 
 def driver_of(env: object) -> Driver[Pool]:

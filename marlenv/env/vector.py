@@ -145,8 +145,8 @@ class VectorEnv(EnvBase):
             ids, restarted = self._driver.pool.recv(min_envs, timeout)
             selection, index = Selection.of(ids), index_on(ids, self.device)
             stepped, state = self._driver.nest(self._sent.get(index), selection.batch_size), self._sent_state.get(index)
-            stepped.set("next", self._outcome(selection, state, restarted))
-            return stepped, self._following(selection, state, restarted)
+            outcome, following = self._results(selection, state, restarted)
+            return stepped.set("next", outcome), following
 
     def get_attr(self, name: str, ids: Ids = None) -> list[Any]:
         """An attribute of each env, from the outermost wrapper or env that itself defines it."""

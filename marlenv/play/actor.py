@@ -10,14 +10,14 @@ import torch
 from marlenv._errors import ArgumentError
 from marlenv.layout.leaves import Array, Key, under
 from marlenv.play.policy import BoundPolicy, Policy, bind, parts_of
-from marlenv.play.recurrent import Memory, advance, state_key, wipe
+from marlenv.play.recurrent import Memory, advance, state_key
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.transfer import upload
 
-_IDS, _IS_INIT = ("", "ids"), ("is_init",)
+_IDS, _RESTARTED, _IS_INIT = ("", "ids"), ("", "restarted"), ("is_init",)
 
 
 class Actor(ABC):
@@ -128,8 +128,10 @@ class PolicyActor(Actor):
             arrays["", group, *_IS_INIT] = is_init[..., None, :].repeat(driver.group_sizes[group], -2)
         if self._memory.tables:  # What the state needs travels with the inputs.
             arrays |= {("", *key): mask for key, mask in driver.copy(driver.acting_keys, selection).items()}
-            arrays[_IDS] = selection.ids
+            arrays[_IDS], arrays[_RESTARTED] = selection.ids, self._memory.restarted
         sent = {device: upload(arrays, device) for device in self._devices}
+        if _IDS in arrays and len(arrays[_RESTARTED]):
+            self._memory.catch_up({device: own[_RESTARTED] for device, own in sent.items()})
         actions: Tensors = {}
         extras: Tensors = {}
         for group, policy in self._policies.items():
@@ -140,7 +142,7 @@ class PolicyActor(Actor):
         return extras
 
     def restart(self, ids: Array) -> None:
-        wipe([self._memory], ids)
+        self._memory.restart(ids)
 
     def pause(self) -> None:
         self._marks = {group: one.kept.cache_mark() for group, one in self._policies.items() if one.kept.by_row}

@@ -13,7 +13,7 @@ from marlenv.play.recurrent import Memory
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors
-from marlenv.tensors.transfer import upload
+from marlenv.tensors.transfer import upload_all
 
 ENVS, AGENTS = ("", "envs"), ("", "agents")
 """Among a call's arrays, those under the empty name are not for the policy."""
@@ -121,6 +121,5 @@ def send(calls: list[Call]) -> None:
     """Put the arrays of all these calls where their policies are, in one copy for each device."""
     for device in {call.policy.device for call in calls}:
         there = [call for call in calls if call.policy.device == device]
-        arrays = {(call, key): array for call in there for key, array in call.arrays.items()}
-        for (call, key), tensor in upload(arrays, device).items():
-            call.given[key] = tensor
+        for call, given in zip(there, upload_all([call.arrays for call in there], device), strict=True):
+            call.given = given

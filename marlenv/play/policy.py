@@ -15,6 +15,7 @@ from marlenv.layout.leaves import Array, Key
 from marlenv.play.reach import modules_in
 from marlenv.play.stateful import KeptKeys
 from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict, to_array
+from marlenv.tensors.transfer import CPU, has_float64, move
 
 Policy = Callable[[Any], TensorDictBase]
 
@@ -54,6 +55,8 @@ class BoundPolicy:
         self._policy = policy
         weights = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, Module) else ()
         self.device = next((tensor.device for tensor in weights), env_device)
+        self._narrows = self.device != env_device and not has_float64(env_device)  # It must get what the specs say.
+        self._looks = 0
         self.kept = KeptKeys(modules_in(policy))
         self.rows_move: str | None = None
         self._touched: Tensors = {}
@@ -63,6 +66,8 @@ class BoundPolicy:
     ) -> Tensors:
         """What the policy returns beside its `inputs`, with each kept key under `"next"` too."""
         given = inputs | state
+        if self._narrows:
+            given |= {key: value.float() for key, value in inputs.items() if value.dtype is torch.float64}
         if self.kept.has_starts:
             self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
         output = self._run(nest(given, batch_size, group_sizes, self.device))
@@ -83,6 +88,11 @@ class BoundPolicy:
         touched, self._touched = self._touched, {}
         if not touched or _CHANGED in warner:
             return
+        if self.device.type not in ("cpu", "meta"):  # A look costs a copy, so take it on calls 1, 2, 4, 8 and so on.
+            self._looks += 1
+            if self._looks.bit_count() > 1:
+                return
+            touched = move({key: value.detach() for key, value in touched.items()}, CPU)
         if changed := [key for key in touched if (own := shown(key)) is not None and not has_values(touched[key], own)]:
             warner.warn(
                 _CHANGED,

@@ -1,7 +1,7 @@
 """Recurrent state: what a policy writes as `("next", k)` comes back to it as `k`."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 from marlenv._errors import ArgumentError
 from marlenv.layout.leaves import Array, Key
 from marlenv.pool.base import Pool
-from marlenv.pool.values import places_in
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, per_row
-from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import TensorTable
 from marlenv.tensors.transfer import move
+
+_NO_IDS: Array = np.zeros(0, np.int64)
 
 
 class Memory:
@@ -23,20 +23,35 @@ class Memory:
 
     Attributes:
         tables: For each group, `[num_envs, n, ...]` by the keys within it. Under None are those of the root.
+        restarted: The envs whose state `catch_up` has yet to zero. It waits so that they can travel with the inputs.
     """
 
     def __init__(self, driver: Driver[Pool]) -> None:
         self._num_envs, self._sizes = driver.num_envs, driver.group_sizes
         self.tables: dict[str | None, TensorTable] = {}
+        self.restarted = _NO_IDS
 
     @property
     def tensors(self) -> Tensors:
         """All of it, by keys from the root."""
+        if len(self.restarted):
+            self.catch_up({})
         return {
             key if group is None else (group, *key): tensor
             for group, table in self.tables.items()
             for key, tensor in table.tensors.items()
         }
+
+    def restart(self, ids: Array) -> None:
+        """Note that these envs have started new episodes."""
+        if self.tables:
+            self.restarted = np.concatenate([self.restarted, ids])
+
+    def catch_up(self, sent: Mapping[torch.device, torch.Tensor]) -> None:
+        """Zero the state of the `restarted` envs. `sent` has the copies of those ids that devices already hold."""
+        for table in self.tables.values():
+            table.clear(lambda device: sent[device] if device in sent else torch.from_numpy(self.restarted).to(device))
+        self.restarted = _NO_IDS
 
     def recall(self, group: str | None, index: Any, device: torch.device) -> Tensors:
         """A copy of the state at `index`."""
@@ -51,7 +66,7 @@ class Memory:
 
     def replace(self, tensors: Tensors) -> None:
         """Hold copies of `tensors`, which have keys from the root and a row for each env, and nothing else."""
-        self.tables = {}
+        self.tables, self.restarted = {}, _NO_IDS
         for key, tensor in tensors.items():
             group, rest = self.split(key)
             self._table(group).tensors[rest] = tensor.clone()
@@ -73,9 +88,9 @@ class Memory:
 def wipe(memories: Iterable[Memory], ids: Array) -> None:
     """Zero the state of these envs, with one copy of the ids to each device."""
     if tables := [table for memory in memories for table in memory.tables.values()]:
-        index_on = functools.cache(torch.from_numpy(ids).to)
+        ids_on = functools.cache(torch.from_numpy(ids).to)
         for table in tables:
-            table.clear(index_on)
+            table.clear(ids_on)
 
 
 def state_key(driver: Driver[Pool], key: Key) -> Key | None:
@@ -114,11 +129,6 @@ def advance(
     return state
 
 
-def forget(state: Tensors, selection: Selection, restarted: Array) -> Tensors:
+def forget(state: Tensors, is_init: torch.Tensor) -> Tensors:
     """A copy of `state` that is zero for the envs that were reset."""
-    if not state or not len(restarted):
-        return {key: value.clone() for key, value in state.items()}
-    fresh = np.zeros(len(selection.ids), bool)
-    fresh[places_in(selection.ids, restarted)] = True
-    flags = torch.from_numpy(fresh).reshape(selection.batch_size).to(next(iter(state.values())).device)
-    return {key: value.masked_fill(per_row(flags, value), 0) for key, value in state.items()}
+    return {key: value.masked_fill(per_row(is_init[..., 0], value), 0) for key, value in state.items()}

@@ -18,7 +18,7 @@ from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, nest
 from marlenv.tensors.memory import Lender
 from marlenv.tensors.selection import Selection
-from marlenv.tensors.table import TensorTable
+from marlenv.tensors.table import ArrivalTable, TensorTable
 from marlenv.tensors.transfer import move
 
 _FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
@@ -46,7 +46,7 @@ class Tape:
         self._pieces: list[Arrays] = []
         self._finals: list[Finals] = []
         self._start = self._end = 0  # The steps that the latest piece holds.
-        self._extras = TensorTable((num_envs, 0))
+        self._extras = TensorTable((num_envs, 0)) if in_step else ArrivalTable((num_envs, length))
         self._borrows = not grows and num_envs * length * (layout.row_size + layout.frame_size) in Lender.SIZES
         first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
         self._stage = Stage(buffers, self._leaves.keys() - direct, first)

@@ -109,17 +109,17 @@ class Driver(Generic[PoolType]):
         """Some leaves of the envs' current frames."""
         return self.to_tensors(self.copy(keys, selection))
 
-    def outcomes(self, selection: Selection, restarted: Array) -> Tensors:
-        """What the last step led to. For envs that it `restarted`, that is their final frame."""
+    def outcomes(self, selection: Selection, restarted: Array) -> Arrays:
+        """A copy of what the last step led to. For envs that it `restarted`, that is their final frame."""
         if not len(restarted):
-            return self.read(self.outcome_keys, selection)
+            return self.copy(self.outcome_keys, selection)
         final = self.pool.buffers.final.arrays
         if len(restarted) == len(selection.ids):
-            return self.to_tensors({key: np.array(final[key][selection.index], order="C") for key in self.outcome_keys})
+            return {key: np.array(final[key][selection.index], order="C") for key in self.outcome_keys}
         arrays, places = self.copy(self.outcome_keys, selection), places_in(selection.ids, restarted)
         for key, array in arrays.items():
             array[places] = final[key][restarted]
-        return self.to_tensors(arrays)
+        return arrays
 
     def to_tensors(self, arrays: Arrays) -> Tensors:
         """Arrays that nothing else uses as tensors on the env's device."""

@@ -1,6 +1,8 @@
-"""A table of tensors whose keys are not known in advance."""
+"""Tables of tensors whose keys are not known in advance."""
 
+import functools
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from marlenv._errors import ArgumentError
 from marlenv.layout.leaves import Key
 from marlenv.tensors.flat import Tensors, assign
-from marlenv.tensors.transfer import CPU, move
+from marlenv.tensors.transfer import CPU, index_on, move
 
 
 class TensorTable:
@@ -88,3 +90,28 @@ class TensorTable:
                 "A key must keep its dtype from step to step."
             )
         return tensor
+
+
+class ArrivalTable:
+    """A `TensorTable` of `[envs, steps]` that is written in any order and read once.
+
+    It keeps rows in the order of their arrival, so that writing them sends no index to their device.
+    """
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self._rows = TensorTable((1 + math.prod(shape),))  # The first stands for what was never written.
+        self._places, self._end = np.zeros(shape, np.int64), 1
+
+    def put(self, index: tuple[Any, Any], values: Tensors, batch_dims: int) -> None:
+        """Copy `values`, which have a row for each env and step in `index`. Each place is written once."""
+        start, self._end = self._end, self._end + len(index[0])
+        self._places[index] = np.arange(start, self._end)
+        self._rows.put(slice(start, self._end), values, batch_dims)
+
+    def resize(self, dim: int, size: int) -> None:
+        """Do nothing: it has its whole size from the start."""
+
+    def get(self, index: Any) -> Tensors:
+        """Give up the entries at `index`. Each key is freed as soon as it is in order."""
+        rows, places_on = self._rows.tensors, functools.cache(functools.partial(index_on, self._places[index]))
+        return {key: (tensor := rows.pop(key))[places_on(tensor.device)] for key in list(rows)}

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,8 +39,10 @@ def move(tensors: Mapping[Name, Tensor], device: torch.device) -> dict[Name, Ten
             continue
         if tensor.dtype is torch.float64 and not has_float64(device):
             tensor = moved[name] = tensor.float()
-        if tensor.requires_grad or not 0 < tensor.nbytes < _LARGE:
+        if tensor.requires_grad or tensor.nbytes >= _LARGE:
             moved[name] = tensor.to(device)
+        elif not tensor.nbytes:
+            moved[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         else:
             parcels.setdefault(tensor.device, []).append(name)
     for names in parcels.values():
@@ -58,6 +60,14 @@ def upload(arrays: Mapping[Name, Array], device: torch.device) -> dict[Name, Ten
     """Arrays that nothing else uses, as tensors on `device`."""
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     return tensors if device == CPU else move(tensors, device)
+
+
+def upload_all(parts: Sequence[Mapping[Name, Array]], device: torch.device) -> list[dict[Name, Tensor]]:
+    """`upload` for several dicts, in one copy."""
+    if device == CPU:
+        return [upload(part, device) for part in parts]
+    sent = upload({(place, name): array for place, part in enumerate(parts) for name, array in part.items()}, device)
+    return [{name: sent[place, name] for name in part} for place, part in enumerate(parts)]
 
 
 def index_on(index: Any, device: torch.device) -> Any:

@@ -306,3 +306,55 @@ def move_adapter(place):
 @pytest.mark.parametrize("play", [adapt, drop_in, move_adapter])
 def test_torchrl_adapters(placing, play):
     assert_as_on_cpu(play, placing)
+
+
+class Copier(Gambler):
+    """Returns a copy of its input, which has to be compared with what it was shown."""
+
+    def forward(self, group):
+        return super().forward(group.clone())
+
+
+def waits_a_step(env, player, **options):
+    """In a first batch of 16 steps, which also pays for starting."""
+    batches = iter(Collector(env, player, frames_per_batch=16 * 64, **options))
+    with emulated.counting() as events:
+        next(batches)
+    return events.total() / 16
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["in step", "asynchronous"])
+@pytest.mark.parametrize(("task", "placing"), [(FOUR, "policy"), (FOUR, "env"), (FOUR, "both"), (TAG, "both")])
+def test_a_step_takes_three_copies_and_five_with_a_league(task, placing, asynchronous):
+    place = Place(*PLACINGS[placing])
+    env = place.env(task, 64, **{"max_cycles": 1} if task == TAG else {})
+    assert waits_a_step(env, place.policy(env, kind=Gambler), asynchronous=asynchronous) <= 3
+    assert waits_a_step(env, place.league(env, 8, Gambler), asynchronous=asynchronous) <= 5
+
+
+def test_looking_for_changed_inputs_takes_few_copies():
+    place = Place(*PLACINGS["both"])
+    env = place.env(FOUR, 64)
+    assert waits_a_step(env, place.policy(env, kind=Copier)) <= 3
+    with torch.inference_mode():
+        assert waits_a_step(env, place.policy(env, kind=Gambler)) <= 3
+
+
+def test_a_changed_input_is_noticed_on_the_device():
+    env = Place(*PLACINGS["both"]).env(FOUR)
+
+    def doubling(group):  # The first board is empty, so it stays the same.
+        group["observation", "observation"] = group["observation", "observation"] * 2
+        return group.set("action", group["action_mask"].long().argmax(-1))
+
+    with pytest.warns(UserWarning, match="other values"):
+        env.rollout(4, {"player": doubling})
+
+
+def test_a_step_by_hand_takes_three_copies():
+    place = Place(*PLACINGS["both"])
+    env = place.env(TAG, max_cycles=1)
+    given = act(place, place.policy(env), env.reset())
+    with emulated.counting() as events:
+        env.step_and_maybe_reset(given)
+    assert events.total() == 3

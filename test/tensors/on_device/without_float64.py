@@ -78,7 +78,7 @@ def test_an_input_from_the_cpu_can_be_sent():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("is_league", [False, True], ids=["policy", "league"])
-@pytest.mark.parametrize(("env_device", "policy_device"), [(CPU, DEVICE), (DEVICE, DEVICE)], ids=str)
+@pytest.mark.parametrize(("env_device", "policy_device"), [(CPU, DEVICE), (DEVICE, CPU), (DEVICE, DEVICE)], ids=str)
 def test_a_policy_gets_float32_if_it_or_the_env_is_there(env_device, policy_device, is_league):
     def collector(env_device, policy_device):
         policy = {"a": Player().to(policy_device)}
