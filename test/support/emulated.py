@@ -79,6 +79,8 @@ class Remote(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # Only inference mode leaves these whole.
+            return op.decompose(*args, **kwargs)
         if op is aten.copy_.default:
             return _copy(*args[:2])
         if kwargs.get("device") == CPU:

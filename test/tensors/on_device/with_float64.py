@@ -336,8 +336,9 @@ def test_looking_for_changed_inputs_takes_few_copies():
     place = Place(*PLACINGS["both"])
     env = place.env(FOUR, 64)
     assert waits_a_step(env, place.policy(env, kind=Copier)) <= 3
+    policy = place.policy(env, kind=Gambler)
     with torch.inference_mode():
-        assert waits_a_step(env, place.policy(env, kind=Gambler)) <= 3
+        assert waits_a_step(env, policy) <= 3
 
 
 def test_a_changed_input_is_noticed_on_the_device():
@@ -358,3 +359,21 @@ def test_a_step_by_hand_takes_three_copies():
     with emulated.counting() as events:
         env.step_and_maybe_reset(given)
     assert events.total() == 3
+
+
+@pytest.mark.parametrize("task", [FOUR, TAG])
+def test_the_credit_tools_wait_a_few_times_a_call(task):
+    env = Place(*PLACINGS["both"]).env(task)
+    group = next(iter(env.group_map))
+    tools = {
+        "EpisodeStats": marlenv.EpisodeStats(),
+        "AgentTransitions": marlenv.AgentTransitions(group, gamma=0.5, lmbda=0.5),
+        "gae": functools.partial(marlenv.gae, group=group, gamma=0.5, lmbda=0.5),
+        "agent_sequences": functools.partial(marlenv.agent_sequences, group=group, length=3),
+    }
+    for batch in Collector(env, frames_per_batch=48, total_frames=96):
+        batch[group, "state_value"] = batch["next", group, "state_value"] = batch["next", group, "reward"]
+        for name, tool in tools.items():
+            with emulated.counting() as events:
+                tool(batch)
+            assert events.total() <= 4, name
