@@ -81,7 +81,7 @@ class Starts:
         """
         if "episodes" not in self._streams and len(needy := ids[self._seeds[ids] == NO_SEED]):
             seeds = np.random.default_rng(entropy).choice(SEED_LIMIT, len(self._seeds), replace=False)
-            self._replace(needy, seeds[needy], _FROM_RESTART)
+            self._replace(needy, seeds[needy], _FROM_BUILDING)  # As with those, a restored game takes its place.
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds to come, as plain values."""

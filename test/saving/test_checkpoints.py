@@ -245,3 +245,13 @@ def test_a_signal_handler_can_take_a_state_while_the_program_takes_one():
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0), signal.signal(signal.SIGPROF, before), env.close()
     assert_still_taught(states[-1], Clock)
+
+
+def test_envs_restored_after_a_state_without_games_share_their_later_episodes():
+    env, collector = collector_of("fast/simple_spread_v4", seed=0)
+    next(iter(collector))
+    game = env.snapshot(0)
+    collector.load_state_dict(collector.state_dict(games=False))
+    env.restore(game)
+    first, second = env.reset()["agent", "observation"]
+    assert torch.equal(first, second)
