@@ -41,7 +41,7 @@ def actions(space, rng):
 
 
 def moves(env):
-    """Yields after each move or joint step, for ever."""
+    """Yields after each move or joint step, for ever. A finished game is reset at once, without its dead steps."""
     rng = np.random.default_rng()
     if isinstance(env, pettingzoo.ParallelEnv):
         choices = {agent: actions(env.action_space(agent), rng) for agent in env.possible_agents}
@@ -51,16 +51,13 @@ def moves(env):
                 env.step({agent: next(choices[agent]) for agent in env.agents})
                 yield
     noise = drawn_ahead(lambda: rng.random(AHEAD).tolist())
+    game = env.unwrapped  # Each wrapper slows a read of the flags, so marlenv reads them here too.
     while True:
         env.reset()
-        for _ in env.agent_iter():
-            observation, _, terminated, truncated, _ = env.last()
-            if terminated or truncated:
-                env.step(None)
-            else:
-                legal = observation["action_mask"].nonzero()[0]
-                env.step(int(legal[int(next(noise) * len(legal))]))
-                yield
+        while not (game.terminations[agent := game.agent_selection] or game.truncations[agent]):
+            legal = env.observe(agent)["action_mask"].nonzero()[0]
+            env.step(int(legal[int(next(noise) * len(legal))]))
+            yield
 
 
 @contextlib.contextmanager
