@@ -1,24 +1,24 @@
-"""marlenv and its peers, each as a context manager that yields `run(steps)` for `timing.race`."""
+"""Ways of using marlenv, each as a context manager that yields `run(steps)` for `timing.race`.
+
+Workers import this for the policy, and so do earlier versions of marlenv. It therefore imports no other RL library.
+"""
 
 import contextlib
-import functools
 
 import bare
-import numpy as np
-import supersuit
 import torch
-import torchrl.collectors
-import torchrl.envs
 
 import marlenv
-from marlenv.interop.torchrl import LegalRandomPolicy
 
 
 class MLP:
-    """A small greedy policy with 64 hidden units for each group. It reads at most 512 features."""
+    """A small greedy policy with 64 hidden units for each group. It reads at most 512 features.
+
+    It is built for one of `bare.TASKS`, or for a class of envs.
+    """
 
     def __init__(self, task):
-        with marlenv.PettingZooEnv(bare.make(task)) as env:
+        with marlenv.PettingZooEnv(bare.make(task) if task in bare.TASKS else task) as env:
             self.groups = {group: self.network(env, group) for group in env.group_map}
 
     @staticmethod
@@ -51,33 +51,26 @@ def ours(task, num_envs=0, workers=0, *, twin=False, **options):
     return marlenv.PettingZooEnv(name, **arguments, **options)
 
 
-def torchrls(task):
-    """TorchRL's wrapper. It gets marlenv's groups, which are faster than its one for each AEC agent."""
-    env = bare.make(task)
-    groups = {}
-    for agent in env.possible_agents:
-        groups.setdefault(agent.rpartition("_")[0], []).append(agent)
-    needs_mask = bare.TASKS[task][0] == "aec" or task == "knights_archers_zombies"
-    return torchrl.envs.PettingZooWrapper(env, group_map=groups, use_mask=needs_mask, done_on_any=True)
-
-
-def torchrl_serial(task, num_envs):
-    return torchrl.envs.SerialEnv(num_envs, functools.partial(torchrls, task))
-
-
-def torchrl_parallel(task, num_envs, processes=2, start="fork"):
-    make = (
-        functools.partial(torchrl_serial, task, num_envs // processes)
-        if processes < num_envs
-        else functools.partial(torchrls, task)
-    )
-    return torchrl.envs.ParallelEnv(processes, make, mp_start_method=start)
-
-
 @contextlib.contextmanager
 def rollout(make_env, policy=None):
     with contextlib.closing(make_env()) as env:
         yield lambda steps: env.rollout(steps, policy, break_when_any_done=False).numel()
+
+
+@contextlib.contextmanager
+def going_on(make_env, steps):
+    """Random rollouts that each go on from the last, so that long games reach their ends."""
+    with make_env() as env:
+        latest = [env.reset()]
+
+        def run(calls):
+            for _ in range(calls):
+                latest[0] = marlenv.step_mdp(
+                    env.rollout(steps, break_when_any_done=False, tensordict=latest[0])[..., -1]
+                )
+            return calls * steps * env.batch_size.numel()
+
+        yield run
 
 
 @contextlib.contextmanager
@@ -94,43 +87,17 @@ def step_loop(make_env):
         yield run
 
 
-@contextlib.contextmanager
-def collector(make_env, policy, length):
-    """Marlenv's collector for its envs and TorchRL's for theirs. A run takes whole batches of `length` steps."""
-    env = make_env()
-    frames = length * env.batch_size.numel()
-    if isinstance(env, marlenv.EnvBase):
-        source, close = marlenv.Collector(env, policy, frames_per_batch=frames), env.close
-    else:
-        source = torchrl.collectors.Collector(
-            env, policy or LegalRandomPolicy(env), frames_per_batch=frames, trust_policy=True
-        )
-        close = source.shutdown
+def taking(source):
+    """A run that takes whole batches from a collector."""
     batches = iter(source)
-    try:
-        yield lambda count: sum(next(batches).numel() for _ in range(count))
-    finally:
-        close()
+    return lambda count: sum(next(batches).numel() for _ in range(count))
 
 
 @contextlib.contextmanager
-def supersuits(task, num_envs, cpus):
-    """Random actions are drawn for the whole batch at once, and nothing is stored."""
-    env = bare.make(task)
-    if task == "knights_archers_zombies":
-        env = supersuit.black_death_v3(env)
-    venv = supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(env), num_envs, num_cpus=cpus)
-    space, rng = venv.action_space, np.random.default_rng()
-    venv.reset()
-
-    def run(steps):
-        for _ in range(steps):
-            size = (venv.num_envs, *space.shape)
-            venv.step(rng.uniform(-1, 1, size).astype(np.float32) if space.shape else rng.integers(space.n, size=size))
-        return steps * num_envs
-
-    with contextlib.closing(venv):
-        yield run
+def collector(make_env, policy, length, **options):
+    """A run takes whole batches of `length` steps."""
+    with make_env() as env:
+        yield taking(marlenv.Collector(env, policy, frames_per_batch=length * env.batch_size.numel(), **options))
 
 
 @contextlib.contextmanager
@@ -145,28 +112,6 @@ def ours_by_id(task, num_envs, workers):
                 halves[:] = [env.step_and_maybe_reset(env.rand_action(half))[1] for half in halves]
             return steps * num_envs
 
-        yield run
-
-
-@contextlib.contextmanager
-def tianshou_by_id(task, num_envs, processes):
-    """The same with Tianshou, which has one process for each env or none."""
-    from tianshou.env import DummyVectorEnv, PettingZooEnv, SubprocVectorEnv
-
-    factories = [lambda: PettingZooEnv(bare.make(task))] * num_envs
-    venv = SubprocVectorEnv(factories, context="fork") if processes else DummyVectorEnv(factories)
-    seen, rng = venv.reset()[0], np.random.default_rng()
-
-    def run(steps):
-        for _ in range(steps):
-            for ids in (np.arange(0, num_envs, 2), np.arange(1, num_envs, 2)):
-                legal = np.array([one["mask"] for one in seen[ids]])
-                seen[ids], _, terminated, truncated, _ = venv.step((rng.random(legal.shape) + legal).argmax(1), ids)
-                if len(ended := ids[terminated | truncated]):
-                    seen[ended] = venv.reset(ended)[0]
-        return steps * num_envs
-
-    with contextlib.closing(venv):
         yield run
 
 
@@ -188,13 +133,13 @@ def send_loop(make_env):
 
 
 @contextlib.contextmanager
-def repeated(call):
-    """Times whole calls instead of steps."""
+def repeated(call, steps=1):
+    """Times whole calls, each of which counts as `steps` steps."""
 
     def run(count):
         for _ in range(count):
             call()
-        return count
+        return count * steps
 
     yield run
 
@@ -203,3 +148,18 @@ def repeated(call):
 def fixed_rollout(make_env, steps):
     with make_env() as env, repeated(lambda: env.rollout(steps, break_when_any_done=False)) as run:
         yield run
+
+
+def with_values(batch, group):
+    for step in (batch, batch["next"]):
+        step[group, "state_value"] = torch.rand(step[group, "done"].shape)
+    return batch
+
+
+def tool(name, make_env, group, length):
+    """`EpisodeStats` or `gae`, again and again on one random batch of whole episodes."""
+    with make_env() as env:
+        batch = with_values(env.rollout(length, break_when_any_done=False), group)
+    stats = marlenv.EpisodeStats()
+    calls = {"EpisodeStats": lambda: stats(batch), "gae": lambda: marlenv.gae(batch, group, gamma=0.99, lmbda=0.95)}
+    return repeated(calls[name], batch.numel())

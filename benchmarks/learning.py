@@ -53,7 +53,8 @@ def credit(args):
     for steps in (1, 8, 32):
         with make_env() as env:
             batches = iter(marlenv.Collector(env, {"player": Network()}, frames_per_batch=ENVS * steps))
-            recent = [with_values(next(batches)) for _ in range(2 + 64 // steps)][-2:]  # Games at every stage.
+            recent = [next(batches) for _ in range(2 + 64 // steps)][-2:]  # Games at every stage.
+            recent = [play.with_values(batch, "player") for batch in recent]
             transitions = marlenv.AgentTransitions("player", gamma=0.99, lmbda=0.95)
             tools = {
                 "`AgentTransitions`": functools.partial(in_order, transitions, recent),
@@ -63,12 +64,6 @@ def credit(args):
             times = race({name: play.repeated(call) for name, call in calls.items()}, args.rounds)
         rows.append([steps, *(spread(times[name].over(times["collect"]), ".0%") for name in tools)])
     print_table(f"Credit on {ENVS:,} envs of `{TASK}`: share of the time to collect", ["steps a batch", *tools], rows)
-
-
-def with_values(batch):
-    for step in (batch, batch["next"]):
-        step["player", "state_value"] = torch.rand(step["player", "done"].shape)
-    return batch
 
 
 def in_order(transitions, batches):

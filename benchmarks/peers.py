@@ -1,35 +1,60 @@
-"""Other batched simulators, each in its fastest form. This runs in their own venv, which has no marlenv.
+"""Other batched simulators, each in its fastest form. They run in a venv of their own, which has no marlenv.
 
-python benchmarks/peers.py PEER TASK: for each number on its input, it makes that many calls and prints the steps taken.
-Each peer plays random legal actions, resets finished games, and stores nothing but its latest state.
+Each resets finished games. In random play it stores nothing but its latest state, and with an MLP it keeps every step.
 """
 
-import os
-import sys
+import contextlib
 import time
 
 SCAN = 32  # Steps in one compiled call.
+HIDDEN = 64
 
 
-def scanned(start, step, envs):
-    """A call that takes `SCAN` steps of `step(state, key)` inside XLA."""
+def scanned(start, step, envs, weights):
+    """A call that takes `SCAN` steps inside XLA. `step(state, key, weights)` gives the next state, and what to keep."""
     import jax
 
     @jax.jit
-    def call(state, key):
-        key, *keys = jax.random.split(key, SCAN + 1)
-        return jax.lax.scan(lambda state, key: (step(state, key), None), state, jax.numpy.stack(keys))[0], key
+    def call(state, key, weights):
+        keys = jax.random.split(key, SCAN + 1)
+        state, kept = jax.lax.scan(lambda state, key: step(state, key, weights), state, keys[1:])
+        return state, keys[0], kept if weights else None
 
     carried = [jax.jit(start)(jax.random.split(jax.random.key(0), envs)), jax.random.key(1)]
 
     def run():
-        carried[:] = jax.block_until_ready(call(*carried))
+        carried[:] = jax.block_until_ready(call(*carried, weights))[:2]
         return SCAN * envs
 
+    run()  # The state's weak types settle, so the next call may compile again.
     return run
 
 
-def pgx(task, envs):
+def mlp_weights(inputs, outputs):
+    import jax
+
+    shapes = [(inputs, HIDDEN), (HIDDEN,), (HIDDEN, outputs), (outputs,)]
+    return [0.1 * jax.random.normal(jax.random.key(index), shape) for index, shape in enumerate(shapes)]
+
+
+def choose(key, weights, seen, legal):
+    """A legal action for each row: the best of the MLP's noisy scores, as in `contenders.MLP`, or a random one."""
+    import jax
+    import jax.numpy as jnp
+
+    # One draw for each row, scrambled for each action, is random enough and far quicker than a categorical.
+    scramble = jax.random.bits(jax.random.key(2), legal.shape[-1:]) | 1
+    noise = jax.random.bits(key, (len(seen), 1)) * scramble | 1
+    if not weights:
+        return (noise * legal).argmax(-1)
+    hidden = jnp.tanh(seen.reshape(len(seen), -1).astype(jnp.float32) @ weights[0] + weights[1])
+    return jnp.where(legal, hidden @ weights[2] + weights[3] + noise * 2.0**-32, -jnp.inf).argmax(-1)
+
+
+def pgx(task, envs, mlp=False):
+    """It observes only the player to move, so its MLP gets half as many rows as marlenv's."""
+    import math
+
     import jax
     import pgx
     from pgx.experimental import auto_reset
@@ -38,32 +63,40 @@ def pgx(task, envs):
     env = pgx.make(names.get(task, task))
     move = jax.vmap(auto_reset(env.step, env.init), (0, 0, None))  # These games use no key.
 
-    scramble = jax.random.bits(jax.random.key(2), (env.num_actions,)) | 1
+    def step(state, key, weights):
+        action = choose(key, weights, state.observation, state.legal_action_mask)
+        after = move(state, action, key)
+        before = state.observation, state.legal_action_mask, state.current_player
+        return after, (*before, action, after.rewards, after.terminated)
 
-    def step(state, key):
-        # One draw for each env, scrambled for each action, is random enough and far quicker than a categorical.
-        noise = jax.random.bits(key, (envs, 1)) * scramble | 1
-        return move(state, (noise * state.legal_action_mask).argmax(-1), key)
-
-    return scanned(jax.vmap(env.init), step, envs)
+    weights = mlp_weights(math.prod(env.observation_shape), env.num_actions) if mlp else None
+    return scanned(jax.vmap(env.init), step, envs, weights)
 
 
-def jaxmarl(task, envs):
+def jaxmarl(task, envs, mlp=False):
+    """Its own `step` computes a reset on every step. All games end together, so this resets only when they have."""
     import jax
+    import jax.numpy as jnp
     import jaxmarl
 
     env = jaxmarl.make(f"MPE_{task}_v3")
 
-    def step(carried, key):
-        moves = jax.random.randint(key, (len(env.agents), envs), 0, 5)
-        actions = dict(zip(env.agents, moves, strict=True))
-        observations, state, rewards, *_ = jax.vmap(env.step)(jax.random.split(key, envs), carried[1], actions)
-        return observations, state, rewards  # Carried, or XLA would not compute them.
-
     def start(keys):
-        return step(jax.vmap(env.reset)(keys), keys[0])
+        return *jax.vmap(env.reset)(keys), jnp.zeros((len(env.agents), envs))
 
-    return scanned(start, step, envs)
+    def step(carried, key, weights):
+        seen, state, _ = carried  # The observations and rewards are carried, or XLA would not compute them.
+        if weights:
+            moves = choose(key, weights, jnp.concatenate(list(seen.values())), jnp.ones(5, bool)).reshape(-1, envs)
+        else:
+            moves = jax.random.randint(key, (len(env.agents), envs), 0, 5)
+        keys, actions = jax.random.split(key, envs), dict(zip(env.agents, moves, strict=True))
+        observations, state, rewards, done, _ = jax.vmap(env.step_env)(keys, state, actions)
+        rewards = jnp.stack(list(rewards.values()), dtype=jnp.float32)
+        following = jax.lax.cond(done["__all__"][0], lambda: jax.vmap(env.reset)(keys), lambda: (observations, state))
+        return (*following, rewards), (seen, moves, rewards, done["__all__"])
+
+    return scanned(start, step, envs, mlp_weights(*env.observation_space(env.agents[0]).shape, 5) if mlp else None)
 
 
 def vmas(task, envs):
@@ -113,11 +146,15 @@ def rate(run):
     return run() / (time.perf_counter() - started)
 
 
-if __name__ == "__main__":
-    name, task = sys.argv[1:]
+def calling(call):
+    return contextlib.nullcontext(lambda count: sum(call() for _ in range(count)))
+
+
+def at_random(name, task):
+    """Random legal play, at the better of two batch sizes."""
     sizes = (8192, 32768) if name == "VMAS" else SIZES.get(task, (1024, 8192))
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Some peers print as they load.
-    best = max((PEERS[name](task, envs) for envs in sizes), key=rate)
-    for line in sys.stdin:
-        print(sum(best() for _ in range(int(line))), file=answers, flush=True)
+    return calling(max((PEERS[name](task, envs) for envs in sizes), key=rate))
+
+
+def with_mlp(name, task, envs):
+    return calling(PEERS[name](task, envs, mlp=True))

@@ -2,24 +2,26 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import tracemalloc
-from pathlib import Path
 
 import bare
 import contenders as play
 import matplotlib.pyplot as plt
 import numpy as np
+import peers
 from gymnasium import spaces
-from timing import print_table, race, speedup, spread
+from remote import LOOPBACK, Remote
+from timing import one_core, print_table, race, rate, speedup, spread
 
 import marlenv
 
-HERE = Path(__file__).parent
 PEERS_PYTHON = os.environ.get("PEERS_PYTHON")
 
 # The envs and steps of one rollout, and the peers that have the task.
@@ -35,43 +37,14 @@ TWINS = {
 }
 
 
-@contextlib.contextmanager
-def one_core():
-    """Keep this process, and those that it starts, on one core."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
+# The peer that each twin meets with a policy in the loop.
+WITH_POLICY = {"tictactoe": "Pgx", "connect_four": "Pgx", "simple_spread": "JaxMARL"}
 
 
 @contextlib.contextmanager
 def peer(name, task):
-    """A peer in a process and a venv of its own, without a network. It sleeps between its turns."""
-    command = [HERE.parent / "test/loopback", PEERS_PYTHON, HERE / "peers.py", name, task]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def run(calls):
-            print(calls, file=process.stdin, flush=True)
-            return int(process.stdout.readline())
-
-        yield run
-
-
-@contextlib.contextmanager
-def going_on(make_env, steps):
-    """Random rollouts that each go on from the last, so that long games reach their ends."""
-    with make_env() as env:
-        latest = [env.reset()]
-
-        def run(calls):
-            for _ in range(calls):
-                latest[0] = marlenv.step_mdp(
-                    env.rollout(steps, break_when_any_done=False, tensordict=latest[0])[..., -1]
-                )
-            return calls * steps * env.batch_size.numel()
-
+    """A peer in a process and a venv of its own, without a network."""
+    with Remote([LOOPBACK, PEERS_PYTHON]) as remote, remote.contender(peers.at_random, name, task) as run:
         yield run
 
 
@@ -79,10 +52,10 @@ def twins(args):
     """A random rollout of each twin on one core, everything stored."""
     rows, results = [], {}
     for task in (task for task in args.tasks or TWINS if task in TWINS):
-        envs, steps, peers = TWINS[task]
+        envs, steps, names = TWINS[task]
         make_env = functools.partial(play.ours, task, envs, twin=True)
-        entries = {"bare": bare.in_process(task), "twin": going_on(make_env, steps)}
-        entries |= {name: peer(name, task) for name in peers if PEERS_PYTHON}
+        entries = {"bare": bare.in_process(task), "twin": play.going_on(make_env, steps)}
+        entries |= {name: peer(name, task) for name in names if PEERS_PYTHON}
         with one_core():
             times = results[task] = race(entries, args.rounds, seconds=0.4)
         with make_env() as env:
@@ -92,7 +65,7 @@ def twins(args):
             peak = tracemalloc.get_traced_memory()[1] / returned
             tracemalloc.stop()
         against = [
-            f"{speedup(times, 'twin', name)} {name} at {times[name].rate:,.0f}" for name in peers if name in times
+            f"{speedup(times, 'twin', name)} {name} at {times[name].rate:,.0f}" for name in names if name in times
         ]
         rates = [f"{times[name].rate:,.0f}" for name in ("bare", "twin")]
         rows.append(
@@ -116,6 +89,49 @@ def chart(gains, path):
     plt.savefig(path)
 
 
+@contextlib.contextmanager
+def timed_policy(make_env, policy, shares):
+    """A `Collector` that adds to `shares`, after each run, the share of its time that the policy took."""
+    spent = 0.0
+
+    def timed(td):
+        nonlocal spent
+        started = time.perf_counter()
+        td = policy(td)
+        spent += time.perf_counter() - started
+        return td
+
+    with play.collector(make_env, timed, peers.SCAN) as collect:
+
+        def run(batches):
+            before, started = spent, time.perf_counter()
+            taken = collect(batches)
+            shares.append((spent - before) / (time.perf_counter() - started))
+            return taken
+
+        yield run
+
+
+def with_policy(args):
+    """A `Collector` with the small MLP on one core, beside a jitted scan with such an MLP. Both keep every step."""
+    rows = []
+    tasks = [task for task in args.tasks or WITH_POLICY if task in WITH_POLICY]
+    with one_core(), Remote([LOOPBACK, PEERS_PYTHON]) if PEERS_PYTHON else contextlib.nullcontext() as remote:
+        for task, envs in itertools.product(tasks, (64, 512, 4096)):
+            name, shares = WITH_POLICY[task], []
+            entries = {
+                "twin": timed_policy(functools.partial(play.ours, task, envs, twin=True), play.MLP(task), shares)
+            }
+            if remote:
+                entries[name] = remote.contender(peers.with_mlp, name, task, envs)
+            times = race(entries, args.rounds)
+            ours = [rate(times, "twin"), spread(shares[-args.rounds :], ".0%")]
+            rows.append([task, f"{envs:,}", *ours, name, rate(times, name), speedup(times, "twin", name)])
+    ours = ["twin, steps a second", "the policy's share of the time"]
+    header = ["task", "envs", *ours, "peer", "its steps a second", "times as fast as the peer"]
+    print_table("`Collector` with an MLP on one core", header, rows)
+
+
 class Idle(marlenv.BatchedEnv):
     """Tic-tac-toe's keys and length of game, with no rules, in plain NumPy."""
 
@@ -135,26 +151,10 @@ class Idle(marlenv.BatchedEnv):
 def blocks(args):
     """What marlenv itself costs: 4,096 envs that do next to nothing, without numba."""
     with one_core():
-        idle = going_on(lambda: marlenv.VectorEnv(Idle, 4096), 100)
+        idle = play.going_on(lambda: marlenv.VectorEnv(Idle, 4096), 100)
         times = race({"bare": bare.in_process("tictactoe"), "idle": idle}, args.rounds)
     row = [f"{times['idle'].rate:,.0f}", speedup(times, "idle", "bare", ".0f")]
     print_table("A block that costs nothing", ["steps a second", "times as fast as plain tic-tac-toe"], [row])
-
-
-def twin_collector(args):
-    """A `Collector` with the small MLP on two cores: as two torch threads, or as two workers."""
-    rows, sizes = [], (64, 256, 1024, 4096, 16384)
-    for task in ("tictactoe", "connect_four", "simple_spread"):
-        for workers in (0, 2):
-            policy = play.MLP(task)
-            play.torch.set_num_threads(1 if workers else 2)
-            makers = {size: functools.partial(play.ours, task, size, workers, twin=True) for size in sizes}
-            times = race({size: play.collector(make, policy, 16) for size, make in makers.items()}, args.rounds, 0.1)
-            rows.append([task, workers, *(f"{times[size].rate:,.0f}" for size in sizes)])
-    play.torch.set_num_threads(1)
-    print_table(
-        "`Collector` with an MLP: steps a second", ["twin", "workers", *(f"{size:,} envs" for size in sizes)], rows
-    )
 
 
 _FIRST_STEP = """
@@ -189,9 +189,9 @@ def snapshots(args):
     steps = spread([ratio / 4096 for ratio in times["restore"].over(times["step"])])
     # One episode without end, so that the seed makes no difference but the recording.
     crowds = {
-        seed: going_on(functools.partial(marlenv.PettingZooEnv, bare.Crowd, seed=seed), 1000) for seed in (0, None)
+        seed: play.going_on(functools.partial(marlenv.PettingZooEnv, bare.Crowd, seed=seed), 1000) for seed in (0, None)
     }
-    times = race(crowds | {"tictactoe": going_on(lambda: play.ours("tictactoe"), 1000)}, 5 * args.rounds, 0.05)
+    times = race(crowds | {"tictactoe": play.going_on(lambda: play.ours("tictactoe"), 1000)}, 5 * args.rounds, 0.05)
     rounds = zip(*(times[name].rounds for name in (0, None, "tictactoe")), strict=True)
     share = spread([(seeded - unseeded) / move for seeded, unseeded, move in rounds], ".1%")
     header = [
