@@ -15,10 +15,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Cloudpickle, which also takes the cached functions of a script, notebook or file task. Caches arrive empty."""
 
     @classmethod
-    def dumps(cls, value: Any) -> bytes:
-        """`value` as bytes, which `pickle.loads` reads."""
+    def dumps(cls, value: Any, bulk: list[Any] | None = None) -> bytes:
+        """`value` as bytes, which `pickle.loads` reads. With `bulk`, the memory of its arrays goes there instead."""
         file = io.BytesIO()
-        cls(file, protocol=5).dump(value)
+        cls(file, protocol=5, buffer_callback=None if bulk is None else bulk.append).dump(value)
         return file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:

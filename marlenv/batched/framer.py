@@ -54,7 +54,7 @@ class Framer:
     def show(self, ids: Array, index: Index, *, is_init: bool) -> Array:
         """Write the frames that follow a reset or a step. Returns the envs that have no agent left."""
         arrays = self._arrays
-        flags = arrays.flags if index is ALL else arrays.flags.take(index, 1)
+        flags = arrays.flags if index is ALL else arrays.flags.take(ids, 1)
         if is_init:
             arrays.steps[index] = 0
             standing = lives.start(flags)
@@ -82,7 +82,7 @@ class Framer:
     def _asked(self, index: Index, acts: Array, playing: Array) -> Array:
         """The agents that the env wants an action from."""
         if self._movers is None:
-            return acts & playing  # type: ignore[no-any-return]
+            return acts & playing
         turn = self._arrays.turn[index]
         movers = self._movers.take(turn + 1, 0, mode="clip") & playing
         if np.count_nonzero(movers) < np.count_nonzero(goes_on := any_last(playing)):

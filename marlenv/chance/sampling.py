@@ -33,6 +33,12 @@ class Sampler(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """See `Streams.load_state_dict`."""
 
+    def rows(self, envs: slice) -> tuple[Array, Array]:
+        """See `Streams.rows`."""
+
+    def set_rows(self, envs: slice, rows: tuple[Array, Array]) -> None:
+        """See `Streams.set_rows`."""
+
 
 class NumpySampler(UniformStreams):
     """The `Sampler` that needs nothing but NumPy."""

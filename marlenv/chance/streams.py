@@ -37,6 +37,20 @@ class Streams:
         self._seeds, self._taken = as_seeds(state["seeds"]), np.array(state["taken"], np.int64)
         self._moved(np.arange(len(self._seeds)))
 
+    def rows(self, envs: slice) -> tuple[Array, Array]:
+        """A copy of the seeds and positions of a run of envs."""
+        self._part()
+        return self._seeds[envs].copy(), self._taken[envs].copy()
+
+    def set_rows(self, envs: slice, rows: tuple[Array, Array]) -> None:
+        """Take up what `rows` gave, here or in another process. Streams that are there already lose nothing."""
+        self._part()
+        moved = np.flatnonzero((self._seeds[envs] != rows[0]) | (self._taken[envs] != rows[1]))
+        ids = moved + envs.start
+        self._seeds = replaced(self._seeds, ids, rows[0][moved])
+        self._taken[ids] = rows[1][moved]
+        self._moved(ids)
+
     def _part(self) -> None:
         """Make `_taken` exact for each env, where it has run ahead for all."""
 

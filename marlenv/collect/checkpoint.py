@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from marlenv._errors import MarlEnvError
 from marlenv.collect.progress import Progress
+from marlenv.layout.leaves import Key
 from marlenv.play.actor import Actor
 from marlenv.pool.base import Pool
+from marlenv.remote.flight import Flight
 from marlenv.saving.description import describe, other_tasks, require_same_env
 from marlenv.saving.format import stamp, unstamp
 from marlenv.saving.snapshot import loaded_entries, stored_entries
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import to_array
+from marlenv.tensors.flat import as_bytes, flatten, nest, to_array
+from marlenv.tensors.transfer import CPU, move
 
 _FIELDS = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
 _TASKS = "the tasks of its other envs"
@@ -43,6 +47,7 @@ def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, gam
         "episodes": progress.episodes,
         "current": torch.from_numpy(progress.current[:, None].copy()),
         "renewals": progress.renewals,
+        "ahead": [_stored(flight.outcome) for flight in progress.ahead if isinstance(flight.outcome, TensorDict)],
     }
     return stamp("Collector", fields)
 
@@ -67,7 +72,10 @@ class Checkpoint:
             )
         self.actor: dict[str, Any] = fields["actor"]
         current = to_array(fields["current"])[:, 0].copy()
-        self.progress = Progress(current, fields["episodes"], fields["batches"], None, fields.get("renewals", 0) + 1)
+        ahead = tuple(Flight(_batch(stored, driver, steps)) for stored in fields.get("ahead", ()))
+        self.progress = Progress(
+            current, fields["episodes"], fields["batches"], None, fields.get("renewals", 0) + 1, ahead
+        )
 
     def put_into(self, pool: Pool, games: bool) -> Progress:
         """Load the envs' part, and return the counts to go on with. If a game is refused, all else stays loaded."""
@@ -81,7 +89,27 @@ class Checkpoint:
                     pool.restore(*saved)
         finally:
             pool.starts.seed_afresh(everyone[~pool.has_game(everyone)], entropy)
-        return replace(progress, moves=pool.moves) if games and saved is not None and fields["goes_on"] else progress
+        if not games or saved is None or not fields["goes_on"]:
+            return progress
+        return replace(
+            progress, moves=pool.moves, ahead=tuple(Flight(one.outcome, pool.moves) for one in progress.ahead)
+        )
+
+
+def _stored(batch: TensorDict) -> dict[Key, Any]:
+    """A copy of a batch, as bytes, since torch cannot unpickle every dtype."""
+    tensors = move(flatten(batch), CPU)
+    return {key: (str(one.dtype), list(one.shape), as_bytes(one).clone()) for key, one in tensors.items()}
+
+
+def _batch(stored: Mapping[Key, Any], driver: Driver[Pool], steps: int) -> TensorDict:
+    tensors = {
+        key: raw.clone().view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
+        for key, (dtype, shape, raw) in stored.items()
+    }
+    return nest(
+        move(tensors, driver.device), (driver.num_envs, steps), driver.group_sizes, driver.device, [None, "time"]
+    )
 
 
 def _describe(driver: Driver[Pool], steps: int) -> dict[str, Any]:

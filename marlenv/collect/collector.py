@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -13,18 +13,21 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, req
 from marlenv.collect import checkpoint
 from marlenv.collect.progress import Progress
 from marlenv.env.base import EnvBase, driver_of
-from marlenv.play.actor import PolicyLike
+from marlenv.play.actor import PolicyLike, make_actor, policies_in
 from marlenv.play.runner import Runner
+from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
+from marlenv.remote.copies import HoldsEnv, require_copyable
+from marlenv.remote.flight import Flight, Launcher
+from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import to_array
 
 
-class Collector:
+class Collector(HoldsEnv):
     """Yields batches of `[num_envs, T]` steps, or `[T]` for one env, each going on from the last.
 
-    The policy is called as it is, so new weights take effect with the next batch. Between batches
-    no env is running, so a loop can `break` at any time. The env stays yours to close. If something
-    else steps or resets it, the next batch starts with a reset.
+    A batch is played by the policy as it is when the batch starts, so new weights need no call. A loop can `break` at
+    any time. The env stays yours to close. If something else steps or resets it, the next batch starts with a reset.
 
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
@@ -35,6 +38,10 @@ class Collector:
             gets the rows that are ready, with their `"env_id"`.
         exploration_type: The tensordict `InteractionType`, or its name, that the policy runs
             under. It also runs under `no_grad`.
+        policy_in_workers: Each worker of a `VectorEnv` plays its envs for a whole batch, with a copy of the policy on
+            its CPU.
+        lag: With 1, handing out a batch starts the next, which the workers play while you learn. So that one is played
+            by the policy from before you learnt.
     """
 
     def __init__(
@@ -46,6 +53,8 @@ class Collector:
         total_frames: int | None = None,
         asynchronous: bool = False,
         exploration_type: InteractionType | str = "random",
+        policy_in_workers: bool = False,
+        lag: int = 0,
     ) -> None:
         self._driver = driver_of(env)
         frames, num_envs = require_count("frames_per_batch", frames_per_batch), self._driver.num_envs
@@ -57,8 +66,17 @@ class Collector:
         self._batches = None if total_frames is None else -(-require_count("total_frames", total_frames) // frames)
         self._asynchronous = require_flag("asynchronous", asynchronous)
         self._exploration = _interaction_type(exploration_type)
+        self._lag = _checked_lag(
+            self._driver.pool, require_flag("policy_in_workers", policy_in_workers), lag, self._asynchronous
+        )
         with self._driver.pool.claim():
-            self._runner = Runner(self._driver, policy)
+            self._runner = Runner(self._driver, make_actor(self._driver, policy))
+        self._launcher = None
+        if policy_in_workers:
+            require_copyable(policies_in(policy))
+            self._launcher = Launcher(
+                cast(Driver[VectorPool], self._driver), self._runner.actor, self._steps, self._exploration
+            )
         self._runner.require_room(self._steps)
         self._progress = Progress(current=np.zeros(num_envs, np.int64))
         self._resumes = False  # The next iterator goes on from the batches that are counted.
@@ -73,12 +91,10 @@ class Collector:
         return True
 
     def __iter__(self) -> Iterator[TensorDict]:
-        with self._driver.pool.claim():
-            self._progress, self._resumes = (
-                replace(self._progress, batches=self._progress.batches * self._resumes),
-                False,
-            )
-            return self._iterate(self._progress.batches)
+        with self._driver.pool.lock.claim():
+            done = self._progress.batches if self._resumes else 0
+            self._progress, self._resumes = replace(self._progress, batches=done), False
+        return self._iterate(done)
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -97,7 +113,7 @@ class Collector:
         # A signal handler or the policy itself may ask in the middle of another call, when no env can answer.
         games = require_flag("games", games) and not self._driver.pool.lock.is_held_here()
         with self._driver.pool.claim():
-            return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress, games)
+            return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress.settled(), games)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True) -> None:
         """Go back to a `state_dict`. The next iterator yields the batches that were left then.
@@ -120,22 +136,38 @@ class Collector:
             yield self._next(done := done + 1)
 
     def _next(self, number: int) -> TensorDict:
-        """Collect a batch and count it, with no other thread in between."""
-        driver = self._driver
-        with driver.pool.claim():
-            driver.pool.require_idle(driver.everyone.ids)
-            goes_on, self._progress = self._progress.moves == driver.pool.moves, replace(self._progress, moves=None)
-            batch = self._collect(goes_on)
+        """Hand out a batch and count it, with no other thread in between."""
+        pool = self._driver.pool
+        with pool.claim():
+            pool.require_idle(self._driver.everyone.ids)
+            self._progress = self._progress.settled()
+            batch = self._progress.ahead[0].outcome if self._progress.ahead else self._collect()
+            if not isinstance(batch, TensorDict):
+                self._progress = replace(self._progress, ahead=self._progress.ahead[1:])
+                raise cast(Exception, batch)
+            if self._lag and len(self._progress.ahead) < 2 and number != self._batches:
+                self._start()
             progress, ids = self._progress.after(to_array(batch["is_init"]).reshape(-1, self._steps))
             ids = ids.reshape(batch.batch_size)
-            if "collector" in driver.group_sizes:  # A group of that name has a row for each agent.
-                ids = ids[..., None].repeat(driver.group_sizes["collector"], -1)
+            if "collector" in self._driver.group_sizes:  # A group of that name has a row for each agent.
+                ids = ids[..., None].repeat(self._driver.group_sizes["collector"], -1)
             batch.set(("collector", "traj_ids"), torch.from_numpy(ids))
-            self._progress = replace(progress, batches=number, moves=driver.pool.moves)
+            moves = progress.moves if progress.ahead else pool.moves
+            self._progress = replace(progress, batches=number, moves=moves, ahead=progress.ahead[1:])
             return batch
 
-    def _collect(self, goes_on: bool) -> TensorDict:
+    def _collect(self) -> TensorDict | Exception | None:
+        """Play a batch now."""
         pool, runner = self._driver.pool, self._runner
+        if self._launcher is not None:
+            flight = self._start()
+            if not self._lag:  # If the wait is broken off, the next batch is not to be one that old weights played.
+                self._progress = replace(self._progress, ahead=())
+            if (loan := self._launcher.driver.pool.loan) is not None:
+                loan.settle()
+            self._progress = replace(self._progress, ahead=(flight,)).settled()
+            return flight.outcome
+        goes_on, self._progress = self._progress.moves == pool.moves, replace(self._progress, moves=None)
         runner.actor.refresh()
         if goes_on:
             runner.restart_finished()
@@ -146,6 +178,17 @@ class Collector:
                 return runner.run_apart(pool, self._steps)
             return runner.run(self._steps, until_done=False)
 
+    def _start(self) -> Flight:
+        """Start a batch in the workers. An error in doing so is that batch's own."""
+        assert self._launcher is not None
+        progress, flight = self._progress, Flight()
+        self._progress = replace(progress, moves=None, ahead=(*progress.ahead, flight))
+        try:
+            flight.start(self._launcher, goes_on=progress.moves == self._driver.pool.moves)
+        except Exception as error:
+            flight.fail(error, progress.moves)
+        return flight
+
 
 def _interaction_type(value: Any) -> InteractionType:
     name = str(getattr(value, "name", value)).upper()
@@ -153,3 +196,17 @@ def _interaction_type(value: Any) -> InteractionType:
         choices = [name.lower() for name in InteractionType.__members__]
         raise ArgumentError(f"exploration_type must be one of {choices}, not {value!r}.")
     return InteractionType[name]
+
+
+def _checked_lag(pool: Pool, in_workers: bool, lag: int, asynchronous: bool) -> int:
+    if in_workers and (not isinstance(pool, VectorPool) or pool.dispatcher.backend.in_process):
+        raise ArgumentError("policy_in_workers=True needs workers. Give it a VectorEnv with num_workers of 1 or more.")
+    if in_workers and asynchronous:
+        raise ArgumentError(
+            "With policy_in_workers=True each worker already goes at its own pace. Leave asynchronous=True out."
+        )
+    if isinstance(lag, bool) or not hasattr(lag, "__index__") or lag not in (0, 1):
+        raise ArgumentError(f"lag must be 0 or 1, not {lag!r}.")
+    if lag and not in_workers:
+        raise ArgumentError("lag=1 has the workers play while you learn, so it needs policy_in_workers=True.")
+    return int(lag)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from marlenv.layout.leaves import Array
+from marlenv.remote.flight import Flight
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class Progress:
         batches: The batches that the latest iterator has yielded.
         moves: The pool's count when the last batch was complete. If it still has that, the next batch goes on.
         renewals: How often a state was loaded, so that envs without a game never get the same seeds twice.
+        ahead: The batches that were started in workers, and are yet to be handed out and counted.
     """
 
     current: Array
@@ -24,6 +26,13 @@ class Progress:
     batches: int = 0
     moves: int | None = None
     renewals: int = 0
+    ahead: tuple[Flight, ...] = ()
+
+    def settled(self) -> "Progress":
+        """These counts with the batches ahead that have ended, and without one whose start was broken off."""
+        ahead = tuple(flight for flight in self.ahead if flight.outcome is not None)
+        moves = self.ahead[-1].moves if self.ahead else self.moves
+        return replace(self, ahead=ahead, moves=moves)
 
     def after(self, starts: Array) -> tuple["Progress", Array]:
         """Count the episodes of a batch, by the step and then the env at which they start.

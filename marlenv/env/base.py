@@ -15,7 +15,7 @@ from marlenv.env.specs import CompositeSpec
 from marlenv.env.summary import spec_of, summary
 from marlenv.layout.leaves import Array, Role
 from marlenv.play import recurrent
-from marlenv.play.actor import PolicyLike
+from marlenv.play.actor import PolicyLike, make_actor
 from marlenv.play.runner import Runner
 from marlenv.pool.base import Pool
 from marlenv.saving.snapshot import Snapshot, entries_for, take_snapshot
@@ -167,7 +167,7 @@ class EnvBase:
         driver, steps = self._driver, require_count("max_steps", max_steps)
         until_done = require_flag("break_when_any_done", break_when_any_done)
         with driver.pool.claim():
-            runner, everyone = Runner(driver, policy), self._select(None)
+            runner, everyone = Runner(driver, make_actor(driver, policy)), self._select(None)
             if not until_done:
                 runner.require_room(steps)
             if tensordict is None:

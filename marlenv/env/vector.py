@@ -92,7 +92,7 @@ class VectorEnv(EnvBase):
         options = Options.take_from(kwargs)
         tasks = _recipes(task, num_envs, parallel, recipes.task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, np.arange(num_envs), num_envs)
-        pool = VectorPool(
+        pool = VectorPool.build(
             tasks,
             options,
             first_seeds,

@@ -10,17 +10,17 @@ from marlenv.layout.leaves import Array, Key
 from marlenv.layout.values import dtype_range
 
 
-def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array, ids: Array) -> Any:
+def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array, ids: Array, first: int = 0) -> Any:
     """What to store for one action leaf. Only the actions of `acting` agents have to be valid.
 
-    `acting` is the group's mask: `[n]` for one env, or `[len(ids), n]`.
+    `acting` is the group's mask: `[n]` for one env, or `[len(ids), n]`. Errors count the envs from `first`.
     """
     leaf = layout.actions[key]
     shape = (*acting.shape[:-1], *leaf.shape)
     if given is None or given.shape != shape or given.dtype.kind not in "biuf":
         if not acting.any():
             return 0
-        who = _who(layout, key, np.argwhere(acting)[0], ids)
+        who = _who(layout, key, np.argwhere(acting)[0], ids + first)
         if given is None:
             raise ActionError(f"{who} acts now, but the input has no {key!r}. Set it, or call rand_action.")
         raise ActionError(
@@ -52,7 +52,7 @@ def checked_action(layout: Layout, key: Key, given: Array | None, acting: Array,
         if leaf.kind in ("discrete", "binary"):
             wanted = f"whole numbers from 0 to {np.broadcast_to(leaf.high, leaf.shape)[place[-1]].tolist()}"
         raise ActionError(
-            f"{_who(layout, key, place, ids)} was given the action {given[place].tolist()}, "
+            f"{_who(layout, key, place, ids + first)} was given the action {given[place].tolist()}, "
             f"but {key!r} must be {wanted}."
         )
     # The faults lie where they are ignored. Keep them, unless the dtype cannot.

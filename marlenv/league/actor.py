@@ -11,11 +11,11 @@ import torch
 from marlenv._errors import ArgumentError
 from marlenv.layout.frames import as_items
 from marlenv.layout.leaves import Array, Arrays
-from marlenv.league.lineups import Lineups
+from marlenv.league.lineups import Lineups, Rules
 from marlenv.league.members import LEARNER, Member, playing_parts
 from marlenv.league.register import Register, Roll
 from marlenv.league.routing import IS_LEARNER, POLICY, GroupRouter
-from marlenv.play.actor import Actor
+from marlenv.play.actor import Actor, Builder
 from marlenv.play.agents import Call, Controller, send
 from marlenv.play.recurrent import wipe
 from marlenv.pool.base import Pool
@@ -42,6 +42,7 @@ class LeagueActor(Actor):
         self._controllers: dict[int, Controller] = {}
         self._seed: int | None = None
         self._left: Arrays = {}  # What the envs showed where the opponents' state is from.
+        self._lent: dict[int, str] = {}  # The members that workers are playing with.
         self._follow()
         register.on_change(self._follow_if_idle)
 
@@ -50,7 +51,7 @@ class LeagueActor(Actor):
 
     def begin(self, given: Tensors | None) -> None:
         driver, lineups = self._driver, self._lineups
-        ids = driver.everyone.ids
+        ids, self._lent = driver.everyone.ids, {}
         policies = self._lineups_in(given or {})
         goes_on = driver.pool.ready & ~driver.arrays[("is_init",)][:, 0] & bool(policies)
         for group, own in policies.items():
@@ -161,7 +162,7 @@ class LeagueActor(Actor):
             for index, saved in state["retired"].items()
         }
         self._register.load_state_dict(state["league"], held)
-        self._roll, self._members, self._controllers, self._left = self._register.roll, {}, {}, {}
+        self._roll, self._members, self._controllers, self._left, self._lent = self._register.roll, {}, {}, {}, {}
         for index, member in {**self._roll.members, **retired}.items():
             self._seat(index, member)
             tables = {group: TensorTable.from_state_dict(saved) for group, saved in state["states"][index].items()}
@@ -172,6 +173,35 @@ class LeagueActor(Actor):
         self._driver.state_keys.update(self._controllers[LEARNER].memory.tensors)
         lineups.waiting[...] = to_array(state["waiting"])
         lineups.generators = to_array(state["generators"]).view(np.uint64).copy()
+
+    def lend(self) -> tuple[list[Any], Builder]:
+        self._lent = {index: member.name for index, member in self._members.items()}
+        build = functools.partial(
+            _league_actor, self._register.rules, self._roll.names, self._roll.weights, [*self._lent]
+        )
+        return [member.policy for member in self._members.values()], build
+
+    def rows(self, envs: slice) -> dict[str, Any]:
+        return {
+            "lineups": self._lineups.rows(envs),
+            "states": {index: controller.memory.rows(envs) for index, controller in self._controllers.items()},
+            "blanks": {group: router.blanks for group, router in self._routers.items()},
+        }
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        self._lineups.set_rows(envs, rows["lineups"])
+        for index, state in rows["states"].items():
+            if index in self._members and self._members[index].name == self._lent.get(index, self._members[index].name):
+                self._controllers[index].memory.set_rows(envs, state)
+        for group, blanks in rows["blanks"].items():
+            self._routers[group].blanks |= blanks
+
+    def take_back(self) -> None:
+        for index, name in self._lent.items():
+            if index not in self._members or self._members[index].name != name:  # A state was loaded meanwhile.
+                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
+        self._lent = {}
+        self._release()
 
     def _follow_if_idle(self) -> None:
         """Free a removed member at once. If another thread is playing, that does so on its next step."""
@@ -216,7 +246,7 @@ class LeagueActor(Actor):
 
     def _release(self) -> None:
         """Let go of the retired members whose last game has ended."""
-        for index in self._retired():
+        for index in () if self._lent else self._retired():
             under_way = self._driver.is_open and self._under_way()
             if not (self._lineups.envs_of(index) & under_way).any():
                 del self._members[index], self._controllers[index]
@@ -264,3 +294,11 @@ class LeagueActor(Actor):
                     value = value if driver.everyone.batch_size else value[None]
                     state[(group, *key)] = value.masked_fill(per_row(others, value), 0)
         memory.replace(state)
+
+
+def _league_actor(
+    rules: Rules, names: tuple[str, ...], weights: Array, indices: list[int], driver: Driver[Pool], policies: list[Any]
+) -> Actor:
+    """A worker's actor. Members that have left the league stay in it, with a weight of 0."""
+    members = {at: Member(names[at], policy, weights[at]) for at, policy in zip(indices, policies, strict=True)}
+    return LeagueActor(Register(rules, Roll(names, members), seed=0), driver)

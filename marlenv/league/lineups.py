@@ -67,6 +67,15 @@ class Lineups:
             self.policies[group][ids] = lineups[:, teams]
         self.waiting[ids] = False
 
+    def rows(self, envs: slice) -> list[Array]:
+        """All that it holds for a run of envs."""
+        return [array[envs] for array in (self.waiting, self.generators, *self.policies.values())]
+
+    def set_rows(self, envs: slice, rows: list[Array]) -> None:
+        """Take up what `rows` gave."""
+        for own, given in zip(self.rows(envs), rows, strict=True):
+            own[...] = given
+
     def envs_of(self, index: int) -> Array:
         """Whether a policy is in each env's lineup."""
         playing: Array = np.any([(policies == index).any(1) for policies in self.policies.values()], 0)

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from marlenv.tensors.selection import Selection
 from marlenv.tensors.transfer import upload
 
 _IDS, _RESTARTED, _IS_INIT = ("", "ids"), ("", "restarted"), ("is_init",)
+
+
+Builder = Callable[[Driver[Pool], list[Any]], "Actor"]
 
 
 class Actor(ABC):
@@ -52,6 +55,21 @@ class Actor(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to what `state_dict` gave, or refuse before anything changes."""
+
+    @abstractmethod
+    def lend(self) -> tuple[list[Any], Builder]:
+        """The user's policies, and what makes an actor like this one from copies of them, in a worker."""
+
+    @abstractmethod
+    def rows(self, envs: slice) -> dict[str, Any]:
+        """All that it remembers of a run of envs."""
+
+    @abstractmethod
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        """Take up what another actor's `rows` gave."""
+
+    def take_back(self) -> None:  # noqa: B027 - most actors need not know
+        """Note that the workers have ended the batch that `lend` was for."""
 
 
 class ActorMaker(ABC):
@@ -160,6 +178,15 @@ class PolicyActor(Actor):
         self._driver.state_keys.update(state["recurrent"])
         self._marks = {group: object() for group, one in self._policies.items() if one.kept.by_row}
 
+    def lend(self) -> tuple[list[Any], Builder]:
+        return [self._policy], _policy_actor
+
+    def rows(self, envs: slice) -> dict[str, Any]:
+        return {"recurrent": self._memory.rows(envs)}
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        self._memory.set_rows(envs, rows["recurrent"])
+
     def _warn_of_lost_caches(self) -> None:
         marks, self._marks = self._marks, {}
         if any(one.kept.cache_mark() is not marks[group] for group, one in self._policies.items() if group in marks):
@@ -224,3 +251,10 @@ class PolicyActor(Actor):
                 raise ArgumentError(
                     f"The policy wrote {key} with shape {tuple(value.shape)}. It must start with {start}."
                 )
+
+
+def _policy_actor(driver: Driver[Pool], policies: list[Any]) -> Actor:
+    actor = PolicyActor(driver, policies[0])
+    for policy in actor._policies.values():
+        policy.rows_move = "with policy_in_workers=True, where each batch has a new copy,"
+    return actor

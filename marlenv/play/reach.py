@@ -17,8 +17,9 @@ _SHORT = 64  # The longest list or dict in which `modules_in` looks.
 
 
 def is_users(thing: object) -> bool:
-    """Whether a class or function is the user's own, and not part of Python or of a library that marlenv knows."""
-    home = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else thing.__module__
+    """Whether a module, class or function is the user's, and not part of Python or of a library that we know."""
+    names = thing.__globals__ if isinstance(thing, FunctionType) else vars(thing)
+    home = thing.__module__ if isinstance(thing, type) else names.get("__name__")
     return str(home).partition(".")[0] not in _LIBRARIES
 
 

@@ -71,6 +71,16 @@ class Memory:
             group, rest = self.split(key)
             self._table(group).tensors[rest] = tensor.clone()
 
+    def rows(self, envs: slice) -> Tensors:
+        """The state of a run of envs, by keys from the root."""
+        return {key: tensor[envs] for key, tensor in self.tensors.items()}
+
+    def set_rows(self, envs: slice, rows: Tensors) -> None:
+        """Take up what `rows` gave."""
+        for key, tensor in rows.items():
+            group, rest = self.split(key)
+            self._table(group).put(envs, {rest: tensor}, 1 + (group is not None))
+
     def renew(self) -> None:
         """Cut the state off from whatever graph or autograd mode it was made in."""
         self.replace({key: tensor.detach() for key, tensor in self.tensors.items()})

@@ -6,8 +6,8 @@ import numpy as np
 from tensordict import TensorDict
 
 from marlenv._limits import require_room
-from marlenv.layout.leaves import Array
-from marlenv.play.actor import PolicyLike, make_actor
+from marlenv.layout.leaves import Array, Arrays
+from marlenv.play.actor import Actor
 from marlenv.play.policy import has_values
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
@@ -20,9 +20,8 @@ from marlenv.tensors.selection import Selection
 class Runner:
     """Plays a policy in an env. Each run goes on where the last one stopped."""
 
-    def __init__(self, driver: Driver[Pool], policy: PolicyLike) -> None:
-        self.actor = make_actor(driver, policy)
-        self._driver = driver
+    def __init__(self, driver: Driver[Pool], actor: Actor) -> None:
+        self._driver, self.actor = driver, actor
 
     def start(self) -> None:
         """Reset all envs."""
@@ -49,11 +48,11 @@ class Runner:
             self._driver.pool.reset(ids, automatic=True)
             self.actor.restart(ids)
 
-    def run(self, steps: int, *, until_done: bool) -> TensorDict:
-        """Step all envs together. They are reset as they finish, except by the last step."""
+    def run(self, steps: int, *, until_done: bool, into: Arrays | None = None) -> TensorDict:
+        """Step all envs together. They are reset as they finish, except by the last step. See `Tape` for `into`."""
         driver, everyone = self._driver, self._driver.everyone
         driver.pool.require_ready(everyone.ids)
-        tape = Tape(driver, steps, grows=until_done)
+        tape = Tape(driver, steps, grows=until_done, into=into)
         take_step, act, all_ready = driver.pool.step, self.actor.act, driver.pool.all_ready
         for step in range(steps):
             tape.record(everyone, step, act(everyone))

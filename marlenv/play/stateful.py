@@ -74,7 +74,7 @@ class KeptKeys:
             ) from error
 
     def _add(self, module: Any) -> None:
-        kinds = _kinds(type(module))
+        kinds = _kinds(module)
         self._needy |= kinds & _NEED_PRIMERS
         if "TransformerModule" in kinds:
             self.by_row = module
@@ -83,12 +83,17 @@ class KeptKeys:
         elif "MultiStepActorWrapper" in kinds:
             self._counters.append(as_path(module.counter_key))
             self._keys.update(self._counters, map(as_path, module._actor_keys_map.values()))
-        elif "gSDEModule" in _kinds(type(module._modules.get("module"))) and hasattr(module, "out_keys"):
+        elif "gSDEModule" in _kinds(module._modules.get("module")) and hasattr(module, "out_keys"):
             self._draws[as_path(module.out_keys[-1])] = torch.randn_like
         self._keys.update(self._draws)
 
 
+def _kinds(module: object) -> set[str]:
+    cls: Any = type(module)
+    return _names_of(cls)
+
+
 @functools.lru_cache(maxsize=256)
-def _kinds(cls: type) -> set[str]:
+def _names_of(cls: type) -> set[str]:
     """The names of a class and its bases that are TorchRL's, which need not be installed."""
     return {kind.__name__ for kind in cls.__mro__ if kind.__module__.startswith("torchrl.")}

@@ -37,10 +37,15 @@ class Connection(ABC):
         A reply is forgotten only after `file` returns, so an interrupt can repeat it but not lose it.
         """
 
-    def was_compiling(self) -> bool:
-        """Whether a silent worker has compiled for its oldest request since this was last asked.
+    @property
+    def has_unsent(self) -> bool:
+        """Whether a request is still on its way, and needs `deliver` to go on."""
+        return False
 
-        A worker that can say so unasked is never silent while it compiles.
+    def showed_life(self) -> bool:
+        """Whether a silent worker has got on with its oldest request since this was last asked. See `LifeWatch`.
+
+        A worker that can say so unasked is never silent while it gets on.
         """
         return False
 
@@ -108,12 +113,15 @@ class InlineConnection(Connection):
 
 
 class InlineBackend(Backend[InlineConnection]):
-    """The backend of `num_workers=0`."""
+    """The backend of `num_workers=0`, and of a worker's own pool, whose `server` has its envs already."""
 
     in_process = True
 
+    def __init__(self, server: Server | None = None) -> None:
+        self._server = server
+
     def launch(self, envs: range) -> InlineConnection:
-        return InlineConnection(Server(lambda layout, envs, num_envs: self.buffers))
+        return InlineConnection(self._server or Server(lambda layout, envs, num_envs: self.buffers))
 
     def wait(self, connections: Sequence[InlineConnection], timeout: float) -> list[InlineConnection]:
         return [connection for connection in connections if connection.replies]

@@ -1,8 +1,8 @@
 """What every pool does, wherever its envs run: it knows which envs can step, and how their episodes start."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,9 @@ class Pool(ABC):
     is_single = False
     """It is the one env of a `PettingZooEnv`."""
 
+    first_id = 0
+    """The id that users know the first env by. It is another for a worker's own pool."""
+
     def __init__(self, layout: Layout, buffers: Buffers, warner: Warner, *, restart: bool = False) -> None:
         self.layout, self.buffers, self.warner = layout, buffers, warner
         self.num_envs = len(buffers.current.rows)
@@ -69,7 +72,7 @@ class Pool(ABC):
         """Whether every env can step."""
         return 0 not in self._ready_bytes
 
-    def claim(self) -> threading.RLock:
+    def claim(self) -> AbstractContextManager[object]:
         """The lock to hold while using the envs, so that threads take turns."""
         return self.lock.claim()
 
@@ -103,7 +106,7 @@ class Pool(ABC):
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
         self._begin(ids)
-        self._catch_up()
+        self.catch_up()
         self._reset(ids, options)
         self.starts.started(ids, options, automatic=automatic)
         self._set_ready(ids, True)
@@ -143,11 +146,23 @@ class Pool(ABC):
         self.settings.load_state_dict(state, games)
         self.sampler.load_state_dict(state["actions"])
         self.starts.load_state_dict(state["starts"])
-        self._catch_up()
+        self.catch_up()
 
     def has_game(self, ids: Array) -> Array:
         """Whether each env is in an episode, or at the end of one."""
         return self.ready[ids] | self._finished[ids]  # type: ignore[no-any-return]
+
+    def rows(self, envs: slice) -> dict[str, Any]:
+        """A copy of all that shapes the later steps of a run of envs, except their games and settings."""
+        standing = self.ready[envs].copy(), self._finished[envs].copy()
+        return {"standing": standing, "actions": self.sampler.rows(envs), "starts": self.starts.rows(envs)}
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        """Take up what `rows` gave in another process, which has moved these envs since."""
+        self.sampler.set_rows(envs, rows["actions"])
+        self.starts.set_rows(envs, rows["starts"])
+        self._any_finished = True
+        self.ready[envs], self._finished[envs] = rows["standing"]
 
     def snapshot(self, ids: Array) -> Entries:
         """The games of these envs."""
@@ -182,7 +197,7 @@ class Pool(ABC):
             )
         settings = self.settings.read(entries)
         shared = self.settings.shared_change(settings, for_all=len(ids) == self.num_envs)
-        self._catch_up()
+        self.catch_up()
         before = self._unsettle(ids)
         try:
             self._restore(ids, Entries({key: one for key, one in entries.arrays.items() if key != COLUMN}), shared)
@@ -197,6 +212,13 @@ class Pool(ABC):
     def drop(self, ids: Array) -> None:
         """Leave these envs without a game, and in need of a reset."""
         self._begin(ids)
+
+    def catch_up(self) -> None:
+        """Tell the envs whose settings are in doubt."""
+        if np.count_nonzero((settings := self.settings).untold):
+            ids = np.flatnonzero(settings.untold)
+            self._call("tell", ids, settings.briefing(ids), names=settings.names)
+            settings.untold[ids] = False
 
     def close(self) -> None:
         """Close every env. A call in another thread ends with an error, and gets a moment to do so."""
@@ -269,13 +291,6 @@ class Pool(ABC):
         self._any_finished = True
         self.settings.untold[ids] = before[2]
         self.ready[ids], self._finished[ids], _, self.moves = before
-
-    def _catch_up(self) -> None:
-        """Tell the envs whose settings are in doubt."""
-        if np.count_nonzero((settings := self.settings).untold):
-            ids = np.flatnonzero(settings.untold)
-            self._call("tell", ids, settings.briefing(ids), names=settings.names)
-            settings.untold[ids] = False
 
     def _set_ready(self, ids: Array, ready: bool) -> None:
         if len(ids) == self.num_envs:

@@ -6,7 +6,8 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 
-from marlenv.pool.compiling import CompileWatch
+from marlenv.pool.life import LifeWatch
+from marlenv.pool.server import Server
 
 _HEADER = struct.Struct("<QQ")  # The number of the message, and its length.
 _CHUNK = 1 << 16
@@ -77,10 +78,10 @@ class Channel:
         return data[sum(sent) :]
 
 
-def answer(end: socket.socket, serve: Callable[[bytes], bytes]) -> None:
+def answer(end: socket.socket, server: Server) -> None:
     """Be the worker's end: reply to each message under its number, until the parent hangs up.
 
-    While the envs compile, it sends signs of life. Like all that arrives, they start the parent's timeout again.
+    During a long request, it sends signs of life. Like all that arrives, they start the parent's timeout again.
     """
     writing = threading.Lock()
 
@@ -88,11 +89,10 @@ def answer(end: socket.socket, serve: Callable[[bytes], bytes]) -> None:
         with writing, contextlib.suppress(OSError):
             end.sendall(_SIGN_OF_LIFE)
 
-    watch = CompileWatch(show_life)
+    LifeWatch(server, show_life)
     with contextlib.suppress(ConnectionError):
         for number, message in _messages(end):
-            watch.begin_call()
-            reply = serve(message)
+            reply = server.serve(message)
             with writing:
                 end.sendall(_HEADER.pack(number, len(reply)) + reply)
 

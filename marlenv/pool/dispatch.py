@@ -26,7 +26,7 @@ from marlenv.pool.values import places_by_label
 
 _GRACE = 3.0  # Seconds for workers to close their envs.
 _HEARTBEAT = 0.5  # The longest sleep between looks at whether the workers are alive.
-_START_UP = ("build", "attach")  # The timeout does not cover these.
+_START_UP = ("build", "attach", "equip")  # The timeout does not cover these.
 
 
 @dataclass(eq=False)
@@ -39,6 +39,7 @@ class Worker:
     jobs: dict[int, "Job"] = field(default_factory=dict)
     since: float = 0.0  # When it could start on its oldest job, or last showed life.
     fate: str | None = None  # How it was lost.
+    parcels: frozenset[str] = frozenset()  # The names of those that it is known to hold.
 
 
 @dataclass(eq=False)
@@ -87,8 +88,8 @@ class Dispatcher:
     ) -> None:
         backend.prepare(num_workers)
         self.workers: list[Worker] = []
-        self._backend, self._warner = backend, warner
-        self._timeout = math.inf if timeout is None else timeout
+        self.backend, self._warner = backend, warner
+        self.timeout = math.inf if timeout is None else timeout
         self._numbers = itertools.count()
         self.close = weakref.finalize(self, _close, backend, self.workers, os.getpid())
         size, larger = divmod(num_envs, num_workers)
@@ -106,27 +107,37 @@ class Dispatcher:
 
     def submit(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
         """Start a call. The arguments in `each` have an entry for every id, or are None."""
-        self._require_open()
         jobs = self.shares(ids)
         for job in jobs:
-            worker, number = job.worker, next(self._numbers)
-            if worker.fate is not None:
-                continue
             arguments = {name: None if entries is None else entries[job.places] for name, entries in each.items()}
-            if method in _START_UP:
-                arguments["envs"] = worker.envs
-            else:
-                job.timeout = self._timeout
-            try:
-                own = np.subtract(job.ids, worker.envs.start, dtype=np.intp)  # One dtype, so kernels compile once.
-                worker.connection.send(number, Request(method, own, arguments | shared))
-            except WorkerLost as lost:
-                self._lose(worker, str(lost))
-                continue
-            if not worker.jobs:
-                worker.since = time.monotonic()
-            worker.jobs[number] = job
+            self.send(job, method, arguments | shared)
         return jobs
+
+    def send(self, job: Job, method: str, arguments: dict[str, Any], parcels: Mapping[str, bytes] | None = None) -> Job:
+        """Start one worker's share of a call."""
+        self._require_open()
+        worker, number = job.worker, next(self._numbers)
+        if worker.fate is not None:
+            return job
+        if method in _START_UP:
+            arguments["envs"] = worker.envs
+        else:
+            job.timeout = self.timeout
+        try:
+            own = np.subtract(job.ids, worker.envs.start, dtype=np.intp)  # One dtype, so kernels compile once.
+            worker.connection.send(number, Request(method, own, arguments, parcels))
+        except WorkerLost as lost:
+            self._lose(worker, str(lost))
+            return job
+        if not worker.jobs:
+            worker.since = time.monotonic()
+        worker.jobs[number] = job
+        return job
+
+    def flush(self) -> None:
+        """Wait until the workers have all that was sent, so that they can work while this process does not look."""
+        while any(worker.jobs and worker.connection.has_unsent for worker in self.workers):
+            self.pump()
 
     def run_here(self, method: str, ids: Array, **arguments: Any) -> Job:
         """Make a whole call at once, where the one worker is this process. Nothing needs a number or a clock then."""
@@ -153,7 +164,7 @@ class Dispatcher:
             return False
         deadlines = {worker: worker.since + next(iter(worker.jobs.values())).timeout for worker in busy.values()}
         pause = min(timeout, _HEARTBEAT, min(deadlines.values()) - time.monotonic())
-        ready = self._backend.wait(list(busy), max(0, pause))
+        ready = self.backend.wait(list(busy), max(0, pause))
         self._require_open()
         for connection in ready:
             try:
@@ -163,17 +174,17 @@ class Dispatcher:
             busy[connection].since = time.monotonic()
         if not ready:
             for worker in (worker for worker, deadline in deadlines.items() if time.monotonic() >= deadline):
-                if worker.connection.was_compiling():
+                if worker.connection.showed_life():
                     worker.since = time.monotonic()
                 else:
-                    self._lose(worker, f"gave no answer within worker_timeout={self._timeout:g} s, and was ended")
+                    self._lose(worker, f"gave no answer within worker_timeout={self.timeout:g} s, and was ended")
         return bool(ready)
 
     def relaunch(self, worker: Worker) -> None:
         """Start a new worker, without envs, in the place of a lost one."""
         self._require_open()
         worker.connection.kill()
-        self.workers[worker.index] = Worker(worker.index, worker.envs, self._backend.launch(worker.envs))
+        self.workers[worker.index] = Worker(worker.index, worker.envs, self.backend.launch(worker.envs))
 
     def _require_open(self) -> None:
         if self.is_closing:

@@ -1,21 +1,21 @@
 """A host: one block, its standing reset options, and autoreset. Every backend ends in one."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from marlenv._errors import ArgumentError
 from marlenv._warnings import Warner
 from marlenv.batched.block import BatchedBlock
 from marlenv.batched.env import BatchedEnv
 from marlenv.block.attributes import own_copy
+from marlenv.block.entries import Entries
 from marlenv.block.protocol import Block, OnError
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
-from marlenv.pool.values import ValueByEnv, places_by_label, places_in
+from marlenv.pool.values import ValueByEnv, places_by_identity, places_in
 from marlenv.sim.block import SimBlock
 
 
@@ -24,9 +24,11 @@ class Host:
 
     Attributes:
         block: The envs, once they are built.
+        tasks: What each was first built from.
     """
 
     block: Block
+    tasks: Array
 
     def __init__(self, warner: Warner, on_error: OnError) -> None:
         self._warner, self._on_error = warner, on_error
@@ -43,7 +45,7 @@ class Host:
             except Exception as error:
                 self._on_error(ids[:1], error)
                 return None
-            self._size, makers[0] = len(envs), lambda: first
+            self.tasks, self._size, makers[0] = tasks, len(envs), lambda: first
             if not isinstance(first, BatchedEnv):
                 self.block = SimBlock(envs, neighbours, options, self._warner, self._on_error)
             elif all(task is tasks[0] or task == tasks[0] for task in tasks):
@@ -55,6 +57,7 @@ class Host:
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         """Give built envs their place in the block's own buffers."""
+        self._failed = buffers.current.arrays.get(("failed",))
         self.block.attach(ids, buffers)
 
     def set_options(self, ids: Array, options: Array) -> None:
@@ -66,7 +69,7 @@ class Host:
         """Give each env all its settings. See `Settings.briefing`."""
         if self._options is not None or any(one is not None for one in options):
             self.set_options(ids, options)
-        for places in places_by_label(np.array(list(map(id, values)))) if names else ():
+        for places in places_by_identity(values) if names else ():
             self.block.tell(ids[places], values[places[0]], names)
 
     def reset(self, ids: Array, seeds: Array | None, options: Any = None) -> None:
@@ -88,6 +91,12 @@ class Host:
             self.block.keep_final(ended)
             self.reset(ended, None if seeds is None else seeds[places_in(ids, ended)])
         return ended
+
+    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+        """Put these envs into saved games, in which they have not failed."""
+        self.block.restore(ids, entries, shared)
+        if self._failed is not None:
+            self._failed[ids] = False
 
     def close(self) -> None:
         """Close the envs, if there are any."""

@@ -55,6 +55,10 @@ class ProcessConnection(Connection):
         except OSError:
             raise self._lost() from None
 
+    @property
+    def has_unsent(self) -> bool:
+        return self.channel.has_unsent
+
     def deliver(self, file: File) -> None:
         exited = self.process.returncode is not None and not self.channel.has_message
         try:

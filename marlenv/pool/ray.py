@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from marlenv._errors import ArgumentError, EnvStateError, MissingPackageError
 from marlenv._warnings import Warner
 from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.leaves import Array, Arrays
 from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
-from marlenv.pool.compiling import CompileWatch
+from marlenv.pool.life import LifeWatch
 from marlenv.pool.server import Request, Server, pack, unpack
 
 try:
@@ -23,7 +25,7 @@ try:
 except ImportError as error:
     raise MissingPackageError.of("backend='ray'", error, "ray") from error
 
-_WRITE_FRAMES = ("reset", "step", "restore")
+_WRITE_FRAMES = ("reset", "step", "restore", "play")
 _SLOW_START = 10.0  # Seconds after which an actor that has not started gets a warning.
 _LEAST_PATIENCE = 60.0  # Seconds that it gets to start, however short `worker_timeout` is.
 _FIXED_OPTIONS = {  # The one value that each may have, and what any other would do.
@@ -40,31 +42,35 @@ Moved = tuple[Array, list[Array]]
 class RemoteServer:
     """A server with buffers of its own.
 
-    A busy actor answers nothing, so it tells that it is compiling in Ray's key-value store, under `key`.
+    A busy actor answers nothing, so it leaves its signs of life in Ray's key-value store, under `key`.
     """
 
     def __init__(self, path: list[str], key: bytes) -> None:
         sys.path.extend(entry for entry in path if entry not in sys.path)
         self._server = Server(lambda layout, envs, num_envs: Buffers(layout, envs))
         self._number = 0
-        self._watch = CompileWatch(lambda: internal_kv._internal_kv_put(key, f"{self._number} {time.monotonic()}"))
+        LifeWatch(self._server, lambda: internal_kv._internal_kv_put(key, f"{self._number} {time.monotonic()}"))
 
     def locate(self) -> tuple[str, int]:
         """The machine and process that the actor runs in."""
         return socket.gethostname(), os.getpid()
 
-    def serve(self, number: int, message: bytes, ids: Array, actions: Arrays) -> tuple[bytes, list[Moved]]:
-        """Run a request. The current frames of `ids` go back with the reply, and the final ones of those reset."""
-        self._number = number
-        self._watch.begin_call()
-        buffers = self._server.buffers
+    def serve(
+        self, number: int, message: bytes, ids: Array, actions: Arrays, plays: bool, **parcels: bytes
+    ) -> tuple[bytes, list[Moved], list[Array]]:
+        """Run a request. The current frames of `ids` go back with the reply, and the final ones of those reset.
+
+        If it `plays` a batch, its arrays lie beside the reply, where the parent reads them without a copy.
+        """
+        self._number, buffers, bulk = number, self._server.buffers, list[Any]()
         if buffers is None or not len(ids):
-            return self._server.serve(message), []
+            return self._server.serve(message, parcels), [], []
         for key, action in actions.items():
             buffers.current.arrays[key][ids] = action
-        reply = self._server.serve(message)
+        reply = self._server.serve(message, bulk=bulk if plays else None)
         restarted = ids[buffers.current.arrays[("is_init",)][ids, 0]] if actions else NO_IDS
-        return reply, [(ids, buffers.current.take(ids)), (restarted, buffers.final.take(restarted))]
+        moved = [(ids, buffers.current.take(ids)), (restarted, buffers.final.take(restarted))]
+        return reply, moved, [np.frombuffer(buffer.raw(), np.uint8) for buffer in bulk]
 
     def close(self) -> None:
         """Close the envs."""
@@ -87,7 +93,10 @@ class RayConnection(Connection):
         if request.method == "step":
             frames = self._backend.buffers.current
             actions = {key: frames.arrays[key][ids + self._first] for key in frames.layout.actions}
-        self.pending.append((number, self.actor.serve.remote(number, pack(request), ids, actions)))
+        message, parcels = pack(request._replace(parcels=None)), self._backend.stored(request.parcels or {})
+        self.pending.append(
+            (number, self.actor.serve.remote(number, message, ids, actions, request.method == "play", **parcels))
+        )
 
     def deliver(self, file: File) -> None:
         self._require_ray()
@@ -95,15 +104,15 @@ class RayConnection(Connection):
             self._locate()
             return
         number, future = self.pending[0]
-        message, moved = _get(future)
+        message, moved, bulk = _get(future)
         if moved:
             buffers = self._backend.buffers
             for frames, (ids, taken) in zip((buffers.current, buffers.final), moved, strict=True):
                 frames.put(ids + self._first, taken)
-        file(number, unpack(message))
+        file(number, unpack(message, bulk))
         self.pending.popleft()
 
-    def was_compiling(self) -> bool:
+    def showed_life(self) -> bool:
         before, self._last_report = self._last_report, internal_kv._internal_kv_get(self._key) or b""
         return self._last_report != before and self._last_report.startswith(b"%d " % self.pending[0][0])
 
@@ -141,6 +150,7 @@ class RayBackend(Backend[RayConnection]):
         self._options, self._warner = dict(actor_options), Warner()
         self._patience = float("inf") if timeout is None else max(timeout, _LEAST_PATIENCE)
         self._path = import_path(os.getcwd())
+        self._stored: dict[str, Any] = {}
 
     def prepare(self, num_workers: int) -> None:
         name, is_shared = self._options.get("name"), self._options.get("get_if_exists")
@@ -165,10 +175,16 @@ class RayBackend(Backend[RayConnection]):
             "Ask for less, use fewer workers, or add nodes."
         )
 
+    def stored(self, parcels: Mapping[str, bytes]) -> dict[str, Any]:
+        """References to these parcels in the object store. Those that the last worker got are there already."""
+        if parcels:
+            self._stored = {name: self._stored.get(name) or ray.put(parcel) for name, parcel in parcels.items()}
+        return self._stored if parcels else {}
+
     def launch(self, envs: range) -> RayConnection:
         if not self.is_running:
             raise EnvStateError("Ray was shut down, and took the envs with it. Make a new VectorEnv.")
-        key = f"marlenv-compiling-{uuid.uuid4()}".encode()
+        key = f"marlenv-life-{uuid.uuid4()}".encode()
         try:
             return RayConnection(self, self._actor_class.remote(self._path, key), envs, key)
         except ValueError as error:

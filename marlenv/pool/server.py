@@ -3,9 +3,9 @@
 import contextlib
 import pickle
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from marlenv._errors import ArgumentTypeError, EnvDataError, MarlEnvError
 from marlenv._pickling import dumps
@@ -18,11 +18,26 @@ _PICKLING = "Whatever goes to or comes from a worker must be picklable, and impo
 
 
 class Request(NamedTuple):
-    """A call of `Host.<method>`, or else of `Block.<method>`, for some envs of one block."""
+    """A call of `Host.<method>`, or else of `Block.<method>`, for some envs of one block. See also `Guest`.
+
+    Attributes:
+        parcels: Large values by name, which several workers get. A backend may send each only once.
+    """
 
     method: str
     ids: Array
     arguments: dict[str, Any]
+    parcels: Mapping[str, bytes] | None = None
+
+
+class Guest(Protocol):
+    """Code from a layer that needs torch, which a worker imports once it is asked to play batches by itself."""
+
+    def equip(self, parcels: list[bytes], **orders: Any) -> None:
+        """Get ready for a batch."""
+
+    def play(self) -> object:
+        """Play it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,47 +82,82 @@ class Server:
 
     Args:
         find_buffers: Gives the block's buffers, for a `layout`, the block's `envs` and `num_envs` in all.
+
+    Attributes:
+        calls: Counts the requests, with those that a guest makes.
+        pulse: While a guest plays, the seconds between two signs of life.
     """
 
     def __init__(self, find_buffers: Callable[..., Buffers]) -> None:
         self.buffers: Buffers | None = None
+        self.calls = 0
+        self.pulse: float | None = None
         self._find_buffers = find_buffers
+        self._guest: Guest | None = None
+        self._parcels: dict[str, bytes] = {}
         # The callbacks hold these lists and not the server, so that it is freed as soon as it is dropped.
         failures: list[Failure] = []
         warnings: list[tuple[Hashable, str]] = []
         self._failures, self._warnings = failures, warnings
-        self._host = Host(
+        self.host = Host(
             Warner(lambda *warning: warnings.append(warning)),
             lambda ids, error: failures.append(Failure.of(ids, error)),
         )
 
     def handle(self, request: Request) -> Reply:
         """Run a request."""
-        method, ids, arguments = request
+        method, ids, arguments, parcels = request
+        self.calls += 1
         self._failures.clear()
         result = None
         try:
             if method == "attach":
                 self.buffers = self.buffers or self._find_buffers(**arguments)
-                arguments = {"buffers": self.buffers}
-            result = getattr(self._host if hasattr(Host, method) else self._host.block, method)(ids, **arguments)
+                self.host.attach(ids, self.buffers)
+            elif method == "equip":
+                self._equip(parcels or {}, **arguments)
+            elif method == "play":
+                result = self._play(**arguments)
+            else:
+                result = getattr(self.host if hasattr(Host, method) else self.host.block, method)(ids, **arguments)
         except Exception as error:
             self._failures.append(Failure.of(None, error))
         reply = Reply(result, self._failures[:], self._warnings[:])
         self._warnings.clear()
         return reply
 
-    def serve(self, message: bytes) -> bytes:
-        """`handle`, between pickles."""
+    def serve(self, message: bytes, parcels: Mapping[str, bytes] | None = None, bulk: list[Any] | None = None) -> bytes:
+        """`handle`, between pickles. `parcels` came beside the message, and `bulk` takes the reply's arrays."""
         try:
-            return dumps(self.handle(pickle.loads(message)))
+            request: Request = pickle.loads(message)
+            return dumps(self.handle(request._replace(parcels=parcels) if parcels else request), bulk)
         except Exception as error:
             return pickle.dumps(_unpicklable(error))
 
     def close(self) -> None:
         """Close the envs, even if some fail to."""
         with contextlib.suppress(Exception):
-            self._host.close()
+            self.host.close()
+
+    def _equip(
+        self,
+        parcels: Mapping[str, bytes],
+        names: list[str],
+        guest: Callable[["Server", range], Guest],
+        envs: range,
+        orders: Any,
+    ) -> None:
+        self._parcels = {name: parcels[name] if name in parcels else self._parcels[name] for name in names}
+        self._guest = self._guest or guest(self, envs)
+        self._guest.equip([self._parcels[name] for name in names], **orders)
+
+    def _play(self, pulse: float) -> object:
+        try:
+            self.pulse = pulse
+            return self._guest and self._guest.play()
+        finally:
+            self.pulse = None
+            self._failures.clear()  # Those were the guest's own requests'.
 
 
 def pack(request: Request) -> bytes:
@@ -121,10 +171,10 @@ def pack(request: Request) -> bytes:
         ) from error
 
 
-def unpack(message: bytes) -> Reply:
+def unpack(message: bytes, bulk: Iterable[Any] = ()) -> Reply:
     """The reply that `Server.serve` gave."""
     try:
-        return pickle.loads(message)  # type: ignore[no-any-return]
+        return pickle.loads(message, buffers=bulk)  # type: ignore[no-any-return]
     except Exception as error:
         return _unpicklable(error)
 

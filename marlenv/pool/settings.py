@@ -15,7 +15,7 @@ from marlenv.block.entries import Entries, pickled
 from marlenv.layout.leaves import Array
 from marlenv.layout.survey import Roster
 from marlenv.layout.values import brief
-from marlenv.pool.values import ValueByEnv, objects
+from marlenv.pool.values import ValueByEnv, objects, places_by_identity
 from marlenv.sim.replay import last_values
 
 COLUMN = ("settings",)
@@ -59,6 +59,12 @@ class Settings:
     def briefing(self, ids: Array) -> dict[str, Array]:
         """The arguments of `Host.tell` that have an entry for each env."""
         return {"options": self.options.values[ids], "values": self._told.mapped(ids, lambda told: told.values)}
+
+    def follow(self, briefing: Mapping[str, Array]) -> None:
+        """Become a copy of the record that gave a `briefing` for all these envs."""
+        self.options.assign(self._ids, briefing["options"])
+        values = briefing["values"]
+        self.adopt(self._ids, [(own, Told(values[own[0]])) for own in places_by_identity(values)])
 
     def column(self, ids: Array) -> Array:
         """The `set_attr` values of these envs, as a snapshot holds them."""

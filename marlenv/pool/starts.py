@@ -95,6 +95,20 @@ class Starts:
         for name in self._streams.keys() & state["streams"].keys():
             self._streams[name].load_state_dict(state["streams"][name])
 
+    def rows(self, envs: slice) -> dict[str, Any]:
+        """A copy of all that it holds for a run of envs."""
+        own = [one[envs].copy() for one in (self._seeds, self._sources, self._handed_out, self._had_own_options)]
+        return {"own": own} | {name: streams.rows(envs) for name, streams in self._streams.items()}
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        """Take up what `rows` gave."""
+        seeds, self._sources[envs], self._handed_out[envs], self._had_own_options[envs] = rows["own"]
+        self._seeds = replaced(self._seeds, np.arange(envs.start, envs.stop), seeds)
+        self._any_seed = "episodes" in self._streams or bool(self._sources.any() or (self._seeds != NO_SEED).any())
+        self._any_own_options = bool(self._had_own_options.any())
+        for name, streams in self._streams.items():
+            streams.set_rows(envs, rows[name])
+
     def _replace(self, ids: Array, seeds: Array, source: int) -> None:
         self._any_seed = True
         self._seeds = replaced(self._seeds, ids, seeds)

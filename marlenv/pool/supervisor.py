@@ -1,6 +1,7 @@
 """Building the envs of a `VectorEnv`, and turning their failures into errors or restarts."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,7 +20,10 @@ from marlenv.pool.starts import Starts
 MAX_RESTARTS = 3
 """How often an env may be restarted without completing a step in between."""
 
-_logger = logging.getLogger("marlenv")
+
+def log_restart(message: str) -> None:
+    """Tell of a restart on the logger `marlenv`."""
+    logging.getLogger("marlenv").warning("%s", message)
 
 
 class Supervisor:
@@ -27,12 +31,16 @@ class Supervisor:
 
     Attributes:
         restart: Failed envs are built again. Otherwise a failure is an error.
+        first: The id that errors and the log give the first env.
+        log: Hears of each restart.
         rebuilt: Whether each env was built again and has not been reset since, so that its episode is lost.
     """
 
     def __init__(self, dispatcher: Dispatcher, tasks: Array, options: Options, neighbours: int, restart: bool) -> None:
         self.restart, self.rebuilt = restart, np.zeros(len(tasks), bool)
-        self._dispatcher, self._tasks = dispatcher, tasks
+        self.first = 0
+        self.log: Callable[[str], None] = log_restart
+        self.dispatcher, self._tasks = dispatcher, tasks
         self._building = {"options": options, "neighbours": neighbours}
         self._broken = np.zeros(len(tasks), bool)
         self._strikes = np.zeros(len(tasks), np.int8)
@@ -48,16 +56,24 @@ class Supervisor:
 
     def attach(self, ids: Array, layout: Layout) -> list[Job]:
         """Start giving built envs their place in the buffers."""
-        return self._dispatcher.submit("attach", ids, {}, layout=layout, num_envs=len(self._tasks))
+        return self.dispatcher.submit("attach", ids, {}, layout=layout, num_envs=len(self._tasks))
 
     def require_success(self, jobs: list[Job]) -> None:
         """Wait for `jobs`, and raise if one fails."""
-        if failures := self._dispatcher.finish(jobs, patient=False):
+        if failures := self.dispatcher.finish(jobs, patient=False):
             raise _first(failures).refusal or self.error(failures)
 
     def succeeded(self, ids: Array) -> None:
         """Note that these envs completed a step."""
         self._strikes[ids] = 0
+
+    def rows(self, envs: slice) -> list[Array]:
+        """A copy of all that it holds for a run of envs."""
+        return [one[envs].copy() for one in (self.rebuilt, self._broken, self._strikes)]
+
+    def set_rows(self, envs: slice, rows: list[Array]) -> None:
+        """Take up what `rows` gave."""
+        self.rebuilt[envs], self._broken[envs], self._strikes[envs] = rows
 
     def mend(self, failures: list[Failure], layout: Layout, starts: Starts, settings: Settings) -> None:
         """Build failed envs again, with any that an interrupt left broken. Without `restart`, raise."""
@@ -68,17 +84,19 @@ class Supervisor:
         while True:
             if failures:
                 self._strike(failures)
-            for worker in self._dispatcher.workers:
+            for worker in self.dispatcher.workers:
                 if worker.fate is not None:
                     self._broken[worker.envs.start : worker.envs.stop] = True
-                    self._dispatcher.relaunch(worker)
+                    self.dispatcher.relaunch(worker)
             if not self._broken.any():
                 return
             failures = self._rebuild(np.flatnonzero(self._broken), layout, starts, settings)
 
     def error(self, failures: list[Failure], preface: str = "") -> WorkerError:
         """The error that names all the failed envs, and tells of the first."""
-        ids = np.union1d(failed_ids(failures), [i for failure in failures for i in failure.lost]).astype(int)
+        ids = (
+            np.union1d(failed_ids(failures), [i for failure in failures for i in failure.lost]).astype(int) + self.first
+        )
         first = _first(failures)
         advice = " Pass on_failure='restart' to survive this." if first.lost and not self.restart else ""
         who = f"Env {ids[0]}" if len(ids) == 1 else name_envs(ids)
@@ -93,23 +111,23 @@ class Supervisor:
         if hopeless := [failure for failure in failures if (self._strikes[failure.ids] > MAX_RESTARTS).any()]:
             self._strikes[ids] = MAX_RESTARTS
             raise self.error(hopeless, f"Gave up after {MAX_RESTARTS} restarts without one good step. ")
-        _logger.warning("Restarting. %s", self.error(failures))
+        self.log(f"Restarting. {self.error(failures)}")
 
     def _build(self, ids: Array, seeds: Array) -> list[Job]:
-        return self._dispatcher.submit("build", ids, {"tasks": self._tasks[ids], "seeds": seeds}, **self._building)
+        return self.dispatcher.submit("build", ids, {"tasks": self._tasks[ids], "seeds": seeds}, **self._building)
 
     def _rebuild(self, ids: Array, layout: Layout, starts: Starts, settings: Settings) -> list[Failure]:
         """One attempt. The envs of a worker that fails at any stage stay broken."""
         failures: list[Failure] = []
 
         def survivors(jobs: list[Job]) -> Array:
-            failures.extend(self._dispatcher.finish(jobs, patient=True))
+            failures.extend(self.dispatcher.finish(jobs, patient=True))
             return np.setdiff1d(ids, np.concatenate([NO_IDS, *(job.ids for job in jobs if job.failures)]))
 
         self.rebuilt[ids] = True
         ids = survivors(self._build(ids, starts.restart_seeds(ids)))
         ids = survivors(self.attach(ids, layout))
-        ids = survivors(self._dispatcher.submit("tell", ids, settings.briefing(ids), names=settings.names))
+        ids = survivors(self.dispatcher.submit("tell", ids, settings.briefing(ids), names=settings.names))
         self._broken[ids] = False
         return failures
 

@@ -59,3 +59,8 @@ def places_in(ids: Array, some: Array) -> Array:
     places = np.empty(ids.max(initial=0) + 1, np.intp)
     places[ids] = np.arange(len(ids))
     return places[some]
+
+
+def places_by_identity(values: Array) -> list[Array]:
+    """For each object in `values`, the places that have it."""
+    return places_by_label(np.array(list(map(id, values))))

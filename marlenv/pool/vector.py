@@ -1,11 +1,12 @@
 """The pool of a `VectorEnv`: blocks on any backend, stepped together or apart."""
 
+import contextlib
 import math
 import os
-import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,16 +30,37 @@ from marlenv.pool.values import objects
 _EPISODE_LOST = Failure(None, "The episode was lost when its worker was restarted.")
 
 
+class Settleable(Protocol):
+    """Work that the workers have, and that must end before they get any other."""
+
+    def settle(self) -> None:
+        """Wait for it."""
+
+    def cancel(self) -> None:
+        """End it at once, as the pool is being closed."""
+
+
 class VectorPool(Pool):
     """A `Pool` whose envs fail with `WorkerError`, or with `restart` are built again.
 
-    Args:
-        tasks: The `Task` of each env.
-        seeds: The seed to build each env with.
+    Attributes:
+        loan: The batch that the workers are playing by themselves, if any.
+        lends: Whether there may ever be one. Then each `claim` waits for it.
     """
 
-    def __init__(
-        self,
+    def __init__(self, layout: Layout, buffers: Buffers, supervisor: Supervisor, warner: Warner) -> None:
+        super().__init__(layout, buffers, warner, restart=supervisor.restart)
+        self.supervisor, self.dispatcher = supervisor, supervisor.dispatcher
+        self.loan: Settleable | None = None
+        self.lends = False
+        self._owner = None if self.dispatcher.backend.in_process else os.getpid()
+        self._sent: list[Job] = []  # The steps that `recv` is yet to finish.
+        # A dying worker may leave its frames half written.
+        self._last_good = Buffers(layout, range(self.num_envs)).current if supervisor.restart else None
+
+    @classmethod
+    def build(
+        cls,
         tasks: Array,
         options: Options,
         seeds: Array,
@@ -47,28 +69,26 @@ class VectorPool(Pool):
         num_workers: int,
         timeout: float | None,
         restart: bool,
-    ) -> None:
+    ) -> "VectorPool":
+        """Start workers, and build each env from its entry of `tasks` and of `seeds`."""
         num_envs, ids, warner = len(tasks), np.arange(len(tasks)), Warner()
-        self._dispatcher = Dispatcher(backend, num_envs, num_workers, timeout, warner)
+        dispatcher = Dispatcher(backend, num_envs, num_workers, timeout, warner)
         neighbours = num_envs if backend.on_this_machine else -(-num_envs // num_workers)
-        self._supervisor = Supervisor(self._dispatcher, tasks, options, neighbours, restart)
-        self._owner = None if backend.in_process else os.getpid()
-        self._sent: list[Job] = []  # The steps that `recv` is yet to finish.
+        supervisor = Supervisor(dispatcher, tasks, options, neighbours, restart)
         try:
-            layout = Layout(self._supervisor.survey(ids, seeds), options, env_id=True, failed=restart)
+            layout = Layout(supervisor.survey(ids, seeds), options, env_id=True, failed=restart)
             require_room(Buffers.size(layout, num_envs), f"num_envs={num_envs:,}", "Use fewer envs.")
-            super().__init__(layout, backend.allocate(layout, num_envs), warner, restart=restart)
-            self._supervisor.require_success(self._supervisor.attach(ids, layout))
+            pool = cls(layout, backend.allocate(layout, num_envs), supervisor, warner)
+            supervisor.require_success(supervisor.attach(ids, layout))
         except BaseException:
-            self._close()
+            dispatcher.close()
             raise
-        # A dying worker may leave its frames half written.
-        self._last_good = Buffers(layout, range(num_envs)).current if restart else None
+        return pool
 
     @property
     def pids(self) -> list[int]:
         """The process ids of the workers on this machine."""
-        return [worker.connection.pid for worker in self._dispatcher.workers if worker.connection.pid is not None]
+        return [worker.connection.pid for worker in self.dispatcher.workers if worker.connection.pid is not None]
 
     @property
     def in_flight(self) -> Array:
@@ -83,14 +103,14 @@ class VectorPool(Pool):
         """Wait for `min_envs` steps. Returns all the envs that are ready, in order, and those that were reset."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not self._has_arrived(min_envs) and (left := deadline - time.monotonic()) > 0:
-            self._dispatcher.pump(left)
-        while self._dispatcher.pump(0):
+            self.dispatcher.pump(left)
+        while self.dispatcher.pump(0):
             pass
         arrived = [job for job in self._sent if job.is_over]
         waiting = [job for job in self._sent if not job.is_over]
-        if not self._supervisor.restart and (failures := [failure for job in arrived for failure in job.failures]):
+        if not self.supervisor.restart and (failures := [failure for job in arrived for failure in job.failures]):
             self._sent = waiting + [rest for job in arrived if len((rest := _without_failures(job)).ids)]
-            raise self._supervisor.error(failures)  # It takes the failed envs only. The others wait for the next call.
+            raise self.supervisor.error(failures)  # It takes the failed envs only. The others wait for the next call.
         self._sent = waiting
         ids = np.sort(np.concatenate([NO_IDS, *(job.ids for job in arrived)]))
         return ids, self._conclude(ids, self._finish_step(ids, arrived, autoreset=True), autoreset=True)
@@ -100,7 +120,7 @@ class VectorPool(Pool):
         self._sent = []
 
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
-        self._catch_up()
+        self.catch_up()
         results = np.full(len(ids), None)
         for job in self._call(method, ids, {}, **arguments):
             if job.result is not None:
@@ -109,7 +129,7 @@ class VectorPool(Pool):
 
     def set_attr(self, ids: Array, name: str, value: Any) -> None:
         """Set an attribute of these envs, and record it for those that took it."""
-        self._catch_up()
+        self.catch_up()
         kept, before = own_copy(value), self._unsettle(ids)
         self.settings.names.add(name)
         try:
@@ -117,7 +137,7 @@ class VectorPool(Pool):
         except Exception:
             self._settle(ids, before)
             raise
-        failures = self._dispatcher.finish(jobs, patient=True)
+        failures = self.dispatcher.finish(jobs, patient=True)
         # A lost worker's envs may go on from a state, so they count as having taken what all others took.
         failed = (
             NO_IDS
@@ -126,54 +146,75 @@ class VectorPool(Pool):
         )
         self.settings.note(np.setdiff1d(ids, failed) if len(failed) else ids, name, kept)
         self._settle(ids, before)
-        self._supervisor.require_success(jobs)
+        self.supervisor.require_success(jobs)
+
+    def mend(self, failures: list[Failure]) -> None:
+        """See `Supervisor.mend`."""
+        self.supervisor.mend(failures, self.layout, self.starts, self.settings)
 
     def has_game(self, ids: Array) -> Array:
-        has_game = super().has_game(ids) & ~self._supervisor.rebuilt[ids]
-        for worker in self._dispatcher.workers:
+        has_game = super().has_game(ids) & ~self.supervisor.rebuilt[ids]
+        for worker in self.dispatcher.workers:
             if worker.fate is not None:
                 has_game &= (ids < worker.envs.start) | (ids >= worker.envs.stop)
         return has_game
 
-    def claim(self) -> threading.RLock:
+    def rows(self, envs: slice) -> dict[str, Any]:
+        return super().rows(envs) | {"health": self.supervisor.rows(envs)}
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        self.supervisor.set_rows(envs, rows["health"])
+        super().set_rows(envs, rows)
+
+    def claim(self) -> AbstractContextManager[object]:
         if self._owner is not None and self._owner != os.getpid():
             raise EnvStateError(
                 f"This VectorEnv and its workers belong to process {self._owner}, so a fork of that process, "
                 "such as a DataLoader's worker, cannot use them. Build another VectorEnv in the fork."
             )
-        return self.lock.claim()
+        return self._claim_settled() if self.lends and not self.lock.is_held_here() else self.lock.claim()
 
     def close(self) -> None:
-        self._dispatcher.is_closing = True
+        self.dispatcher.is_closing = True
         super().close()
 
     def _close(self) -> None:
-        self._dispatcher.close()
+        loan, self.loan = self.loan, None
+        if loan is not None and self._owner == os.getpid():
+            loan.cancel()
+        self.dispatcher.close()
+
+    @contextlib.contextmanager
+    def _claim_settled(self) -> Iterator[None]:
+        with self.lock.claim():
+            if self.loan is not None:
+                self.loan.settle()
+            yield
 
     def _reset(self, ids: Array, options: Any) -> None:
-        rebuilt = self._supervisor.rebuilt
-        self._mend([])
+        rebuilt = self.supervisor.rebuilt
+        self.mend([])
         while len(ids):
             seeds = self.starts.seeds(ids, rebuilt=ids[rebuilt[ids]])
-            jobs = self._dispatcher.submit("reset", ids, {"seeds": seeds}, options=options)
-            failures = self._dispatcher.finish(jobs, patient=self._supervisor.restart)
+            jobs = self.dispatcher.submit("reset", ids, {"seeds": seeds}, options=options)
+            failures = self.dispatcher.finish(jobs, patient=self.supervisor.restart)
             rebuilt[ids] = False
-            self._mend(failures)
+            self.mend(failures)
             ids = ids[rebuilt[ids]]  # A new worker's envs are all new, even those that the last had just reset.
 
     def _step(self, ids: Array, autoreset: bool) -> Array:
-        if self._owner is not None or self._supervisor.restart or not len(ids):
+        if self._owner is not None or self.supervisor.restart or not len(ids):
             return self._finish_step(ids, self._start_step(ids, autoreset), autoreset)
-        job = self._dispatcher.run_here(
+        job = self.dispatcher.run_here(
             "step", ids, seeds=self.starts.seeds(ids) if autoreset else None, autoreset=autoreset
         )
         if job.failures:
-            self._mend(job.failures)
+            self.mend(job.failures)
         return job.result  # type: ignore[no-any-return]
 
     def _snapshot(self, ids: Array) -> Entries:
         jobs = self._call("snapshot", ids, {})
-        if self._supervisor.rebuilt[ids].any():
+        if self.supervisor.rebuilt[ids].any():
             raise EnvStateError("A worker was lost, and the games of its envs with it. Step or reset those first.")
         if len(jobs) == 1:
             return jobs[0].result  # type: ignore[no-any-return]
@@ -181,34 +222,33 @@ class VectorPool(Pool):
 
     def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
         self._call("restore", ids, {"entries": entries}, shared=shared)
-        if self._supervisor.restart:
-            self._supervisor.rebuilt[ids] = self.buffers.current.arrays[("failed",)][ids] = False
+        self.supervisor.rebuilt[ids] = False
 
     def _start_step(self, ids: Array, autoreset: bool) -> list[Job]:
         lost: list[Job] = []
         if self._last_good is not None:
             self._last_good.copy_from(self.buffers.current, ids)
-            self._mend([])
-            if (rebuilt := self._supervisor.rebuilt[ids]).any():
-                ids, lost = ids[~rebuilt], self._dispatcher.shares(ids[rebuilt])
+            self.mend([])
+            if (rebuilt := self.supervisor.rebuilt[ids]).any():
+                ids, lost = ids[~rebuilt], self.dispatcher.shares(ids[rebuilt])
                 for job in lost:
                     job.reply = Reply(failures=[_EPISODE_LOST])
         seeds = self.starts.seeds(ids) if autoreset else None
-        return lost + self._dispatcher.submit("step", ids, {"seeds": seeds}, autoreset=autoreset)
+        return lost + self.dispatcher.submit("step", ids, {"seeds": seeds}, autoreset=autoreset)
 
     def _finish_step(self, ids: Array, jobs: list[Job], autoreset: bool) -> Array:
         """Wait for a step, and return the envs whose episode ended. That of a failed env has."""
-        failures = self._dispatcher.finish(jobs, patient=self._supervisor.restart)
+        failures = self.dispatcher.finish(jobs, patient=self.supervisor.restart)
         ended = np.concatenate(
             [NO_IDS, *(job.result + job.worker.envs.start for job in jobs if job.result is not None)]
         )
         if self._last_good is None or not failures:
-            self._mend(failures)
-            self._supervisor.succeeded(ids)
+            self.mend(failures)
+            self.supervisor.succeeded(ids)
             return ended
         failed = failed_ids(failures)
-        self._supervisor.succeeded(np.setdiff1d(ids, failed))
-        self._mend(failures)
+        self.supervisor.succeeded(np.setdiff1d(ids, failed))
+        self.mend(failures)
         frames = self.buffers.final if autoreset else self.buffers.current
         frames.copy_from(self._last_good, failed)
         mark_failed(frames, failed)
@@ -221,30 +261,27 @@ class VectorPool(Pool):
         arrived = [job for job in self._sent if job.is_over]
         if len(arrived) == len(self._sent) or sum(len(job.ids) for job in arrived) >= min_envs:
             return True
-        return not self._supervisor.restart and any(job.failures for job in arrived)
+        return not self.supervisor.restart and any(job.failures for job in arrived)
 
     def _call(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
         jobs = self._attempt(method, ids, each, **shared)
-        self._supervisor.require_success(jobs)
+        self.supervisor.require_success(jobs)
         return jobs
 
     def _attempt(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
         """Make a call. With `restart`, the share of a worker that is lost meanwhile is made again in a new one."""
-        self._mend([])
-        jobs = self._dispatcher.submit(method, ids, each, **shared)
-        while self._supervisor.restart:
-            failures = [failure for failure in self._dispatcher.finish(jobs, patient=True) if failure.lost]
+        self.mend([])
+        jobs = self.dispatcher.submit(method, ids, each, **shared)
+        while self.supervisor.restart:
+            failures = [failure for failure in self.dispatcher.finish(jobs, patient=True) if failure.lost]
             if not failures:
                 break
-            self._mend(failures)
+            self.mend(failures)
             for job in [job for job in jobs if job.reply is None]:
                 own = {name: entries[job.places] for name, entries in each.items()}
-                (again,) = self._dispatcher.submit(method, job.ids, own, **shared)
+                (again,) = self.dispatcher.submit(method, job.ids, own, **shared)
                 again.places, jobs[jobs.index(job)] = job.places, again
         return jobs
-
-    def _mend(self, failures: list[Failure]) -> None:
-        self._supervisor.mend(failures, self.layout, self.starts, self.settings)
 
 
 def _without_failures(job: Job) -> Job:

@@ -31,7 +31,7 @@ def main(end: int, file: int) -> None:
         return Buffers(layout, range(num_envs), mmap.mmap(file, Buffers.size(layout, num_envs))).part(envs)
 
     server = Server(map_buffers)
-    answer(connection, server.serve)
+    answer(connection, server)
     server.close()
 
 

@@ -33,9 +33,18 @@ class Tape:
         length: The most steps that there will be.
         grows: There may be far fewer, so memory is taken piece by piece. No env may be reset meanwhile.
         in_step: All envs are recorded together. Otherwise each call has a step for each env.
+        into: Arrays to write the envs' own keys into, in place of new ones.
     """
 
-    def __init__(self, driver: Driver[Pool], length: int, *, grows: bool = False, in_step: bool = True) -> None:
+    def __init__(
+        self,
+        driver: Driver[Pool],
+        length: int,
+        *,
+        grows: bool = False,
+        in_step: bool = True,
+        into: Arrays | None = None,
+    ) -> None:
         self._driver, self._length, self._in_step = driver, length, in_step
         layout, num_envs, buffers = driver.layout, driver.num_envs, driver.pool.buffers
         self._leaves = layout.inputs | layout.actions | layout.rewards
@@ -43,6 +52,7 @@ class Tape:
         direct = [key for key, leaf in self._leaves.items() if leaf.nbytes >= least]
         self._current = {key: as_items(buffers.current.arrays[key]) for key in direct}
         self._final = {key: as_items(buffers.final.arrays[key]) for key in direct if key not in layout.actions}
+        self._into = into or {}
         self._pieces: list[Arrays] = []
         self._finals: list[Finals] = []
         self._start = self._end = 0  # The steps that the latest piece holds.
@@ -110,6 +120,8 @@ class Tape:
 
     def _empty(self, place: Key, key: Key, length: int) -> Array:
         """Room for `length` steps of the leaf `key`, which go under `place`."""
+        if place in self._into:
+            return self._into[place]
         leaf = self._leaves[key]
         shape = (self._driver.num_envs, length, *leaf.shape)
         return self._driver.lender.empty(place, shape, leaf.dtype) if self._borrows else np.empty(shape, leaf.dtype)
@@ -117,6 +129,7 @@ class Tape:
     def _add_piece(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length
         self._extras.resize(1, self._end)
-        piece = {key: self._empty(key, key, length) for key in self._leaves}
+        rewards = self._driver.layout.rewards
+        piece = {key: self._empty(("next", *key) if key in rewards else key, key, length) for key in self._leaves}
         self._pieces.append(piece)
         self._direct = [(as_items(piece[key], 2), current) for key, current in self._current.items()]

@@ -77,7 +77,9 @@ class Driver(Generic[PoolType]):
         actions = download({key: tensor for key in keys if (tensor := given.get(key)) is not None})
         for key in keys:
             acting = arrays[key[0], "mask"][index]
-            arrays[key][index] = checked_action(self.layout, key, actions.get(key), acting, selection.ids)
+            arrays[key][index] = checked_action(
+                self.layout, key, actions.get(key), acting, selection.ids, self.pool.first_id
+            )
 
     def random_actions(self, selection: Selection, given: Tensors) -> Arrays:
         """Legal actions, by the masks in `given` or else by the envs' current ones."""

@@ -72,7 +72,7 @@ def _copy_items(target: Array, source: Array) -> None:
 
 
 @kernel
-def _move_few(target: int, source: int, size: int) -> None:
+def _move_few(target: Any, source: Any, size: int) -> None:
     """A copy of a constant size is one instruction, and two that overlap cover any size up to twice that."""
     if size > 32:
         _move(target, source, size)

@@ -24,10 +24,13 @@ class CompiledSampler(Streams):
             (key, mask_key(key), shapes[key], None if leaf.kind == "discrete" else make_draw(leaf))
             for key, leaf in layout.actions.items()
         ]
-        self._generators = pcg.seeded(self._seeds, (ACTIONS,))
+        self._generators = np.zeros((num_envs, pcg.WORDS), np.uint64)
+        self._stale, self._any_stale = np.ones(num_envs, bool), True  # Their generators are made at the next draw.
 
     def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
         """See `Sampler.draw`."""
+        if self._any_stale:
+            self._catch_up(np.flatnonzero(self._stale))
         for key, mask, shape, draw in self._parts:
             if draw is None:
                 legal = np.ascontiguousarray(masks[mask]).reshape(len(ids), math.prod(shape[:-1]), shape[-1])
@@ -38,10 +41,14 @@ class CompiledSampler(Streams):
         self._taken[ids] += 1
 
     def _moved(self, ids: Array) -> None:
+        self._any_stale = self._stale[ids] = True
+
+    def _catch_up(self, ids: Array) -> None:
         self._generators[ids] = pcg.seeded(self._seeds[ids], (ACTIONS,))
-        for env_id in ids[self._taken[ids] > 0].tolist():  # Only when a checkpoint is loaded.
+        for env_id in ids[self._taken[ids] > 0].tolist():  # Only where another process drew.
             generator = stream(int(self._seeds[env_id]), ACTIONS).bit_generator
             self._generators[env_id] = pcg.row_of(generator.advance(int(self._taken[env_id]) * self._width))  # type: ignore[attr-defined]
+        self._stale[ids] = self._any_stale = False
 
 
 @kernel

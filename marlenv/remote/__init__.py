@@ -1,0 +1,1 @@
+"""Internal: playing whole batches in the workers, each with a copy of the policy."""

@@ -1,0 +1,156 @@
+"""Copying a policy for the workers. What would silently play otherwise as a copy is refused."""
+
+import functools
+import hashlib
+import inspect
+import random
+import site
+import sys
+import sysconfig
+from types import FunctionType
+from typing import Any, NoReturn
+
+import cloudpickle
+import gymnasium
+import numpy as np
+import pettingzoo
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
+from marlenv.batched.env import BatchedEnv
+from marlenv.env.base import EnvBase
+from marlenv.play.reach import is_users, modules_in, named_globals, reachable
+from marlenv.remote.tensors import TensorPickler
+from marlenv.tensors.driver import Driver
+
+_ENVS = (EnvBase, Driver, BatchedEnv, pettingzoo.AECEnv, pettingzoo.ParallelEnv, gymnasium.Env)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+
+
+class HoldsEnv:
+    """The base of what a policy may not refer to, as it would bring an env with it."""
+
+
+def parcel_of(policy: Any) -> tuple[str, bytes]:
+    """A policy as it is now: a name that changes with it, and its pickle."""
+    try:
+        pickled = _PolicyPickler.dumps(policy)
+    except MarlEnvError:
+        raise
+    except Exception as error:
+        raise ArgumentTypeError(
+            f"With policy_in_workers=True the policy is pickled, with its closures and the globals that it names, but: "
+            f"{error}. Keep what cannot be pickled, such as a lock, a file or a logger's writer, out of the policy."
+        ) from error
+    return "p" + hashlib.sha256(pickled).hexdigest(), pickled
+
+
+def require_copyable(policies: list[Any]) -> None:
+    """Refuse at once what `parcel_of` would. A lazy layer may yet be run before the first batch."""
+    for policy in policies:
+        if not any(is_lazy(weight) for module in modules_in(policy) for weight in module.parameters(recurse=False)):
+            parcel_of(policy)
+
+
+class _PolicyPickler(TensorPickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is FunctionType:
+            return self._reduce_function(value)
+        if isinstance(value, type):
+            _require_no_global_network(value)
+        elif issubclass(kind, _GENERATORS):
+            return _reduce_generator(value)
+        elif _is_env(kind):
+            _refuse(
+                f"refers to a {kind.__name__}, and each worker would get a new one of its own. Read what it needs of "
+                "that beforehand, as in `spec = env.action_spec`, and let the policy name only those values"
+            )
+        elif is_lazy(value):
+            _refuse("has a lazy layer that has not run, so each worker would make other weights. Run it once first")
+        elif issubclass(kind, Module) and "_orig_mod" in value._modules:  # It is compiled.
+            return _same, (value._orig_mod,)
+        elif kind is _CACHED and any(isinstance(one, Module) for one in reachable(value)):
+            _refuse(
+                f"gets a network from the cached function {value.__name__}, so each worker would build its own. "
+                "Call that beforehand, and let the policy name the network"
+            )
+        return super().reducer_override(value)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        """A user's function goes by value, with the globals that it names. By name, it would see the worker's own."""
+        if vars(function).get("_torchdynamo_wrapper_id") == id(function):  # It is compiled.
+            return _same, (vars(function)["_torchdynamo_orig_callable"],)
+        home = sys.modules.get(function.__module__)
+        is_installed = (getattr(home, "__file__", None) or "").startswith(_INSTALLED)
+        if home and is_users(home) and (not is_installed or _has_state(function)):
+            return self._dynamic_function_reduce(function)
+        return super().reducer_override(function)
+
+
+_CACHED = type(functools.cache(print))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_env(kind: type) -> bool:
+    names = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+    return issubclass(kind, (*_ENVS, HoldsEnv)) or "torchrl.envs.common.EnvBase" in names
+
+
+def _has_state(function: FunctionType) -> bool:
+    """Whether a function of an installed package names a network, or something else that training may change."""
+    inner = inspect.unwrap(function)
+    named = named_globals(inner).values() if type(inner) is FunctionType else ()
+    has_network = next(modules_in(function, depth=6), None) is not None
+    return has_network or any(isinstance(one, (torch.Tensor, np.ndarray, float, *_GENERATORS)) for one in named)
+
+
+def _require_no_global_network(kind: type) -> None:
+    """A class that a worker can import brings its own globals."""
+    if not is_users(kind) or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind:
+        return
+    if kind.__module__ == "__main__" or kind.__module__ in cloudpickle.list_registry_pickle_by_value():
+        return
+    methods = (
+        inspect.unwrap(one)
+        for base in kind.__mro__
+        if is_users(base)
+        for one in vars(base).values()
+        if type(one) is FunctionType
+    )
+    for method in methods:
+        for name, value in named_globals(method).items() if type(method) is FunctionType else ():
+            if isinstance(value, Module) and any(True for _ in value.parameters()):
+                _refuse(
+                    f"has a {kind.__name__}, whose {method.__name__} uses the global network {name!r}, and each worker "
+                    "would build its own. Make that network an attribute of the policy"
+                )
+
+
+def _reduce_generator(generator: Any) -> Any:
+    places = [place for place, shared in enumerate(_global_generators()) if shared is generator]
+    if not places:
+        _refuse(
+            f"holds a random generator of its own ({type(generator).__name__}), which would give the same numbers in "
+            "every worker and batch. Draw from torch's global generator, as torch.rand and torch.distributions do"
+        )
+    return _global_generator, (places[0],)
+
+
+def _global_generators() -> tuple[Any, ...]:
+    return torch.default_generator, np.random.random.__self__, random.random.__self__  # type: ignore[attr-defined]
+
+
+def _global_generator(place: int) -> Any:
+    return _global_generators()[place]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise ArgumentError(f"With policy_in_workers=True the policy is copied, but it {problem}.")

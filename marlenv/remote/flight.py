@@ -1,0 +1,124 @@
+"""The parent's side of a batch that the workers play."""
+
+import os
+import pickle
+import weakref
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn import InteractionType
+
+from marlenv._errors import ArgumentError, WorkerError
+from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.play.actor import Actor
+from marlenv.pool.loan import Loan
+from marlenv.pool.vector import VectorPool
+from marlenv.remote.copies import parcel_of
+from marlenv.remote.guest import Orders, Player, Rows
+from marlenv.remote.plan import Plan, own_forms
+from marlenv.remote.segments import SMALLEST, Segments
+from marlenv.remote.tensors import Form, TensorPickler
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import nest
+from marlenv.tensors.memory import Lender
+from marlenv.tensors.transfer import CPU, move
+
+# An env's segments last as long as its other memory for batches: until it is closed.
+_SEGMENTS: weakref.WeakKeyDictionary[Lender, Segments] = weakref.WeakKeyDictionary()
+
+
+class Launcher:
+    """Starts one collector's batches in the workers.
+
+    Attributes:
+        forms: The keys that its batches have had so far.
+    """
+
+    def __init__(self, driver: Driver[VectorPool], actor: Actor, steps: int, exploration: InteractionType) -> None:
+        self.driver, self.actor, self.steps, self.exploration = driver, actor, steps, exploration
+        self.forms = own_forms(driver.layout, steps)
+        driver.pool.lends = True
+
+
+class Flight:
+    """One batch, from its start until it is handed out.
+
+    Attributes:
+        outcome: The batch or its error, once the pool has settled it.
+        moves: The pool's count at which the batch after it can go on.
+    """
+
+    def __init__(self, outcome: TensorDict | Exception | None = None, moves: int | None = None) -> None:
+        self.outcome, self.moves = outcome, moves
+
+    def start(self, launcher: Launcher, goes_on: bool) -> None:
+        """Copy the policy as it is now, and set the workers going. Unless it `goes_on`, they reset all envs first."""
+        self._launcher, driver, actor = launcher, launcher.driver, launcher.actor
+        pool, self._shared = driver.pool, Arrays()
+        actor.refresh()
+        if not goes_on:
+            pool.drop(driver.everyone.ids)
+            actor.begin(None)
+        policies, build = actor.lend()
+        parcels = list(map(parcel_of, policies))
+        self._plan, memory = Plan(dict(launcher.forms), driver.num_envs), None
+        if pool.dispatcher.backend.on_this_machine and hasattr(os, "memfd_create") and self._plan.size >= SMALLEST:
+            segments = _SEGMENTS.setdefault(driver.lender, Segments())
+            lent, address = segments.lend(self._plan.size)
+            self._shared, memory = self._plan.rows(lent), (self._plan, address, segments.names)
+        seed = int(torch.randint(2**62, (), device=CPU))
+        common = Orders(
+            launcher.steps, launcher.exploration, build, driver.state_keys, seed, torch.get_default_dtype(), memory
+        )
+        self._shares = [slice(worker.envs.start, worker.envs.stop) for worker in pool.dispatcher.workers]
+        orders = [{"common": common, "actor_rows": TensorPickler.dumps(actor.rows(envs))} for envs in self._shares]
+        Loan(pool, Player, parcels, orders, self._end).start(pool)
+
+    def fail(self, error: Exception, moves: int | None) -> None:
+        """Note that `start` raised. If no env has moved since the count `moves`, the next batch goes on from there."""
+        self._launcher.actor.take_back()
+        self.moves, self.outcome = moves, error
+
+    def _end(self, results: list[Rows] | WorkerError) -> None:
+        """Take the workers' results. The pool may call this again after an interrupt."""
+        driver, actor = self._launcher.driver, self._launcher.actor
+        if self.outcome is not None:
+            return
+        if isinstance(results, WorkerError):
+            actor.take_back()
+            self.outcome = results
+            return
+        for envs, rows in zip(self._shares, results, strict=True):
+            actor.set_rows(envs, pickle.loads(rows.actor))
+            driver.state_keys |= rows.state_keys
+        actor.take_back()
+        actor.pause()
+        try:
+            batch = self._join(results)
+        except ArgumentError as error:
+            self.outcome = error
+        else:
+            self.moves, self.outcome = driver.pool.moves, batch
+        self._shared = {}
+
+    def _join(self, results: list[Rows]) -> TensorDict:
+        driver, tensors = self._launcher.driver, {}
+        for key in dict.fromkeys(key for rows in results for key in rows.keys):
+            parts = [rows.keys.get(key) for rows in results]
+            form, *others = {part[0] for part in parts if part}
+            if others:
+                raise ArgumentError(f"The policy wrote {key} as {form} in one worker, and as {others[0]} in another.")
+            is_shared = self._shared and self._plan.forms.get(key) == form
+            raw = self._shared[key] if is_shared else self._room(key, form)
+            for envs, part in zip(self._shares, parts, strict=True):
+                if part is None or part[1] is not None:  # A league's learner may not have acted in some worker.
+                    raw[envs] = 0 if part is None else part[1]
+            tensors[key], self._launcher.forms[key] = form.tensor(raw), form
+        batch_size = (driver.num_envs, self._launcher.steps)
+        return nest(move(tensors, driver.device), batch_size, driver.group_sizes, driver.device, [None, "time"])
+
+    def _room(self, key: Key, form: Form) -> Array:
+        driver = self._launcher.driver
+        shape, is_large = (driver.num_envs, form.nbytes), self._plan.size in driver.lender.SIZES
+        return driver.lender.empty(key, shape, np.dtype(np.uint8)) if is_large else np.empty(shape, np.uint8)

@@ -1,0 +1,133 @@
+"""A worker's side of a batch. It runs the parent's own `Runner`, actors and tape over its block."""
+
+import os
+import pickle
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import InteractionType, set_interaction_type
+
+from marlenv.layout.leaves import Array, Arrays, Key
+from marlenv.play.actor import Builder, policies_in
+from marlenv.play.reach import modules_in
+from marlenv.play.runner import Runner
+from marlenv.pool.borrower import Borrower, Lent, Returned
+from marlenv.pool.server import Server
+from marlenv.remote.plan import Plan, own_forms
+from marlenv.remote.segments import Address, Mappings
+from marlenv.remote.tensors import Form, TensorPickler, raw_rows
+from marlenv.tensors.driver import Driver
+from marlenv.tensors.flat import as_bytes, flatten
+from marlenv.tensors.transfer import CPU
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What all workers are told of a batch.
+
+    Attributes:
+        build: Makes the actor from the policies.
+        seed: With a worker's first env, it seeds that worker's torch.
+        memory: Where to write the keys of the plan, and the names of all segments, if memory is shared.
+    """
+
+    steps: int
+    exploration: InteractionType
+    build: Builder
+    state_keys: set[Key]
+    seed: int
+    dtype: torch.dtype
+    memory: tuple[Plan, Address, set[str]] | None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A worker's part of a batch.
+
+    Attributes:
+        keys: The form of each key, and its bytes, unless they lie in the shared memory.
+        actor: The pickled rows of its actor.
+    """
+
+    keys: dict[Key, tuple[Form, Array | None]]
+    actor: bytes
+    state_keys: set[Key]
+
+
+class Player:
+    """The `Guest` that plays batches."""
+
+    def __init__(self, server: Server, envs: range) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)
+        self._borrower, self._mappings, self._envs = Borrower(server, envs), Mappings(), envs
+        self._driver = Driver(self._borrower.pool, server.host.tasks.tolist(), CPU)
+        self._equipped: tuple[Runner, Orders, list[Any]] | None = None
+
+    def equip(self, parcels: list[bytes], **orders: Any) -> None:
+        """Make new copies of the policies, so that nothing that the last ones wrote into themselves is left."""
+        self._equipped = None
+        self._equip(parcels, **orders)
+
+    def play(self) -> Returned | None:
+        """Play the batch, unless `equip` failed."""
+        equipped, self._equipped = self._equipped, None
+        return equipped and self._borrower.give_back(lambda: self._play(*equipped))
+
+    def _equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
+        torch.set_default_dtype(common.dtype)
+        try:
+            policies = list(map(pickle.loads, parcels))
+        except Exception as error:
+            error.add_note("A worker could not load its copy of the policy. What that uses must be importable there.")
+            raise
+        self._borrower.borrow(lent)
+        self._driver.state_keys = set(common.state_keys)
+        actor = common.build(self._driver, policies)
+        actor.set_rows(slice(0, len(self._envs)), pickle.loads(actor_rows))
+        self._equipped = Runner(self._driver, actor), common, policies
+
+    def _play(self, runner: Runner, orders: Orders, policies: list[Any]) -> Rows:
+        driver, shared, forms = self._driver, self._shared_rows(orders), orders.memory[0].forms if orders.memory else {}
+        into = {
+            key: forms[key].tensor(shared[key]).numpy() for key in shared and own_forms(driver.layout, orders.steps)
+        }
+        modules = [module for policy in policies for part in policies_in(policy) for module in modules_in(part)]
+        before = _checksums(modules)
+        torch.default_generator.manual_seed(
+            int(np.random.SeedSequence([orders.seed, self._envs.start]).generate_state(1)[0])
+        )
+        runner.restart_finished()
+        with torch.no_grad(), set_interaction_type(orders.exploration):
+            batch = runner.run(orders.steps, until_done=False, into=into)
+        if changed := [name for name, checksum in _checksums(modules).items() if before.get(name) != checksum]:
+            driver.warner.warn(
+                "policy wrote into itself",
+                f"The policy changed its own {changed[0][1]} in a worker. With policy_in_workers=True that is lost "
+                "with the copy. Update running statistics and schedules in the parent, from the batches.",
+            )
+        keys: dict[Key, tuple[Form, Array | None]] = {}
+        for key, tensor in flatten(batch).items():
+            form = Form.of(tensor)
+            if key not in into and forms.get(key) == form:
+                shared[key][...] = raw_rows(tensor)
+            keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
+        return Rows(keys, TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs)))), driver.state_keys)
+
+    def _shared_rows(self, orders: Orders) -> Arrays:
+        if orders.memory is None:
+            return {}
+        plan, address, kept = orders.memory
+        rows = plan.rows(self._mappings.find(address, kept))
+        return {key: raw[self._envs.start : self._envs.stop] for key, raw in rows.items()}
+
+
+def _checksums(modules: list[torch.nn.Module]) -> dict[tuple[int, str], int]:
+    return {
+        (place, f"{type(module).__name__}.{name}"): zlib.crc32(as_bytes(tensor.detach().to_dense()).numpy().data)
+        for place, module in enumerate(modules)
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    }
