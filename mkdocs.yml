@@ -32,6 +32,7 @@ nav:
       - cli.md
   - Learning:
       - training.md
+      - scaling.md
       - leagues.md
       - recurrent.md
       - snapshots.md

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 
@@ -17,14 +19,15 @@ class Lock:
     def claim(self) -> threading.RLock:
         """Wait in line, and return what to hold in a `with`. That is Python's own, which no interrupt leaves held."""
         lock = self._lock
-        if not self.is_held_here():
+        if not lock._is_owned():  # type: ignore[attr-defined]
             with self._line, lock:
                 pass
         return lock
 
-    def is_held_here(self) -> bool:
-        """Whether this thread holds it."""
-        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+    def is_held_further_up(self) -> bool:
+        """Whether the caller was itself called from inside a call of marlenv's that holds it, as by a signal."""
+        outer = (frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(sys._getframe(2)))
+        return self._lock._is_owned() and any(name.partition(".")[0] == __package__ for name in outer)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def attempt(self, seconds: float = 0) -> Iterator[bool]:

@@ -111,8 +111,10 @@ class Collector(HoldsEnv):
             games: Save the games in progress too. A PettingZoo env needs `reseed=True` for that.
         """
         # A signal handler or the policy itself may ask in the middle of another call, when no env can answer.
-        games = require_flag("games", games) and not self._driver.pool.lock.is_held_here()
-        with self._driver.pool.claim():
+        pool, games = self._driver.pool, require_flag("games", games)
+        if pool.lock.is_held_further_up():
+            return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress.settled(), False)
+        with pool.claim():
             return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress.settled(), games)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True) -> None:

@@ -79,9 +79,10 @@ class Loan:
         pool = self._pool
         while self._is_sent and not self._is_over():
             pool.dispatcher.pump()
-        outcome = self._take_back() if self._is_sent else WorkerError("The batch was broken off as it was started.")
-        if (on_end := self._on_end()) is not None:
-            on_end(outcome)
+        if self._is_sent:  # If `start` was broken off, there is no batch, and the envs need a reset.
+            outcome = self._take_back()
+            if (on_end := self._on_end()) is not None:
+                on_end(outcome)
         pool.loan = None
 
     def cancel(self) -> None:

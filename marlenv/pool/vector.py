@@ -172,7 +172,7 @@ class VectorPool(Pool):
                 f"This VectorEnv and its workers belong to process {self._owner}, so a fork of that process, "
                 "such as a DataLoader's worker, cannot use them. Build another VectorEnv in the fork."
             )
-        return self._claim_settled() if self.lends and not self.lock.is_held_here() else self.lock.claim()
+        return self._claim_settled() if self.lends else self.lock.claim()
 
     def close(self) -> None:
         self.dispatcher.is_closing = True

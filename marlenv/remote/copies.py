@@ -3,11 +3,12 @@
 import functools
 import hashlib
 import inspect
+import marshal
 import random
 import site
 import sys
 import sysconfig
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -60,6 +61,8 @@ class _PolicyPickler(TensorPickler):
         kind: Any = type(value)
         if kind is FunctionType:
             return self._reduce_function(value)
+        if kind is CodeType:  # cloudpickle would leave out its file's name, and so a traceback its lines.
+            return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, type):
             _require_no_global_network(value)
         elif issubclass(kind, _GENERATORS):

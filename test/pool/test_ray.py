@@ -10,11 +10,14 @@ import pytest
 if not os.environ.get("MARLENV_LOOPBACK"):
     pytest.skip("Ray is started only under test/loopback", allow_module_level=True)
 
+import time
+
 import ray
 from batched_envs import PlainRace, Race
 from compiled import Compiles
 from envs import Dice
 from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused, run_python
+from in_workers import Marker, assert_as_without_workers, assert_loss_is_as_before_the_batch
 from processes import is_gone
 from ray.cluster_utils import Cluster
 
@@ -178,3 +181,30 @@ print("running:", ray.is_initialized())
     result = run_python("-c", code)
     assert all(words in result.stdout for words in ("{'num_cpus': 64}", "Ray was shut down", "running: False"))
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.usefixtures("cluster")
+def test_with_the_policy_in_the_actors_every_key_is_the_same():
+    with on_ray("fast/tictactoe_v3", 5, seed=0) as env:
+        assert_as_without_workers(env, "player", VectorEnv("fast/tictactoe_v3", 5, seed=0))
+
+
+@pytest.mark.usefixtures("cluster")
+def test_an_actor_that_is_lost_in_a_batch_has_its_rows_played_again():
+    batch = assert_loss_is_as_before_the_batch(Dice, "a", 3, backend="ray")
+    assert batch["next", "failed"][2:, :, 0].tolist() == [[T, F, F]] * 2
+
+
+@pytest.mark.usefixtures("cluster")
+def test_with_the_policy_in_the_actors_the_timeout_bounds_a_step():
+    def policy(agents):
+        time.sleep(pause[0])
+        return Marker()(agents)
+
+    with on_ray(Dice, 2, worker_timeout=2) as env:
+        pause = [0.5]
+        batches = iter(Collector(env, {"a": policy}, frames_per_batch=24, policy_in_workers=True))
+        assert next(batches).shape == (2, 12)
+        pause[0] = 100
+        with refused(WorkerError, "worker_timeout=2"):
+            next(batches)
