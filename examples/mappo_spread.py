@@ -2,7 +2,7 @@
 
 It trains on the twin, and is judged on the plain task.
 
-python examples/mappo_spread.py [--seed 0] [--frames 7000000] [--out results]
+python examples/mappo_spread.py [--seed 0] [--frames 7000000] [--workers 0] [--lag 0] [--out results]
 """
 
 import argparse
@@ -19,6 +19,8 @@ from marlenv import Collector, EpisodeStats, PettingZooEnv, VectorEnv, evaluate,
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--frames", type=int, default=7_000_000)
+parser.add_argument("--workers", type=int, default=0, help="that play whole batches, each with a copy of the actor")
+parser.add_argument("--lag", type=int, default=0, help="with 1, the workers play the next batch during learning")
 parser.add_argument("--episodes", type=int, default=200, help="to evaluate on")
 parser.add_argument("--out", type=Path, default=Path("results"))
 args = parser.parse_args()
@@ -28,7 +30,7 @@ torch.set_num_threads(1)
 TASK, RULES = "simple_spread_v4", {"N": 3, "local_ratio": 0.5, "max_cycles": 25}
 LEARNING_RATE = 3e-3
 RETURN_SCALE = 10  # About the size of a return, so that the critic's own outputs stay near 1.
-env = VectorEnv(f"fast/{TASK}", 512, return_state=True, seed=args.seed, **RULES)
+env = VectorEnv(f"fast/{TASK}", 512, num_workers=args.workers, return_state=True, seed=args.seed, **RULES)
 
 
 def network(inputs, outputs):
@@ -83,13 +85,21 @@ def judge(policy):
 
 
 stats, millions, returns = EpisodeStats(), [], []
-collector = Collector(env, {"agent": explore}, frames_per_batch=512 * RULES["max_cycles"], total_frames=args.frames)
+collector = Collector(
+    env,
+    {"agent": explore},
+    frames_per_batch=512 * RULES["max_cycles"],
+    total_frames=args.frames,
+    policy_in_workers=args.workers > 0,
+    lag=args.lag,
+)
 for index, batch in enumerate(progress := tqdm(collector, unit="batch"), start=1):
     learn(batch)
     optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - index / len(collector))
     millions.append(index * batch.numel() / 1e6)
     returns.append(stats(batch)["agent", "return"].mean().item())
     progress.set_postfix(mean_return=f"{returns[-1]:.1f}", refresh=False)
+env.close()
 trained, random = judge({"agent": exploit}), judge(None)
 
 args.out.mkdir(parents=True, exist_ok=True)
