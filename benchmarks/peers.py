@@ -20,13 +20,14 @@ def scanned(start, step, envs, weights):
         state, kept = jax.lax.scan(lambda state, key: step(state, key, weights), state, keys[1:])
         return state, keys[0], kept if weights else None
 
-    carried = [jax.jit(start)(jax.random.split(jax.random.key(0), envs)), jax.random.key(1)]
+    first = jax.jit(start)(jax.random.split(jax.random.key(0), envs))
+    first = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), first)  # Weak types would compile the call twice.
+    carried = [first, jax.random.key(1)]
 
     def run():
         carried[:] = jax.block_until_ready(call(*carried, weights))[:2]
         return SCAN * envs
 
-    run()  # The state's weak types settle, so the next call may compile again.
     return run
 
 

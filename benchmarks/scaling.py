@@ -98,7 +98,7 @@ def on_ray(args):
         return
     import ray
 
-    ray.init(num_cpus=2 * WORKERS, include_dashboard=False, log_to_driver=False)
+    ray.init(address="local", num_cpus=2 * WORKERS, include_dashboard=False, log_to_driver=False)
     try:
         two_workers(args, "ray")
     finally:
