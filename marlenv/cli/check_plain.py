@@ -14,10 +14,9 @@ from marlenv.layout import info_keys
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
-from marlenv.sim.build import probe
+from marlenv.sim.build import study
 from marlenv.sim.frozen import watch_images
 from marlenv.sim.player import RandomPlayer
-from marlenv.sim.survey import survey_env
 from marlenv.tasks.recipes import Task
 
 
@@ -66,8 +65,7 @@ class Inspection:
             self._findings.faults.pop("leftovers", None)
 
     def _traces(self, env: Any, *, inspect: bool) -> list[Trace]:
-        survey = survey_env(env, self._options, self._seeds[0])
-        probe(env, survey, self._options, self._seeds[0])
+        survey = study(env, self._options, self._seeds[0], with_probe=True)
         warner = Warner(self._note)
         player = RandomPlayer(env, Layout(survey, self._options), warner)
         if inspect:

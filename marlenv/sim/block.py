@@ -21,9 +21,8 @@ from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
 from marlenv.sim.api import is_env
-from marlenv.sim.build import make_sim, probe
+from marlenv.sim.build import make_sim, study
 from marlenv.sim.replay import Recorder
-from marlenv.sim.survey import survey_env
 from marlenv.sim.wrappers import assign, owner
 
 _SAMPLE = 64  # Envs to build before their memory is taken as a guide to that of the rest.
@@ -140,7 +139,7 @@ class SimBlock:
         return results
 
     def _build_one(self, index: int, make: Maker, seed: int | None) -> Survey:
-        """Make an env and reset it once to learn what it is like."""
+        """Make an env and learn what it is like."""
         self._sims.pop(index, None)
         if index in self._envs:
             with contextlib.suppress(Exception):  # It has already failed once.
@@ -156,10 +155,7 @@ class SimBlock:
                 "The task must make a new one each call."
             )
         self._envs[index], self._places[id(inner)] = env, index
-        survey = survey_env(env, self._options, seed)
-        if self._range[index] == 0:
-            probe(env, survey, self._options, seed)
-        return survey
+        return study(env, self._options, seed, with_probe=self._range[index] == 0)
 
     def _require_room(self, survey: Survey, memory: list[int]) -> None:
         """Measure this process, and refuse to go on if the envs since the last measure are too large."""

@@ -1,4 +1,4 @@
-"""Making a sim, and probing its env for info keys."""
+"""Making a sim, and learning what its env is like."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from marlenv.layout.survey import Survey
 from marlenv.sim.base import Sim
 from marlenv.sim.frozen import watch_images
 from marlenv.sim.player import RandomPlayer, plain_sim
+from marlenv.sim.spares import spare_for
+from marlenv.sim.survey import survey_env
 
 
 def make_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
@@ -19,7 +21,16 @@ def make_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
     return sim
 
 
-def probe(env: Any, survey: Survey, options: Options, seed: int | None) -> None:
+def study(env: Any, options: Options, seed: int | None, *, with_probe: bool) -> Survey:
+    """Survey `env`, or a spare in its place."""
+    with spare_for(env) as studied:
+        survey = survey_env(studied, options, seed)
+        if with_probe:
+            _probe(studied, survey, options, seed)
+    return survey
+
+
+def _probe(env: Any, survey: Survey, options: Options, seed: int | None) -> None:
     """Play `options.probe_steps` random steps, and add the info keys they show to `survey`."""
     if not options.probe_steps or options.info_spaces is False:
         return

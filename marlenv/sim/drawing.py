@@ -1,11 +1,7 @@
 """Finding out, by trial, whether an env draws its image observations only when it has a render mode."""
 
-import contextlib
-import random
-import sys
-import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +10,7 @@ from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key, Leaf, Role, describe
 from marlenv.layout.options import MarlGroupMapType, Options
 from marlenv.sim.player import RandomPlayer
+from marlenv.sim.spares import throwaway
 from marlenv.sim.survey import survey_env
 
 MODE = "rgb_array"
@@ -36,13 +33,13 @@ def needs_render_mode(make_plain: Callable[[], Any], make_drawing: Callable[[], 
     are no images or an env raises: its errors are for whoever builds it in earnest.
     """
     try:
-        with _throwaway(make_plain) as env:
+        with throwaway(make_plain) as env:
             if not _has_images(env):
                 return None
             frozen = _frozen_images(env)
         if not frozen:
             return False
-        with _throwaway(make_drawing) as env:
+        with throwaway(make_drawing) as env:
             return bool(frozen - _frozen_images(env))
     except Exception:
         return None
@@ -83,23 +80,3 @@ def _frozen_images(env: Any) -> set[Key]:
             first.clear()
             player.reset(None)
     return frozen
-
-
-@contextlib.contextmanager
-def _throwaway(make: Callable[[], Any]) -> Iterator[Any]:
-    """An env that leaves no trace in warnings or in the global random generators."""
-    with contextlib.ExitStack() as afterwards:
-        afterwards.enter_context(warnings.catch_warnings(action="ignore"))
-        afterwards.callback(random.setstate, random.getstate())
-        afterwards.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            afterwards.callback(torch.set_rng_state, torch.get_rng_state())
-        env = make()
-        if not _uses_pygame(env):  # Those close with `pygame.quit()`, which takes other envs' fonts and windows.
-            afterwards.callback(getattr(env, "close", lambda: None))
-        yield env
-
-
-def _uses_pygame(env: Any) -> bool:
-    classes = type(getattr(env, "unwrapped", env)).__mro__
-    return any(hasattr(sys.modules.get(cls.__module__), "pygame") for cls in classes)

@@ -13,6 +13,7 @@ from marlenv.block.entries import pickled
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Key, Role
 from marlenv.sim.base import Sim
+from marlenv.sim.wrappers import facade_of
 
 MAX_ACTION_BYTES = 16 << 20
 """An episode stops being recorded when its actions take this much."""
@@ -105,9 +106,12 @@ class Recorder:
 
     def _checksums(self) -> dict[Key, int]:
         views = self._layout.views(self._row)
-        return {
+        checksums = {
             key: zlib.crc32(views[key].data) for key, leaf in self._layout.leaves.items() if leaf.role not in _UNCHECKED
         }
+        if (facade := facade_of(self._sim.env)) is not None:  # It tells of other draws that no agent has seen yet.
+            checksums[("np_random",)] = zlib.crc32(facade.chance())
+        return checksums
 
 
 def last_values(saved: bytes) -> dict[str, Any]:

@@ -5,10 +5,12 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
 from pettingzoo.utils import wrappers
 
 from marlenv._errors import EnvAttributeError
 from marlenv.sim.api import is_env
+from marlenv.sim.facade import Facade
 
 _TURN_STATE = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 
@@ -53,7 +55,8 @@ def assign(env: Any, name: str, value: Any) -> None:
 def definers(env: Any, name: str) -> list[Any]:
     """The layers that themselves define `name`, outermost first."""
     found = list(layers(env))
-    defining = [layer for layer in found if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)]
+    defining = [layer for layer in found if _defines(layer, name)]
+    defining = [layer for layer in defining if not isinstance(layer, Facade)] or defining
     # Failing that, a layer may serve the name from a `__getattr__` of its own.
     return defining or [layer for layer in reversed(found) if hasattr(layer, name)][:1]
 
@@ -61,12 +64,20 @@ def definers(env: Any, name: str) -> list[Any]:
 def layers(env: Any) -> Iterator[Any]:
     """`env` and all that it wraps, outermost first."""
     yield env
+    if isinstance(env, Facade):
+        yield from env.behind
+        return
     attributes = getattr(env, "__dict__", {})
     inner = [attributes[name] for name in ("env", "aec_env") if is_env(attributes.get(name))]
     if inner:
         yield from layers(inner[0])
     elif getattr(env, "unwrapped", env) is not env:
         yield env.unwrapped
+
+
+def facade_of(env: Any) -> Facade | None:
+    """The layer that translates from another API, if there is one."""
+    return next((layer for layer in layers(env) if isinstance(layer, Facade)), None)
 
 
 def stand_in(env: Any, *, whole: bool = False) -> Any:
@@ -88,6 +99,12 @@ def _shallow_copy(layer: Any) -> Any:
     twin = object.__new__(type(layer))  # `copy.copy` would build an EzPickle env anew.
     vars(twin).update(vars(layer))
     return twin
+
+
+def _defines(layer: Any, name: str) -> bool:
+    if name == "render_mode" and getattr(type(layer), name, None) is gymnasium.Wrapper.render_mode:
+        return False  # It forwards reads, and refuses writes.
+    return name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)
 
 
 def _require_definers(env: Any, name: str) -> list[Any]:

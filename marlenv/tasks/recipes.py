@@ -21,6 +21,9 @@ from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.sim.api import is_env, is_parallel
 from marlenv.sim.drawing import MODE, needs_render_mode
 from marlenv.tasks import catalog, twins
+from marlenv.tasks.foreign.adapter import can_play, name_of
+from marlenv.tasks.foreign.kinds import adapt
+from marlenv.tasks.foreign.registry import GymFactory, is_gym_name
 
 
 @dataclass(frozen=True)
@@ -62,10 +65,8 @@ class Task:
         if isinstance(env, BatchedEnv):
             return self._require_api(env)
         if not is_env(env):
-            raise ArgumentTypeError(
-                f"Task {self.name!r} gave a {type(env).__name__}, which is no PettingZoo env. "
-                "It must have the methods of pettingzoo.AECEnv or pettingzoo.ParallelEnv, or be a marlenv.BatchedEnv."
-            )
+            env = adapt(env, self.name)
+            env.make_another = self.make
         _supply(env, unwrapped=env, close=_do_nothing)  # A base class would have.
         return self._convert(env)
 
@@ -93,8 +94,8 @@ class Task:
 
 
 def is_built(thing: object) -> bool:
-    """Whether `thing` is an env of either kind, as opposed to a way to make one."""
-    return isinstance(thing, BatchedEnv) or is_env(thing)
+    """Whether `thing` is an env of any kind, as opposed to a way to make one."""
+    return isinstance(thing, BatchedEnv) or is_env(thing) or (can_play(thing) and not callable(thing))
 
 
 def _supply(env: Any, **defaults: Any) -> None:
@@ -122,6 +123,8 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
     """The recipe for a name, an import path, a module, a factory or an env."""
     if parallel not in (None, True, False):
         raise ArgumentTypeError(f"parallel must be True, False or None, not {parallel!r}.")
+    if isinstance(task, str) and is_gym_name(task):
+        return Task(task.strip(), GymFactory.named(task), kwargs, parallel)
     if isinstance(task, str) and ":" not in task:
         if task.strip().startswith(twins.PREFIX):
             plain, factory, kwargs = twins.find_twin(task, parallel, kwargs)
@@ -141,15 +144,15 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
                 f"The env is already built, so it cannot take {sorted(kwargs)}. "
                 "Pass its class or a function that makes it, or check the spelling."
             )
+        if not isinstance(task, str) and not isinstance(source, BatchedEnv) and not is_env(source):
+            name = name_of(source)
         has_own_name = isinstance(source, AECEnv | ParallelEnv)  # The text of any other object may hold its address.
         return Task(str(source) if has_own_name else name, lambda: source, {}, parallel)
     if isinstance(source, ModuleType):
         return Task(name, _choose(name, *catalog.module_factories(source), parallel), kwargs, parallel)
     if callable(source):
         return Task(name, source, kwargs, parallel)
-    raise ArgumentTypeError(
-        f"A task is a name, a PettingZoo env or a function that makes one, not a {type(source).__name__}."
-    )
+    raise ArgumentTypeError(f"A task is a name, an env or a function that makes one, not a {type(source).__name__}.")
 
 
 def _able_to_draw(task: Task) -> Task:

@@ -1,0 +1,1 @@
+"""Internal: envs of other multi-agent APIs, as Parallel envs."""
