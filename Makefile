@@ -21,7 +21,8 @@ demo: $(VENV)/has-demo
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 --dist worksteal --ignore test/pool/test_ray.py --ignore test/interop/test_benchmarl.py
-	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/pool/test_ray.py; \
+	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/pool/test_ray.py \
+		test/model/test_drawn_runs_on_ray.py; \
 	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
 
 test-twins: $(VENV)/has-test

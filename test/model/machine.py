@@ -5,18 +5,35 @@ No strategy or precondition may depend on what a call did, since an interrupt fa
 answers sooner. So a call that cannot work is made all the same, and must be refused.
 """
 
+import contextlib
 import itertools
+import math
+import os
 
+from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from interrupts import interrupt_before
 from plain_env import Players
-from plain_run import Run
-from rig import EVERYONE, NUM_ENVS, Rig, Signer, frames_in, rows_in, steps_in, through_a_file, with_actions
+from plain_run import BATCHES, Run
+from rig import (
+    EVERYONE,
+    NUM_ENVS,
+    Rig,
+    Signer,
+    frames_in,
+    kill,
+    policy_of,
+    rows_in,
+    steps_in,
+    through_a_file,
+    with_actions,
+)
 from telltales import CRASH, BatchedTelltale
 
-from marlenv import MarlEnvError, WorkerError, step_mdp
+from marlenv import Collector, MarlEnvError, VectorEnv, WorkerError, step_mdp
 
+EFFORT = int(os.environ.get("MODEL_EFFORT", 0))
 BROKEN_OFF, REFUSED, RAN_OUT = object(), object(), object()
 
 flags, picks, values = st.booleans(), st.integers(0, 5), st.integers(1, 3)
@@ -28,11 +45,33 @@ def interrupts(lines):
     return st.sampled_from([0, 0, 0, lines // 4, lines]).flatmap(lambda end: st.integers(0, end) if end else st.none())
 
 
-class Machine(RuleBasedStateMachine):
-    """Runs `task` in envs whose numbers of workers come from `worker_counts`."""
+def run(*arguments, sequences, calls, **options):
+    """Draw sequences for a `Machine` of these arguments."""
+    limits = settings(
+        max_examples=sequences * (EFFORT or 1),
+        stateful_step_count=calls,
+        derandomize=not EFFORT,
+        report_multiple_bugs=False,
+    )
+    with contextlib.ExitStack() as stack:
+        kept = {}
+        stack.callback(lambda: [rig.close() for rig in kept.values()])
+        run_state_machine_as_test(lambda: Machine(*arguments, kept=kept, **options), settings=limits)
 
-    def __init__(self, task, on_failure, worker_counts):
+
+class Machine(RuleBasedStateMachine):
+    """Runs `task` in envs whose numbers of workers come from `worker_counts`.
+
+    Args:
+        kept: Rigs to use again, since a worker takes seconds to import torch.
+        lags: Those of its collectors. None leaves the policy in the parent.
+        kills: The most workers that a sequence kills.
+    """
+
+    def __init__(self, task, on_failure, worker_counts, *, kept, lags=(None,), kills=math.inf, backend="process"):
         super().__init__()
+        self.kept, self.lags, self.kills, self.backend = kept, lags, kills, backend
+        self.reuses = any(lag is not None for lag in lags)
         self.task, self.on_failure, self.worker_counts = task, on_failure, worker_counts
         self.batched, self.restarts = task is BatchedTelltale, on_failure == "restart"
         # No seed or mark is used twice, so that each shows where it came from.
@@ -40,16 +79,26 @@ class Machine(RuleBasedStateMachine):
         self.rig, self.snapshots, self.states, self.added = None, [], [], set()
 
     @initialize(
-        policy=st.sampled_from(["league", "module", "random"]), steps=values, reseed=st.integers(0, 3), under_way=flags
+        policy=st.sampled_from(["league", "module", "random"]),
+        steps=values,
+        reseed=st.integers(0, 3),
+        under_way=flags,
+        lag=picks,
     )
-    def build(self, policy, steps, reseed, under_way):
+    def build(self, policy, steps, reseed, under_way, lag):
         """A run that is `under_way` has something to lose from its first call on."""
         self.kind, self.steps, self.reseed = policy, steps, reseed < (2 if self.batched else 3)
+        self.options = {"reseed": self.reseed, "on_failure": self.on_failure}
         self.restorable = self.batched or self.reseed
         self.learner, self.first_seeds = Signer(next(self.unused_marks)), self.seeds(EVERYONE)
-        self.model = Run(self.first_seeds, reseed=self.reseed, batched=self.batched)
-        self.build_env(self.worker_counts[0], self.first_seeds)
-        self.rig.collect(policy, self.learner, steps)
+        self.known = Run(self.first_seeds, reseed=self.reseed, batched=self.batched)
+        is_used = self.build_env(self.worker_counts[0], self.first_seeds)
+        self.rig.collect(policy, self.learner, steps, self.lags[lag % len(self.lags)])
+        if is_used:  # The state of a run that has not begun wipes out its past.
+            with VectorEnv(self.task, NUM_ENVS, seed=self.first_seeds, **self.options) as env:
+                unused = Collector(env, policy_of(policy, self.learner), frames_per_batch=NUM_ENVS * steps)
+                self.rig.collector.load_state_dict(unused.state_dict(games=False))
+            self.known = self.known.loaded(games=False)
         if under_way:
             self.set_attr("bonus", 1, EVERYONE, None)
             self.set_attr("handicap", 2, [0, 2], None)
@@ -59,8 +108,18 @@ class Machine(RuleBasedStateMachine):
             self.batch(None)
 
     def teardown(self):
-        if self.rig:
-            self.rig.env.close()
+        rig, self.rig = self.rig, None
+        if rig and self.reuses and rig.workers and not rig.dead:
+            self.kept[len(rig.workers), self.reseed] = rig
+        elif rig:
+            rig.close()
+
+    @property
+    def model(self):
+        """The model, once it has seen the batch under way. That waits for the batch, so make the call first."""
+        if self.known.under_way:
+            self.known.see_ahead(self.ahead(), may_fail=bool(self.rig.dead))
+        return self.known
 
     # Playing
 
@@ -107,6 +166,19 @@ class Machine(RuleBasedStateMachine):
         for line in [*[None] * (count - 1), interrupt]:
             self.batch(line)
 
+    @rule()
+    def break_the_loop(self):
+        self.rig.batches = None
+
+    @rule(count=values)
+    def use_a_second_iterator(self, count):
+        """The first goes on afterwards, with its own count."""
+        first, yielded, self.rig.batches = self.rig.batches, self.known.batches, None
+        self.batches(count, None)
+        if first and not self.rig.dead:
+            self.rig.batches, self.known.batches = first, yielded
+            self.batch(None)
+
     # Settings
 
     @rule(interrupt=interrupts(80))
@@ -130,8 +202,9 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.restorable)
     @rule(ids=some_envs, interrupt=interrupts(720))
     def snapshot(self, ids, interrupt):
-        refusable = self.model.may_refuse_snapshot(ids)
-        snapshot = self.attempt(lambda: self.rig.env.snapshot(ids), ids, interrupt, refusable=refusable)
+        snapshot = self.attempt(
+            lambda: self.rig.env.snapshot(ids), ids, interrupt, refusable=lambda: self.model.may_refuse_snapshot(ids)
+        )
         if snapshot is not BROKEN_OFF and snapshot is not REFUSED:
             self.snapshots.append((through_a_file(snapshot), self.model.snapshot(ids)))
 
@@ -143,8 +216,12 @@ class Machine(RuleBasedStateMachine):
         snapshot, games = self.snapshots[-1 - age % len(self.snapshots)]
         places = [(first + place) % len(games) for place in range(len(ids))]
         snapshot, games = snapshot[places] if len(games) > 1 else snapshot, [games[place] for place in places]
-        refusable = self.model.may_refuse_restore(ids, games)
-        td = self.move(lambda: self.rig.env.restore(snapshot, ids), ids, interrupt, refusable=refusable)
+        td = self.move(
+            lambda: self.rig.env.restore(snapshot, ids),
+            ids,
+            interrupt,
+            refusable=lambda: self.model.may_refuse_restore(ids, games),
+        )
         if td is BROKEN_OFF:
             self.model.break_off_restore(ids, games)
         elif td is not REFUSED:
@@ -159,8 +236,15 @@ class Machine(RuleBasedStateMachine):
         self.model.lose(sorted(self.rig.dead))
         self.states.append((through_a_file(state), self.model.saved(), games))
 
-    @rule(age=picks, workers=st.none() | picks, same_seed=flags, without_games=flags, interrupt=interrupts(3200))
-    def load(self, age, workers, same_seed, without_games, interrupt):
+    @rule(
+        age=picks,
+        workers=st.none() | picks,
+        lag=picks,
+        same_seed=flags,
+        without_games=flags,
+        interrupt=interrupts(3200),
+    )
+    def load(self, age, workers, lag, same_seed, without_games, interrupt):
         """Load into a new env, or with `workers=None` into the one that there is."""
         if not self.states:
             self.save(without_games=False, interrupt=None)
@@ -169,19 +253,20 @@ class Machine(RuleBasedStateMachine):
         if is_new := workers is not None or bool(self.rig.dead):
             count = self.worker_counts[(workers or 0) % len(self.worker_counts)]
             self.build_env(count, self.first_seeds if same_seed else self.seeds(EVERYONE))
-        if is_new or any(str(mark) not in self.rig.policy for mark in added):
-            self.rig.collect(self.kind, self.learner, self.steps, added)
+        lag = self.lags[lag % len(self.lags)] if self.rig.workers else None
+        if is_new or lag != self.rig.lag or any(str(mark) not in self.rig.policy for mark in added):
+            self.rig.collect(self.kind, self.learner, self.steps, lag, added)
         self.insist(lambda: self.rig.collector.load_state_dict(state, games=not without_games), interrupt)
-        self.model = saved.loaded(games=games and not without_games)
+        self.known = saved.loaded(games=games and not without_games)
         self.rig.batches = self.rig.latest = None
 
-    @rule(workers=picks, games=st.sampled_from(["kept", "kept", "not saved", "not loaded"]), ahead=flags)
-    def resume(self, workers, games, ahead):
+    @rule(workers=picks, lag=picks, games=st.sampled_from(["kept", "kept", "not saved", "not loaded"]), ahead=flags)
+    def resume(self, workers, lag, games, ahead):
         """The three calls that matter most together. A run that goes `ahead` shows the draws that must come again."""
         self.save(without_games=games == "not saved", interrupt=None)
         if ahead:
             self.batches(2, None)
-        self.load(0, workers, same_seed=True, without_games=games == "not loaded", interrupt=None)
+        self.load(0, workers, lag, same_seed=True, without_games=games == "not loaded", interrupt=None)
         self.batches(2, None)
 
     # The policy
@@ -197,7 +282,7 @@ class Machine(RuleBasedStateMachine):
         league, mark = self.rig.policy, int(self.learner.mark) if frozen else next(self.unused_marks)
         add = league.freeze if frozen else lambda name: league.add(name, Signer(mark))
         self.insist(lambda: str(mark) in league or add(str(mark)), interrupt)
-        self.model.opponents.append((mark, 1))
+        self.known.opponents.append((mark, 1))
         if frozen:
             self.learn()
         else:
@@ -206,7 +291,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.kind == "league")
     @rule(pick=picks, weight=st.sampled_from([None, 0, 3]), interrupt=interrupts(100))
     def weigh_or_remove_opponent(self, pick, weight, interrupt):
-        league, opponents = self.rig.policy, self.model.opponents
+        league, opponents = self.rig.policy, self.known.opponents
         assert league.names == ["learner", *(str(mark) for mark, _ in opponents)]
         assert [str(mark) in league for mark, _ in opponents] == [one is not None for _, one in opponents]
         if places := [place for place, (_, one) in enumerate(opponents) if one is not None]:
@@ -218,21 +303,36 @@ class Machine(RuleBasedStateMachine):
     # Faults
 
     @precondition(lambda self: any(self.worker_counts))
-    @rule(pick=picks, then_save=flags)
-    def kill_worker(self, pick, then_save):
-        rig = self.rig
-        if rig.workers and self.strike(ids := rig.workers[pick % len(rig.workers)]):
-            rig.kill(pick % len(rig.workers))
+    @rule(pick=picks, step=st.none() | values, then_save=flags)
+    def kill_worker(self, pick, step, then_save):
+        """Now, whatever it is doing, or on that `step` of the next batch to start if it has a copy of the policy."""
+        rig, in_a_batch = self.rig, step and self.rig.lag is not None and self.kind != "random"
+        model = self.model if in_a_batch else self.known
+        if rig.workers and self.kills and self.strike(ids := rig.workers[pick % len(rig.workers)]):
+            pid, self.kills = rig.env.worker_pids[pick % len(rig.workers)], self.kills - 1
             rig.dead.update([] if self.restarts else ids)
-            self.model.lose(ids)
+            model.kill(ids)
+            if in_a_batch:
+                self.learner.fuse = pid, min(step, self.steps)
+                self.batch(None)
+                self.learner.fuse = None
+            if not (in_a_batch and model.under_way):
+                kill(pid)
         if then_save:
             self.save(without_games=False, interrupt=None)
 
     # What the rules share
 
     def build_env(self, workers, seeds):
+        """Returns whether the env is a used one, which has other seeds."""
         self.teardown()
-        self.rig = Rig(self.task, num_workers=workers, seed=seeds, reseed=self.reseed, on_failure=self.on_failure)
+        used = self.kept.pop((workers, self.reseed), None)
+        self.rig = used or Rig(self.task, workers, self.backend if workers else "process", seed=seeds, **self.options)
+        return bool(used)
+
+    def ahead(self):
+        added = [mark for mark, _ in self.known.opponents if mark in self.added]
+        return self.rig.ahead(policy_of(self.kind, self.learner, added), self.steps)
 
     def seeds(self, ids):
         return [next(self.unused_seeds) for _ in ids]
@@ -240,9 +340,9 @@ class Machine(RuleBasedStateMachine):
     def players(self):
         if self.kind == "random":
             return Players(None)
-        return self.model.players(int(self.learner.mark), league=self.kind == "league")
+        return self.known.players(int(self.learner.mark), league=self.kind == "league")
 
-    def attempt(self, call, ids, interrupt, *, refusable=False, crashes=False):
+    def attempt(self, call, ids, interrupt, *, refusable=lambda: False, crashes=False):
         """What a call on these envs returns, or `BROKEN_OFF` or `REFUSED`. It raises any error that it should not."""
         try:
             with interrupt_before(interrupt):
@@ -254,7 +354,7 @@ class Machine(RuleBasedStateMachine):
                 raise
             return BROKEN_OFF
         except MarlEnvError:
-            if not refusable:
+            if not refusable():
                 raise
             return REFUSED
 
@@ -296,18 +396,27 @@ class Machine(RuleBasedStateMachine):
         rig = self.rig
         if rig.batches is None:
             rig.batches = iter(rig.collector)
-            self.model.iterate()
+            self.known.iterate()
+        # If the call fails, the model cannot learn what became of a batch that it has not seen.
+        model = self.known if interrupt is None and not rig.dead else self.model
         batch = self.attempt(lambda: next(rig.batches, RAN_OUT), EVERYONE, interrupt)
         if batch is RAN_OUT:
             rig.batches = None
-            self.model.run_out()
+            model.run_out()
             self.batch(interrupt)
         elif batch is BROKEN_OFF:
             rig.batches = rig.latest = None
-            self.model.break_off_batch()
+            model.break_off_batch(self.players(), self.ahead(), lag=rig.lag)
         else:
-            assert (batch.shape, rig.dead) == ((NUM_ENVS, self.steps), set())
-            self.model.batch(self.players(), self.take(batch), batch["collector", "traj_ids"].tolist())
+            assert batch.shape == (NUM_ENVS, self.steps)
+            assert model.ahead or not rig.dead, "The envs of a dead worker moved."
+            is_old = model.ahead or (model.under_way and model.under_way.killed)
+            rows = rows_in(batch) if is_old else self.take(batch)
+            model.batch(self.players(), rows, batch["collector", "traj_ids"].tolist(), lag=rig.lag)
+            if is_old or model.under_way:
+                rig.latest = None
+            if model.under_way and BATCHES in model.batches:  # An interrupt has left it open whether that was the last.
+                model.see_ahead(self.ahead(), may_fail=bool(rig.dead))
 
     def step_by_hand(self, ids, actions, resets, interrupt):
         env, td, crashes = self.rig.env, with_actions(ids, actions), actions[0] == (CRASH, CRASH)
@@ -315,7 +424,7 @@ class Machine(RuleBasedStateMachine):
             lambda: env.step_and_maybe_reset(td)[1] if resets else env.step(td),
             ids,
             interrupt,
-            refusable=self.model.may_refuse_step(ids),
+            refusable=lambda: self.model.may_refuse_step(ids),
             crashes=crashes and not self.restarts,
         )
         if outcome is REFUSED:

@@ -2,16 +2,27 @@
 
 A call that is broken off may or may not have reached each env. So the model keeps, for each env, the set of `Env`s
 that it may be. Later data rules some out, and it is a fault when none is left.
+
+A batch under way moves the envs as it starts, but is counted when it is handed out. The model must be shown it
+before it is told of any later call on the envs.
 """
 
 import copy
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 from plain_env import UNSEEN, Chance, Env, Game, Mismatch, Players, expect
 
 BATCHES = 4
 """How many an iterator yields."""
+
+
+class UnderWay(NamedTuple):
+    """A batch that has started, and that the model has not seen."""
+
+    players: Players
+    killed: frozenset = frozenset()  # The envs whose workers were killed since, before or after they finished it.
 
 
 class Run:
@@ -24,6 +35,7 @@ class Run:
         self.opponents = []  # A mark and a weight for each that there has been.
         self.batches, self.resumes = {0}, False
         self.episodes, self.episode_of, self.missed_a_batch = 0, {}, False
+        self.under_way, self.ahead = None, ()  # The latter were seen, and are yet to be handed out.
 
     def may_refuse_step(self, ids):
         return any(not env.can_step for index in ids for env in self.envs[index])
@@ -43,6 +55,12 @@ class Run:
 
     def lose(self, ids, *, maybe=False):
         self.set(ids, maybe=maybe, lost=True)
+
+    def kill(self, ids):
+        if self.under_way:
+            self.under_way = self.under_way._replace(killed=self.under_way.killed | set(ids))
+        else:
+            self.lose(ids)
 
     def reset(self, ids, shown, level=None):
         self._move(ids, lambda env, place: [env.reset(self.chance, shown[place], level)])
@@ -84,15 +102,30 @@ class Run:
         expect("Whether all batches were yielded", BATCHES in self.batches, True)
         self.batches = {BATCHES}
 
-    def batch(self, players, shown, numbers):
-        def played(env, place):
-            env = env if env.collected else replace(env, frame=None, lineups=None)
-            return [replace(env.play(self.chance, players, shown[place]), collected=True)]
-
-        self._update(self.ids, played)
+    def batch(self, players, shown, numbers, *, lag):
+        """A batch is handed out. `players` are those of this moment, who play any batch that starts now."""
+        if not self.ahead:
+            self._play(self.under_way or UnderWay(players), shown)
+        expect("The batch that was under way", self.ahead[0], shown)
+        self.ahead = self.ahead[1:]
         self.batches = {count + 1 for count in self.batches if count < BATCHES}
         expect("Whether a batch was left", bool(self.batches), True)
         self._number_episodes(shown, numbers)
+        if lag and not self.ahead and self.batches != {BATCHES}:
+            self.under_way = UnderWay(players)
+
+    def see_ahead(self, shown, *, may_fail):
+        """`shown` are the batches that a state holds."""
+        if self.under_way and shown:
+            self._play(self.under_way, shown[0])
+        elif self.under_way and may_fail:
+            killed, self.under_way = self.under_way.killed, None
+            self.break_off_play(self.ids)
+            self.lose(sorted(killed))
+        elif self.under_way:
+            expect("Whether the last batch was yielded, since none is under way", True, BATCHES in self.batches)
+            self.under_way = None
+        expect("The batches ahead", self.ahead, shown)
 
     def saved(self):
         state = copy.copy(self)
@@ -139,10 +172,34 @@ class Run:
     def break_off_play(self, ids):
         self.break_off(ids, lambda env, _: [_unseen(env)])
 
-    def break_off_batch(self):
-        """If that happens as the batch is handed out, the next goes on from its end."""
-        self.break_off(self.ids, lambda env, _: [replace(_unseen(env), collected=True)])
+    def break_off_batch(self, players, ahead, *, lag):
+        """If that happens as the batch is handed out, the next goes on from its end. A state now holds `ahead`."""
         self.batches, self.missed_a_batch = self.batches | {count + 1 for count in self.batches}, True
+        if not self.ahead:
+            self.break_off(self.ids, lambda env, _: [replace(_unseen(env), collected=True)])
+        elif self.ahead[:1] != ahead[:1]:
+            self.ahead = self.ahead[1:]
+        started = ahead[len(self.ahead) :]
+        if lag and not started:
+            self.break_off_play(self.ids)
+        for shown in started if lag else ():
+            self._play(UnderWay(players), shown)
+        expect("The number of batches ahead", len(self.ahead), len(ahead))
+        expect("The batches ahead", self.ahead, ahead)
+
+    def _play(self, batch, shown):
+        def played(env, place):
+            env = env if env.collected else replace(env, frame=None, lineups=None)
+            return [replace(env.play(self.chance, batch.players, shown[place]), collected=True)]
+
+        def played_or_killed(env, place):
+            def killed(early):
+                return [replace(one, lost=not early) for one in played(replace(env, lost=env.lost or early), place)]
+
+            return _possible(place, [True, False], killed) if place in batch.killed else played(env, place)
+
+        self._update(self.ids, played_or_killed)
+        self.under_way, self.ahead = None, (*self.ahead, shown)
 
     def _restored(self, pair, count, shown):
         env, saved = pair

@@ -1,6 +1,10 @@
 """The real things that the machine drives, and their data in the model's terms."""
 
+import contextlib
 import io
+import itertools
+import os
+import signal
 
 import psutil
 import torch
@@ -17,13 +21,22 @@ EVERYONE = list(range(NUM_ENVS))
 
 
 class Signer(torch.nn.Module):
-    """Its action is ten times its mark, plus the turns that its recurrent state has counted."""
+    """Its action is ten times its mark, plus the turns that its recurrent state has counted.
+
+    Attributes:
+        fuse: A worker's pid, and the call of a batch on which the copy there kills that worker.
+    """
 
     def __init__(self, mark):
         super().__init__()
         self.register_buffer("mark", torch.tensor(mark))
+        self.fuse, self.calls = None, 0
 
     def forward(self, agents):
+        if self.fuse and self.fuse[0] == os.getpid():
+            self.calls += 1
+            if self.calls == self.fuse[1]:
+                os.kill(os.getpid(), signal.SIGKILL)
         turns = agents.get("turns", torch.zeros(agents.batch_size, dtype=torch.int64))
         agents["next", "turns"] = turns + 1
         return agents.set("action", 10 * self.mark + turns)
@@ -34,33 +47,56 @@ class Rig:
 
     Attributes:
         workers: The ids of each worker's envs.
+        spare: An env of the same kind in this process, for loading states into.
         dead: The envs that stay lost.
         strikes: For each env, at least the restarts since its last good step.
+        lag: The collector's, or None if the policy is in the parent.
         batches: The collector's iterator, while one is alive.
         latest: The latest input of all envs, while there is one for a rollout to go on from.
     """
 
-    def __init__(self, task, **options):
-        self.env = VectorEnv(task, NUM_ENVS, worker_timeout=60, **options)
+    def __init__(self, task, workers, backend, **options):
+        self.env = VectorEnv(task, NUM_ENVS, num_workers=workers, backend=backend, worker_timeout=60, **options)
+        self.spare = VectorEnv(task, NUM_ENVS, **options)
         pids = self.env.get_attr("pid")
         self.workers = [[index for index in EVERYONE if pids[index] == pid] for pid in self.env.worker_pids]
         self.dead, self.strikes = set(), [0] * NUM_ENVS
-        self.batches = self.latest = None
+        self.batches = self.latest = self.lag = None
 
-    def collect(self, kind, learner, steps, added=(), **options):
+    def collect(self, kind, learner, steps, lag, added=()):
         """Make a new policy and collector. A league is given the opponents of the marks in `added`."""
-        self.policy = {"random": None, "module": {"a": learner}, "league": League(learner, seed=0)}[kind]
-        for mark in added:
-            self.policy.add(str(mark), Signer(mark))
-        frames = NUM_ENVS * steps
+        self.policy, self.lag = policy_of(kind, learner, added), lag if self.workers else None
+        self.batches = self.latest = None
+        frames, options = NUM_ENVS * steps, {} if self.lag is None else {"policy_in_workers": True, "lag": lag}
         self.collector = Collector(
             self.env, self.policy, frames_per_batch=frames, total_frames=BATCHES * frames, **options
         )
 
-    def kill(self, worker):
-        if not is_gone(pid := self.env.worker_pids[worker]):
-            psutil.Process(pid).kill()
-        assert eventually(lambda: is_gone(pid))
+    def ahead(self, policy, steps):
+        """The batches that the collector has yet to hand out, as a plain one gets them from its state."""
+        state = self.collector.state_dict(games=False)
+        if not state["ahead"]:
+            return ()
+        reader = Collector(self.spare, policy, frames_per_batch=NUM_ENVS * steps)
+        reader.load_state_dict(state)
+        return tuple(map(rows_in, itertools.islice(reader, len(state["ahead"]))))
+
+    def close(self):
+        self.env.close()
+        self.spare.close()
+
+
+def policy_of(kind, learner, added=()):
+    policy = {"random": None, "module": {"a": learner}, "league": League(learner, seed=0)}[kind]
+    for mark in added:
+        policy.add(str(mark), Signer(mark))
+    return policy
+
+
+def kill(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(pid).kill()
+    assert eventually(lambda: is_gone(pid))
 
 
 def through_a_file(value):
