@@ -109,7 +109,8 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         rig, self.rig = self.rig, None
-        if rig and self.reuses and rig.workers and not rig.dead:
+        # A kept rig stands in for a new env, so it must have no loss left to meet.
+        if rig and self.reuses and rig.workers and not rig.dead and not any(rig.strikes):
             self.kept[len(rig.workers), self.reseed] = rig
         elif rig:
             rig.close()
