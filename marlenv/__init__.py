@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from marlenv.learn.episodes import EpisodeStats
     from marlenv.learn.sequences import agent_sequences
     from marlenv.learn.transitions import AgentTransitions
+    from marlenv.learn.whole import WholeEpisodes
     from marlenv.saving.snapshot import Snapshot
 
 __version__ = "0.2.0"
@@ -43,6 +44,7 @@ __all__ = [
     "PettingZooEnv",
     "Snapshot",
     "VectorEnv",
+    "WholeEpisodes",
     "WorkerError",
     "agent_sequences",
     "check_env_specs",
@@ -64,6 +66,7 @@ _MODULES = {
     "PettingZooEnv": "env.single",
     "Snapshot": "saving.snapshot",
     "VectorEnv": "env.vector",
+    "WholeEpisodes": "learn.whole",
     "WorkerError": "_errors",
     "agent_sequences": "learn.sequences",
     "check_env_specs": "env.checks",

@@ -87,6 +87,12 @@ class Seam:
             )
         return value.masked_fill(~self.goes_on.view(-1, *[1] * (value.ndim - 1)), 0)
 
+    def beginnings(self, steps: Steps, starts: Tensor) -> Tensor:
+        """The first steps of episodes. A batch without `"is_init"` is taken to begin with one, unless it goes on."""
+        if steps.has("is_init"):
+            return steps.flag("is_init")[..., 0]
+        return torch.cat([~(self.goes_on | self.skipped)[:, None], starts[:, 1:]], 1)
+
     def leave(self, table: TensorTable, values: Tensors) -> None:
         """Keep `values`, which have one entry for each row, for the next batch."""
         table.replace(self.rows, {("carried", *key): value for key, value in values.items()} | self.frames, 1)

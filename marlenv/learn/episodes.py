@@ -71,7 +71,7 @@ class EpisodeStats:
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
         kept = self._kept(steps, amounts)
-        amounts[_BEGUN] = _beginnings(steps, seam, starts)
+        amounts[_BEGUN] = seam.beginnings(steps, starts)
 
         sums = _Sums(starts, seam)
         totals = {key: sums.of(key, amount) for key, amount in amounts.items()}
@@ -151,10 +151,3 @@ def _amounts(steps: Steps) -> Tensors:
             amounts[group, "turns"] = agents.acting()
     amounts[("length",)] = torch.ones(steps.shape, dtype=torch.bool, device=steps.device)
     return amounts
-
-
-def _beginnings(steps: Steps, seam: Seam, starts: Tensor) -> Tensor:
-    """The first steps of episodes. A batch without `"is_init"` is taken to begin with one, unless it goes on."""
-    if steps.has("is_init"):
-        return steps.flag("is_init")[..., 0]
-    return torch.cat([~(seam.goes_on | seam.skipped)[:, None], starts[:, 1:]], 1)

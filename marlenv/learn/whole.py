@@ -1,0 +1,139 @@
+"""`WholeEpisodes`: finished episodes, each from its first step."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from marlenv._errors import ArgumentError, require_count, require_flag
+from marlenv._limits import require_room
+from marlenv.layout.leaves import MASK, Array, Key
+from marlenv.learn.backlog import Backlog, Copier, runs
+from marlenv.learn.carry import Seam
+from marlenv.learn.steps import Steps
+from marlenv.saving.format import stamp, unstamp
+from marlenv.tensors.flat import Tensors, flatten, nest
+from marlenv.tensors.table import TensorTable
+from marlenv.tensors.transfer import download
+
+_FILLED = ("filled",)
+
+
+class _Parts(NamedTuple):
+    """Some episodes' parts of a batch. `first` counts through its rows, and `earlier` steps lie in the backlog."""
+
+    env: Array
+    first: Array
+    size: Array
+    earlier: Array
+
+    def where(self, chosen: Array) -> "_Parts":
+        return _Parts(*(column[chosen] for column in self))
+
+
+class WholeEpisodes:
+    """Turns consecutive batches into the episodes that ended in each, as `[episodes, longest]`.
+
+    The result has every key of the batch, and `"filled"`, which is False on the padding at an episode's end. Padding is
+    zeros, except that `"action_mask"` is True. The episodes are those of `EpisodeStats`, in its order. Only the steps
+    of episodes under way are kept.
+
+    Args:
+        length: Pad every result to so many steps, as a replay buffer needs. A longer episode is an error.
+        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
+    """
+
+    def __init__(self, length: int | None = None, *, check_order: bool = True) -> None:
+        self._length = None if length is None else require_count("length", length)
+        self._check_order = require_flag("check_order", check_order)
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the episodes under way."""
+        self._seams, self._backlog, self._copier = TensorTable((0,)), Backlog(), Copier()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the episodes under way, for `torch.save`."""
+        return stamp("WholeEpisodes", {"seams": self._seams.state_dict(), "steps": self._backlog.state_dict()})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up the episodes under way in a `state_dict`, in place of those held."""
+        fields = unstamp(state, "WholeEpisodes", ["seams", "steps"])
+        self._seams, self._backlog = (
+            TensorTable.from_state_dict(fields["seams"]),
+            Backlog.from_state_dict(fields["steps"]),
+        )
+
+    @torch.no_grad()
+    def __call__(self, batch: TensorDictBase) -> TensorDict:
+        """The episodes that end in `batch`, ordered by env and time. There may be none."""
+        steps = Steps(batch)
+        seam = Seam.find(self._seams, steps, None, self._check_order)
+        tensors = {key: steps.by_time(value).flatten(0, 1) for key, value in flatten(batch).items()}
+        if any(key[:1] == _FILLED for key in tensors):
+            raise ArgumentError("The result has 'filled' of its own. Rename that in the batch.")
+        self._backlog.require_fit(tensors)
+        ended, under_way, envs = self._parts(steps, seam)
+        episodes = self._episodes(ended, tensors, steps)
+        self._backlog.drop(np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True))
+        self._backlog.extend(under_way.env, under_way.first, under_way.size, tensors)
+        seam.leave(self._seams, {})
+        return nest(episodes, episodes[_FILLED].shape, steps.sizes, batch.device, [None, "time"])
+
+    def _parts(self, steps: Steps, seam: Seam) -> tuple[_Parts, _Parts, Array]:
+        """The parts of episodes that end whole, those of episodes under way, and the batch's envs."""
+        starts, time = steps.starts()[..., 0], steps.shape[1]
+        flags = {"starts": starts, "begins": seam.beginnings(steps, starts), "envs": seam.ids, "goes on": seam.goes_on}
+        seen = download(flags | {name: steps.flag("next", name) for name in ("done", "failed")})
+        first = np.flatnonzero(seen["starts"] | (np.arange(time) == 0))
+        size, (row, step) = np.diff(first, append=seen["starts"].size), np.divmod(first, time)
+        env, last = seen["envs"][row], first + size - 1
+        earlier = self._backlog.lengths(env) * (seen["goes on"][row] & (step == 0))
+        parts, is_whole = _Parts(env, first, size, earlier), seen["begins"].ravel()[first] | (earlier > 0)
+        done, failed = seen["done"].ravel()[last], seen["failed"].ravel()[last]
+        ended, under_way = (
+            parts.where(is_whole & done & ~failed),
+            parts.where(is_whole & ~done & (last % time == time - 1)),
+        )
+        for some, count in ((ended, "has"), (under_way, "already has")):
+            if self._length is not None and (sizes := some.earlier + some.size).max(initial=0) > self._length:
+                raise ArgumentError(
+                    f"An episode of env {some.env[sizes.argmax()]} {count} {sizes.max()} steps, but "
+                    f"length={self._length}. Pass a greater length, or cut episodes with the env's max_episode_steps=."
+                )
+        return ended, under_way, seen["envs"]
+
+    def _episodes(self, parts: _Parts, tensors: Tensors, steps: Steps) -> Tensors:
+        sizes = parts.earlier + parts.size
+        shape = (len(sizes), self._length or int(sizes.max(initial=0)))
+        step_size = sum(tensor[:1].nbytes for tensor in tensors.values())
+        require_room(
+            shape[0] * shape[1] * step_size * (steps.device.type == "cpu"),
+            f"{shape[0]:,} episodes of {shape[1]:,} steps",
+            "Pass a smaller length, or shorter batches.",
+        )
+        filled = np.arange(shape[1]) < sizes[:, None]
+        index = {
+            "sources": np.where(filled, (parts.first - parts.earlier)[:, None] + np.arange(shape[1]), 0)
+            .clip(0)
+            .ravel(),
+            "padding": np.flatnonzero(~filled),
+            "earlier": runs(np.arange(shape[0]) * shape[1], parts.earlier),
+            "kept": self._backlog.places(parts.env, parts.earlier),
+            "filled": filled,
+        }
+        copier, episodes = self._copier.on(steps.device, index), {}
+        for key, tensor in tensors.items():
+            rows = copier.take(tensor, "sources", lend_as=key)
+            copier.put(rows, "earlier", self._backlog.take(copier, key, "kept"))
+            # A masked distribution with no legal action gives NaN, which would spread through the gradients.
+            copier.put(rows, "padding", int(_is_action_mask(key, steps)))
+            episodes[key] = rows.view(*shape, *tensor.shape[1:])
+        return episodes | {_FILLED: copier.tensor("filled")}
+
+
+def _is_action_mask(key: Key, steps: Steps) -> bool:
+    own = key[1:] if key[0] == "next" else key
+    return own[0] in steps.sizes and own[1:2] == (MASK,)
