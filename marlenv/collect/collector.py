@@ -163,11 +163,10 @@ class Collector(HoldsEnv):
         pool, runner = self._driver.pool, self._runner
         if self._launcher is not None:
             flight = self._start()
-            if not self._lag:  # If the wait is broken off, the next batch is not to be one that old weights played.
-                self._progress = replace(self._progress, ahead=())
             if (loan := self._launcher.driver.pool.loan) is not None:
                 loan.settle()
-            self._progress = replace(self._progress, ahead=(flight,)).settled()
+            if self._lag or not isinstance(flight.outcome, TensorDict):
+                self._progress = replace(self._progress, ahead=(flight,)).settled()
             return flight.outcome
         goes_on, self._progress = self._progress.moves == pool.moves, replace(self._progress, moves=None)
         runner.actor.refresh()
@@ -184,7 +183,8 @@ class Collector(HoldsEnv):
         """Start a batch in the workers. An error in doing so is that batch's own."""
         assert self._launcher is not None
         progress, flight = self._progress, Flight()
-        self._progress = replace(progress, moves=None, ahead=(*progress.ahead, flight))
+        # Without a lag, a batch that is not handed out at once is dropped, since the weights may change.
+        self._progress = replace(progress, moves=None, ahead=(*progress.ahead, flight) if self._lag else ())
         try:
             flight.start(self._launcher, goes_on=progress.moves == self._driver.pool.moves)
         except Exception as error:
