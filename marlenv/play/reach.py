@@ -1,6 +1,7 @@
 """Looking inside a policy, which may be a Module, or a function that refers to some."""
 
 import contextlib
+import dis
 import functools
 import gc
 import sys
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 _LIBRARIES = {"marlenv", "numpy", "tensordict", "torch", "torchrl", *sys.stdlib_module_names} - {"__main__"}
+_GLOBALS = frozenset({dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_NAME"]})
 _SHORT = 64  # The longest list or dict in which `modules_in` looks.
 
 
@@ -25,7 +27,16 @@ def is_users(thing: object) -> bool:
 
 def named_globals(function: FunctionType) -> dict[str, Any]:
     """The globals that a function's code names."""
-    return {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    known = function.__globals__
+    return {name: known[name] for name in names_in(function.__code__, _GLOBALS) if name in known}
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType, opcodes: frozenset[int] = frozenset(dis.hasname)) -> list[str]:
+    """The names that some instructions use, in code and in the code within it."""
+    own = (instruction.argval for instruction in dis.get_instructions(code) if instruction.opcode in opcodes)
+    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in names_in(one, opcodes))
+    return [*dict.fromkeys([*own, *inner])]
 
 
 def modules_in(policy: object, depth: int = 4) -> Iterator[Module]:
@@ -67,9 +78,3 @@ def _parts(thing: object) -> list[Any]:
     if issubclass(kind, type):
         return [*vars(thing).values(), *thing.__bases__] if is_users(thing) else []  # type: ignore[attr-defined]
     return [] if issubclass(kind, Tensor | ModuleType | FrameType) else gc.get_referents(thing)
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return [*dict.fromkeys([*code.co_names, *inner])]

@@ -83,7 +83,7 @@ class KeptKeys:
         elif "MultiStepActorWrapper" in kinds:
             self._counters.append(as_path(module.counter_key))
             self._keys.update(self._counters, map(as_path, module._actor_keys_map.values()))
-        elif "gSDEModule" in _kinds(module._modules.get("module")) and hasattr(module, "out_keys"):
+        elif "gSDEModule" in _kinds(dict(module._modules.items()).get("module")) and hasattr(module, "out_keys"):
             self._draws[as_path(module.out_keys[-1])] = torch.randn_like
         self._keys.update(self._draws)
 

@@ -1,34 +1,35 @@
 """Copying a policy for the workers. What would silently play otherwise as a copy is refused."""
 
+import copyreg
 import functools
 import hashlib
 import inspect
+import io
 import marshal
+import pickle
 import random
-import site
 import sys
-import sysconfig
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
-import cloudpickle
 import gymnasium
 import numpy as np
 import pettingzoo
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
 from marlenv.batched.env import BatchedEnv
 from marlenv.env.base import EnvBase
 from marlenv.play.reach import is_users, modules_in, named_globals, reachable
+from marlenv.remote.imported import Imported, is_installed
 from marlenv.remote.tensors import TensorPickler
 from marlenv.tensors.driver import Driver
 
 _ENVS = (EnvBase, Driver, BatchedEnv, pettingzoo.AECEnv, pettingzoo.ParallelEnv, gymnasium.Env)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 class HoldsEnv:
@@ -38,7 +39,7 @@ class HoldsEnv:
 def parcel_of(policy: Any) -> tuple[str, bytes]:
     """A policy as it is now: a name that changes with it, and its pickle."""
     try:
-        pickled = _PolicyPickler.dumps(policy)
+        pickled = _PolicyPickler().parcel(policy)
     except MarlEnvError:
         raise
     except Exception as error:
@@ -49,6 +50,16 @@ def parcel_of(policy: Any) -> tuple[str, bytes]:
     return "p" + hashlib.sha256(pickled).hexdigest(), pickled
 
 
+def unpack(parcel: bytes) -> Any:
+    """The policy in a parcel. What it reads of this process's modules and classes becomes the parent's."""
+    unpickler = pickle.Unpickler(io.BytesIO(parcel))
+    policy = unpickler.load()
+    while attributes := unpickler.load():
+        for attribute in attributes:
+            setattr(*attribute)
+    return policy
+
+
 def require_copyable(policies: list[Any]) -> None:
     """Refuse at once what `parcel_of` would. A lazy layer may yet be run before the first batch."""
     for policy in policies:
@@ -57,6 +68,18 @@ def require_copyable(policies: list[Any]) -> None:
 
 
 class _PolicyPickler(TensorPickler):
+    def __init__(self) -> None:
+        self._file, self._imported = io.BytesIO(), Imported()
+        super().__init__(self._file, protocol=5)
+
+    def parcel(self, policy: Any) -> bytes:
+        """The policy, then lists of attributes, and an empty one. Each may bring code that names more."""
+        self.dump(policy)
+        while attributes := self._imported.take():
+            self.dump(attributes)
+        self.dump([])
+        return self._file.getvalue()
+
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is FunctionType:
@@ -64,7 +87,11 @@ class _PolicyPickler(TensorPickler):
         if kind is CodeType:  # cloudpickle would leave out its file's name, and so a traceback its lines.
             return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, type):
-            _require_no_global_network(value)
+            self._imported.meet_class(value)
+        elif issubclass(kind, ModuleType):
+            self._imported.meet_module(value)
+        elif kind is MethodType:
+            self._imported.meet_name(value.__name__)
         elif issubclass(kind, _GENERATORS):
             return _reduce_generator(value)
         elif _is_env(kind):
@@ -74,6 +101,10 @@ class _PolicyPickler(TensorPickler):
             )
         elif is_lazy(value):
             _refuse("has a lazy layer that has not run, so each worker would make other weights. Run it once first")
+        elif issubclass(kind, torch.jit.ScriptModule):
+            return _scripted, (value.save_to_buffer(),)
+        elif issubclass(kind, Module) and is_parametrized(value):  # Its own __getstate__ refuses.
+            return copyreg.__newobj__, (kind,), super(kind, value).__getstate__()  # type: ignore[attr-defined]
         elif issubclass(kind, Module) and "_orig_mod" in value._modules:  # It is compiled.
             return _same, (value._orig_mod,)
         elif kind is _CACHED and any(isinstance(one, Module) for one in reachable(value)):
@@ -88,8 +119,9 @@ class _PolicyPickler(TensorPickler):
         if vars(function).get("_torchdynamo_wrapper_id") == id(function):  # It is compiled.
             return _same, (vars(function)["_torchdynamo_orig_callable"],)
         home = sys.modules.get(function.__module__)
-        is_installed = (getattr(home, "__file__", None) or "").startswith(_INSTALLED)
-        if home and is_users(home) and (not is_installed or _has_state(function)):
+        if is_users(function):
+            self._imported.meet_function(function)
+        if home and is_users(home) and (not is_installed(home) or _has_state(function)):
             return self._dynamic_function_reduce(function)
         return super().reducer_override(function)
 
@@ -111,28 +143,6 @@ def _has_state(function: FunctionType) -> bool:
     return has_network or any(isinstance(one, (torch.Tensor, np.ndarray, float, *_GENERATORS)) for one in named)
 
 
-def _require_no_global_network(kind: type) -> None:
-    """A class that a worker can import brings its own globals."""
-    if not is_users(kind) or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind:
-        return
-    if kind.__module__ == "__main__" or kind.__module__ in cloudpickle.list_registry_pickle_by_value():
-        return
-    methods = (
-        inspect.unwrap(one)
-        for base in kind.__mro__
-        if is_users(base)
-        for one in vars(base).values()
-        if type(one) is FunctionType
-    )
-    for method in methods:
-        for name, value in named_globals(method).items() if type(method) is FunctionType else ():
-            if isinstance(value, Module) and any(True for _ in value.parameters()):
-                _refuse(
-                    f"has a {kind.__name__}, whose {method.__name__} uses the global network {name!r}, and each worker "
-                    "would build its own. Make that network an attribute of the policy"
-                )
-
-
 def _reduce_generator(generator: Any) -> Any:
     places = [place for place, shared in enumerate(_global_generators()) if shared is generator]
     if not places:
@@ -149,6 +159,10 @@ def _global_generators() -> tuple[Any, ...]:
 
 def _global_generator(place: int) -> Any:
     return _global_generators()[place]
+
+
+def _scripted(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved), map_location="cpu")
 
 
 def _same(value: Any) -> Any:

@@ -16,6 +16,7 @@ from marlenv.play.reach import modules_in
 from marlenv.play.runner import Runner
 from marlenv.pool.borrower import Borrower, Lent, Returned
 from marlenv.pool.server import Server
+from marlenv.remote.copies import unpack
 from marlenv.remote.plan import Plan, own_forms
 from marlenv.remote.segments import Address, Mappings
 from marlenv.remote.tensors import Form, TensorPickler, raw_rows
@@ -80,7 +81,7 @@ class Player:
     def _equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
         torch.set_default_dtype(common.dtype)
         try:
-            policies = list(map(pickle.loads, parcels))
+            policies = list(map(unpack, parcels))
         except Exception as error:
             error.add_note("A worker could not load its copy of the policy. What that uses must be importable there.")
             raise

@@ -44,9 +44,9 @@ class TensorPickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """See `Pickler.reducer_override`."""
-        if type(value) is torch.device:
+        if type(value) is torch.device and value.type != "meta":
             return torch.device, ("cpu",)
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or value.is_meta:
             return super().reducer_override(value)
         plain, needs_grad = value.detach().to(CPU), value.requires_grad and value.is_leaf
         is_weight = isinstance(value, Parameter)

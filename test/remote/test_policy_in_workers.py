@@ -13,6 +13,7 @@ from batched_envs import Clock
 from helpers import assert_same, refused, through_a_file
 from in_workers import Marker, assert_as_without_workers, league
 from processes import linux_only
+from torchrl.modules import MultiAgentMLP
 
 from marlenv import Collector, League, PettingZooEnv, VectorEnv
 
@@ -146,12 +147,47 @@ def test_batches_stay_valid_after_later_ones_a_fork_and_close():
     assert (len(places), kept[0][0, :, 0].tolist()) == (1, [1, 2, 3, 0, 1, 2, 3, 0, 1])
 
 
-def test_an_importable_function_brings_the_globals_that_it_names(env, monkeypatch):
-    batches = iter(collect(env, {"a": importable_policies.by_globals}))
-    for bias, shift in (2, 0), (0, 0), (0, 1):
-        importable_policies.NETWORK.bias.data.fill_(bias)
-        monkeypatch.setattr(importable_policies, "SHIFT", shift)
-        assert next(batches)["a", "action"].unique().tolist() == [bias + shift]
+def by_a_module(agents):
+    return importable_policies.by_globals(agents)
+
+
+def by_an_import(agents):
+    from importable_policies import NETWORK, SHIFT
+
+    return agents.set("action", (NETWORK.bias.round().long() + SHIFT).expand(agents.shape).clone())
+
+
+def test_a_policy_brings_what_it_names_of_importable_modules_and_classes(env, monkeypatch):
+    ours = importable_policies
+    policies = ours.by_globals, by_a_module, by_an_import, ours.ByGlobalInMethod(), ours.ByPropertyAndClass().act
+    for policy in policies:
+        batches = iter(collect(env, {"a": policy}))
+        for bias, shift in (2, 0), (0, 0), (0, 1):
+            ours.NETWORK.bias.data.fill_(bias)
+            monkeypatch.setattr(ours, "SHIFT", shift)
+            monkeypatch.setattr(ours.ByPropertyAndClass, "shift", shift)
+            assert next(batches)["a", "action"].unique().tolist() == [bias + shift]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.jit.trace(torch.nn.Linear(1, 1), torch.zeros(1)),
+        lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1)),
+        lambda: MultiAgentMLP(1, 1, 2, centralized=False, share_params=False, depth=1, num_cells=2),
+    ],
+)
+def test_networks_that_pickle_oddly_play_with_their_weights(env, build):
+    network, ones = build(), torch.ones(2, 1)
+
+    def policy(agents):
+        return sampling(agents).set("score", network(ones).sum().expand(agents.shape))
+
+    for batch in collect(env, {"a": policy}, batches=2):
+        assert batch["a", "score"].unique().tolist() == [network(ones).sum().item()]
+        for weight in network.parameters():
+            weight.data += 1
 
 
 def test_a_compiled_module_plays_uncompiled_on_one_thread(env):
@@ -188,7 +224,7 @@ def test_a_policy_that_would_go_wrong_as_a_copy_is_refused(env):
         (holding(random.Random()), "generator of its own"),
         (holding(threading.Lock()), "cannot be pickled"),
         (importable_policies.by_cache, "cached function network"),
-        (importable_policies.ByGlobalInMethod(), "global network 'NETWORK'"),
+        (importable_policies.Noisy(), "generator of its own"),
     ]:
         with refused(Exception, words):
             collect(env, {"a": policy})

@@ -2,10 +2,12 @@
 
 import functools
 
+import numpy as np
 import torch
 
 NETWORK = torch.nn.Linear(1, 1)
 SHIFT = 0
+NOISE = np.random.default_rng(0)
 
 
 def _score():
@@ -28,4 +30,23 @@ def by_cache(agents):
 
 class ByGlobalInMethod(torch.nn.Module):
     def forward(self, agents):
-        return agents.set("score", NETWORK(agents["observation"]))
+        return by_globals(agents)
+
+
+class ByPropertyAndClass:
+    shift = 0
+
+    def __init__(self):
+        self.unused = NOISE.random()
+
+    @property
+    def bias(self):
+        return NETWORK.bias.round().long()
+
+    def act(self, agents):
+        return agents.set("action", (self.bias + self.shift).expand(agents.shape).clone())
+
+
+class Noisy:
+    def __call__(self, agents):
+        return agents.set("noise", NOISE.random(agents.shape))
