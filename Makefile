@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCHMARL := $(VENV)-benchmarl
 ATARI := $(VENV)-atari
+GYM := $(VENV)-gym
+RLLIB := $(VENV)-rllib
 PEERS := $(VENV)-peers
 OLDEST := $(VENV)-oldest
 SETUP := pyproject.toml constraints.txt
@@ -12,7 +14,7 @@ SETUP := pyproject.toml constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 export SDL_VIDEODRIVER ?= dummy
 
-.PHONY: demo test test-atari test-benchmarl test-model test-oldest test-twins lint docs bench bench-peers soak
+.PHONY: demo test test-atari test-benchmarl test-gym test-model test-oldest test-rllib test-twins lint docs bench bench-gym bench-peers soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
@@ -37,6 +39,14 @@ test-atari: $(ATARI)/has-atari
 	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
 	$(ATARI)/bin/pytest -q test/tasks/test_atari.py
 
+test-gym: $(GYM)/has-gym
+	test/loopback $(GYM)/bin/python -c "import highway_env, lbforaging, rware"
+	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py
+
+test-rllib: $(RLLIB)/has-rllib
+	test/loopback $(RLLIB)/bin/python -c "import ray.rllib"
+	test/loopback $(RLLIB)/bin/pytest -q test/tasks/foreign/test_real_rllib.py
+
 test-benchmarl: $(BENCHMARL)/has-benchmarl
 	$(BENCHMARL)/bin/python -c "import benchmarl"
 	$(BENCHMARL)/bin/pytest -q -n 2 test/interop/test_benchmarl.py test/interop/test_torchrl_*.py
@@ -56,6 +66,9 @@ docs: $(VENV)/has-dev
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-gym: $(GYM)/has-gym
+	test/loopback $(GYM)/bin/python benchmarks/other_apis.py
 
 bench-peers: $(VENV)/has-bench $(PEERS)/has-peers
 	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins $(ARGS)
@@ -78,6 +91,16 @@ $(VENV)/has-demo $(VENV)/has-test $(VENV)/has-dev $(VENV)/has-bench: $(VENV)/has
 # The emulator has no wheel for some platforms, and then takes CMake and a C++ compiler to build.
 $(ATARI)/has-atari: $(ATARI)/has-torch $(SETUP)
 	$(ATARI)/bin/pip install -q -c constraints.txt -e '.[atari]' pytest pytest-timeout
+	@touch $@
+
+$(GYM)/has-gym: $(GYM)/has-torch $(SETUP)
+	$(GYM)/bin/pip install -q -c constraints.txt -e '.[torchrl]' highway-env lbforaging rware matplotlib pytest pytest-timeout
+	@touch $@
+
+# RLlib pins an older Gymnasium.
+$(RLLIB)/has-rllib: $(RLLIB)/has-torch $(SETUP)
+	grep -v '^gymnasium==' constraints.txt > $(RLLIB)/constraints.txt
+	$(RLLIB)/bin/pip install -q -c $(RLLIB)/constraints.txt -e . 'ray[rllib]' pytest pytest-timeout
 	@touch $@
 
 $(PEERS)/has-peers: $(PEERS)/has-torch

@@ -28,6 +28,7 @@ nav:
       - fast.md
       - custom_env.md
       - batched.md
+      - other_envs.md
       - pixels.md
       - cli.md
   - Learning:

@@ -14,9 +14,11 @@ from marlenv.layout import info_keys
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
+from marlenv.sim.base import LATE_REWARD
 from marlenv.sim.build import study
 from marlenv.sim.frozen import watch_images
 from marlenv.sim.player import RandomPlayer
+from marlenv.sim.wrappers import facade_of
 from marlenv.tasks.recipes import Task
 
 
@@ -109,8 +111,9 @@ class Inspection:
         player.reset(self._seeds[0])
         if difference := first_difference(first[:1], [checksums(player.layout, player.views)]):
             self._findings.faults["seed"] = (
-                f"Seeds do not repeat: a second reset with seed {self._seeds[0]} differs in {difference}. "
-                "Seed the env's generator in reset, and leave nothing over from the last episode."
+                f"Seeds do not repeat: a second reset with seed {self._seeds[0]} differs in {difference}. Either reset "
+                "does not seed the env's generator, or something outlives reset. Seed it there, and leave nothing over "
+                "from the last episode."
             )
 
     def _check_leftovers(self, player: RandomPlayer, traces: list[Trace]) -> None:
@@ -128,6 +131,8 @@ class Inspection:
     def _note(self, topic: Hashable, message: str) -> None:
         if isinstance(topic, tuple) and topic[0] == "info":
             self._left_out[topic[1]] = message
+        elif topic == LATE_REWARD and facade_of(self._env):  # Its own API may have it pay every agent on every step.
+            self._findings.add_note(topic, message)
         else:
             self._findings.add_warning(topic, message)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import marlenv
 from marlenv._errors import MarlEnvError, require_count
 
-_TASK = "a name such as tictactoe_v3, my_pkg.my_env:make, or path/to/file.py:Class"
+_TASK = "a name such as tictactoe_v3, gym/my_pkg:Id-v0, my_pkg.my_env:make, or path/to/file.py:Class"
 _SETTINGS = "arguments for the task and options of PettingZooEnv, such as n_pistons=5 or observe=acting"
 
 

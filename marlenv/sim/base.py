@@ -24,6 +24,9 @@ ALL = "__all__"
 NO_LAST_VIEW = "no last observation"
 """The topic of the warning that a truncated agent shows zeros."""
 
+LATE_REWARD = "late reward"
+"""The topic of the warning that an agent was paid after it finished."""
+
 # A sim looks for changes in the action spaces on this many of its first steps, and as each episode starts.
 _WATCHED_STEPS = 64
 
@@ -203,7 +206,7 @@ class Sim(ABC):
                 continue
             if own.gone:
                 self._warner.warn(
-                    "late reward",
+                    LATE_REWARD,
                     f"Agent {agent!r} was paid {reward} after it finished, which is left out. "
                     "To pay it, keep it in `agents` and unflagged until then.",
                 )

@@ -21,7 +21,7 @@ from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.sim.api import is_env, is_parallel
 from marlenv.sim.drawing import MODE, needs_render_mode
 from marlenv.tasks import catalog, twins
-from marlenv.tasks.foreign.adapter import can_play, name_of
+from marlenv.tasks.foreign.adapter import Adapter, can_play, name_of
 from marlenv.tasks.foreign.kinds import adapt
 from marlenv.tasks.foreign.registry import GymFactory, is_gym_name
 
@@ -83,6 +83,8 @@ class Task:
         if self.parallel is None or self.parallel == is_parallel(env):
             return env
         if not self.parallel:
+            if isinstance(env, Adapter):
+                env.prepare_for_aec()
             _supply(env, metadata={}, render_mode=None)  # The converter needs them.
             return parallel_to_aec(env)
         if not getattr(env, "metadata", {}).get("is_parallelizable"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from marlenv._errors import EnvDataError
+from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.layout.values import brief
 from marlenv.sim.facade import Facade
 
@@ -52,6 +52,10 @@ class Adapter(Facade):
         """Close the env, if it can be."""
         if hasattr(self._env, "close"):
             self._env.close()
+
+    def prepare_for_aec(self) -> None:
+        """Become what PettingZoo's converter to AEC can follow, or refuse."""
+        raise ArgumentError(f"{self} has no AEC form. Leave parallel= out: 'mask' then says whose turn it is.")
 
     def chance(self) -> bytes:
         """The state of Gymnasium's `np_random`, if a seed made it."""

@@ -33,6 +33,8 @@ class GymFactory:
         """The factory for `"gym/id"` or `"gym/module:id"`, where importing the module registers the id."""
         env_id = task.strip().removeprefix(PREFIX)
         module, _, name = env_id.rpartition(":")
+        if module.startswith("."):
+            raise ArgumentError(f"No task {task!r}. Give the module by its full name, as in 'gym/my_pkg:{name}'.")
         try:
             if module:
                 importlib.import_module(module)

@@ -8,9 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from marlenv._errors import EnvDataError
 from marlenv.layout.options import Agent
-from marlenv.layout.values import brief
 from marlenv.sim.base import ALL
 from marlenv.sim.survey import require_dict
 from marlenv.tasks.foreign.adapter import Adapter
@@ -45,7 +43,6 @@ class RLlibAdapter(Adapter):
         self.possible_agents = self._roster(())
         self._is_settled = False
         self._finished: dict[Agent, bool] = {}  # Whether each has left the env's `agents` since.
-        self._observed: Mapping[Agent, Any] = {}
 
     def observation_space(self, agent: Agent) -> Any:
         """The agent's space, in whichever way the env gives it."""
@@ -70,7 +67,7 @@ class RLlibAdapter(Adapter):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Mapping[Agent, Any], dict[Any, Any]]:
         """Start an episode."""
         observations, infos = self._reset_env(seed, options)
-        self._observed = require_dict(observations, "observations")
+        require_dict(observations, "observations")
         if not self._is_settled and (roster := self._roster(observations)) != self.possible_agents:
             self.possible_agents = roster
         self._is_settled, self._finished = True, {}
@@ -81,16 +78,11 @@ class RLlibAdapter(Adapter):
 
     def step(self, actions: Mapping[Agent, Any]) -> tuple[Mapping[Any, Any], ...]:
         """Take one step of the env."""
-        if waiting := [agent for agent in actions if agent not in self._observed]:
-            raise EnvDataError(
-                f"The env did not observe {brief(waiting)}, so its agents take turns, which PettingZoo's conversion "
-                "to AEC cannot follow. Leave parallel= out: 'mask' then says whose turn it is."
-            )
         observations, rewards, terminations, truncations, infos = self._step_env(actions)
-        self._observed, rewards = require_dict(observations, "observations"), require_dict(rewards, "rewards")
+        observations, rewards = require_dict(observations, "observations"), require_dict(rewards, "rewards")
         terminations, truncations = require_dict(terminations, "terminateds"), require_dict(truncations, "truncateds")
         if self._finished:
-            self._note_returns()
+            self._note_returns(observations)
         paid = (agent for agent in self.possible_agents if agent not in self.agents and np.any(rewards.get(agent)))
         met = dict.fromkeys([*self.agents, *observations, *paid])
         is_over = terminations.get(ALL) or truncations.get(ALL)
@@ -103,12 +95,12 @@ class RLlibAdapter(Adapter):
                 self.agents.append(agent)
         return observations, rewards, terminations, truncations, self._infos(infos)
 
-    def _note_returns(self) -> None:
+    def _note_returns(self, observations: Mapping[Agent, Any]) -> None:
         listed = self._told("agents")
         for agent, has_left in list(self._finished.items()):
             if agent not in listed:
                 self._finished[agent] = True
-            elif has_left and agent in self._observed:
+            elif has_left and agent in observations:
                 del self._finished[agent]
 
     def _infos(self, infos: Any) -> dict[Any, Any]:

@@ -34,6 +34,11 @@ class TupleAdapter(Adapter):
         self._masker, self._stater = self._holder("get_avail_actions"), self._holder("get_state")
         self._observations: Sequence[Any] = ()
         self._masks: dict[str, Any] = {}
+        self._has_root = True
+
+    def prepare_for_aec(self) -> None:
+        """Give each agent the info, since the converter has no place for the env's own."""
+        self._has_root = False
 
     def observation_space(self, agent: str) -> Any:
         """The agent's entry of the env's space."""
@@ -60,7 +65,7 @@ class TupleAdapter(Adapter):
         """Start an episode with all the agents."""
         observations, info = self._reset_env(seed, options)
         self.agents = list(self.possible_agents)
-        return self._observed(observations), self._infos(info)
+        return self._observed(observations, self.agents), self._infos(info, self.agents)
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[Any, Any], ...]:
         """Take one step of the env."""
@@ -70,7 +75,7 @@ class TupleAdapter(Adapter):
         terminations, truncations = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
         self.agents = [agent for agent in live if not (terminations[agent] or truncations[agent])]
         paid = self._shared_out(rewards, "reward", live)
-        return self._observed(observations), paid, terminations, truncations, self._infos(info)
+        return self._observed(observations, live), paid, terminations, truncations, self._infos(info, live)
 
     def _idle(self, agent: str) -> Any:
         space, mask = self.action_space(agent), self._masks.get(agent)
@@ -78,17 +83,21 @@ class TupleAdapter(Adapter):
             return int(space.start + np.argmax(mask))
         return _first_action(space)
 
-    def _observed(self, observations: Any) -> dict[str, Any]:
+    def _observed(self, observations: Any, live: list[str]) -> dict[str, Any]:
         self._observations = observations
-        return self._by_agent(observations, "observations")
+        given = self._by_agent(observations, "observations")
+        return given if len(live) == len(given) else {agent: given[agent] for agent in live}
 
-    def _infos(self, info: Any) -> dict[Any, Any]:
+    def _infos(self, info: Any, live: list[str]) -> dict[Any, Any]:
         infos = self._at_root(info)
         if self._masker is not None:
             given = self._by_agent(self._masker.get_avail_actions(), "get_avail_actions()")
             self._masks = {agent: _unpadded(mask, self.action_space(agent)) for agent, mask in given.items()}
-            infos |= {agent: {MASK: mask} for agent, mask in self._masks.items()}
-        return infos
+            infos |= {agent: {MASK: self._masks[agent]} for agent in live}
+        if self._has_root:
+            return infos
+        shared = {name: value for name, value in (info or {}).items() if name != MASK}
+        return {agent: shared | infos.get(agent, {}) for agent in live}
 
     def _flags(self, given: Any, name: str) -> dict[str, bool]:
         if type(given) is bool:
@@ -108,7 +117,7 @@ class TupleAdapter(Adapter):
 
     def _by_agent(self, given: Any, name: str, otherwise: str = "") -> dict[str, Any]:
         agents = self.possible_agents
-        if not (isinstance(given, tuple | list) or getattr(given, "ndim", 0)) or len(given) != len(agents):
+        if not (isinstance(given, tuple | list) or getattr(given, "ndim", 0) > 0) or len(given) != len(agents):
             raise EnvDataError(
                 f"The env gave {brief(given)} as its {name}. Its action space had {len(agents)} entries when it was "
                 f"built, so it must give a tuple, list or array with one for each of {len(agents)} agents{otherwise}."

@@ -1,0 +1,125 @@
+"""RLlib's conventions, by small stand-ins."""
+
+import gymnasium
+import pytest
+from gymnasium.spaces import Dict, Discrete, MultiBinary, Tuple
+from helpers import F, T, flat, refused
+from other_apis import Relay, assert_equals_own_loop, rllib_loop
+
+from marlenv import PettingZooEnv
+from marlenv.cli.main import main
+
+ONE, TWO = Discrete(2), Discrete(3)
+
+
+class Scripted(gymnasium.Env):
+    """Each entry of `script` is who is observed, the rewards, who is flagged, and optionally the new `agents`."""
+
+    def __init__(self, script=((["x", "y"], {}, []), (["x", "y"], {}, ["__all__"])), seen=1, **attributes):
+        self.script, self.seen, self.asked = script, seen, []
+        vars(self).update(attributes)
+
+    def with_agent_groups(self):
+        """RLlib's base class has this method."""
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return dict.fromkeys(self.script[0][0], self.seen), {}
+
+    def step(self, actions):
+        self.t += 1
+        self.asked.append(sorted(actions))
+        observed, rewards, flagged, *listed = self.script[self.t]
+        if listed:
+            self.agents = listed[0]
+        return dict.fromkeys(observed, self.seen), rewards, dict.fromkeys(flagged, True), {}, {}
+
+
+def scripted(script, **attributes):
+    shared = {"possible_agents": ["x", "y"], "observation_space": ONE, "action_space": ONE}
+    return PettingZooEnv(Scripted, script=script, group_map={"all": ["x", "y"]}, **shared | attributes)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("num_workers", [None, 0])
+def test_turns_deaths_and_latecomers_equal_the_envs_own_loop(stale, num_workers):
+    config = {"stale": stale}
+    assert assert_equals_own_loop(Relay, lambda: Relay(config), rllib_loop, 11, num_workers, config=config) >= 2
+
+
+def test_an_agent_is_alive_between_its_turns_and_common_infos_are_the_roots():
+    data = PettingZooEnv(Relay()).rollout(9)
+    assert data["a", "alive"].tolist() == [[T, T], [T, T], [T, T], [F, T], [F, T]]
+    assert flat(data, "b", "alive") == [F, F, F, T, T]
+    assert data["next", "info", "time"].tolist() == [1, 2, 3, 4, 5]
+    assert data["a", "info", "lap"][0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"observation_spaces": {"x": ONE, "y": TWO}, "action_spaces": {"x": ONE, "y": TWO}},
+        {"observation_space": Dict(x=ONE, y=TWO), "action_space": Dict(x=ONE, y=TWO)},
+        {"observation_space": TWO, "action_space": Dict(x=ONE, y=TWO), "_agent_ids": {"y", "x"}},
+        {"get_observation_space": lambda _: TWO, "get_action_space": {"x": ONE, "y": TWO}.get, "agents": ["x", "y"]},
+        {"get_agent_ids": lambda: {"x", "y"}, "action_space": Dict(x=ONE, y=TWO)},
+    ],
+    ids=["dicts", "Dict", "shared", "methods", "no observation space"],
+)
+def test_spaces_and_agents_come_in_each_form(attributes):
+    script = [(["x"], {}, []), (["y"], {}, []), ([], {}, ["__all__"])]
+    env = PettingZooEnv(lambda: gymnasium.Wrapper(Scripted(script, **attributes)))
+    data = env.rollout(9)
+    assert list(env.group_map) == ["x", "y"]
+    assert [data[group, "action_mask"].shape[-1] for group in "xy"] == [2, 3]
+    assert env.unwrapped.asked == [["x"], ["y"]]
+
+
+def test_a_shared_tuple_space_is_one_agents_space():
+    pair = Tuple([ONE, ONE])
+    env = PettingZooEnv(Scripted, seen=(0, 1), observation_space=pair, action_space=pair)
+    assert (list(env.group_map), len(env.rollout(9))) == (["x", "y"], 1)
+
+
+def test_ids_from_a_set_have_one_order():
+    ids = {f"p_{number}" for number in range(12)}
+    game = Scripted([(ids, {}, [])], _agent_ids=ids, possible_agents=list(ids), action_space=ONE)
+    assert PettingZooEnv(game).group_map == {"p": [f"p_{number}" for number in range(12)]}
+
+
+def test_an_agent_that_is_paid_before_it_is_observed_joins():
+    data = scripted([(["x"], {}, []), (["x"], {"y": 2}, []), (["x"], {"y": 3}, ["__all__"])]).rollout(9)
+    assert data["all", "alive"].tolist() == [[T, F], [T, T]]
+    assert flat(data, "next", "all", "reward") == [[0, 2], [0, 3]]
+
+
+def test_an_agent_comes_back_only_by_leaving_and_joining_agents():
+    both = ["x", "y"]
+    script = [(both, {}, []), (both, {}, ["y"]), (both, {}, []), (["x"], {}, [], ["x"]), (both, {}, [], both)]
+    env = scripted([*script, (both, {}, ["__all__"])], agents=both)
+    env.rollout(9)
+    assert env.unwrapped.asked == [both, ["x"], ["x"], ["x"], both]
+
+
+def test_a_mask_in_the_observation_is_obeyed():
+    space, seen = Dict(observations=ONE, action_mask=MultiBinary(2)), {"observations": 0, "action_mask": [0, 1]}
+    data = PettingZooEnv(Scripted, seen=seen, observation_space=space, action_space=ONE).rollout(
+        9, break_when_any_done=False
+    )
+    assert data["x", "action"].all()
+
+
+def test_a_latecomer_that_nothing_names_is_refused_until_group_map_does():
+    arguments = {"script": [(["x"], {}, []), (["y"], {}, []), ([], {}, ["__all__"])], "action_space": ONE}
+    with refused(ValueError, "'y'", "group_map"):
+        PettingZooEnv(Scripted, **arguments).rollout(9)
+    assert len(PettingZooEnv(Scripted, group_map={"all": ["x", "y"]}, **arguments).rollout(9)) == 2
+
+
+def test_turns_cannot_be_converted_to_aec():
+    with refused(ValueError, "Leave parallel= out"):
+        PettingZooEnv(Relay, parallel=False).rollout(9)
+
+
+def test_check_finds_no_fault(capsys):
+    assert main(["check", "other_apis:Relay"]) == 0, capsys.readouterr().out
