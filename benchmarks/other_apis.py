@@ -61,5 +61,5 @@ if __name__ == "__main__":
     print_table(
         "Other APIs: times as fast as the env's own loop",
         ["env", "own loop, steps a second", "`PettingZooEnv`", f"`VectorEnv` of {NUM_ENVS}"],
-        [measure(env_id, int(sys.argv[1]) if sys.argv[1:] else 9) for env_id in IDS],
+        [measure(env_id, int(sys.argv[1]) if sys.argv[1:] else 15) for env_id in IDS],
     )

@@ -10,6 +10,8 @@ from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.layout.values import brief
 from marlenv.sim.facade import Facade
 
+SEQUENCES = (tuple, list)
+
 OLD_GYM = (
     "That looks like old Gym's API. Port the env to Gymnasium's, or wrap it so: the spaces come from gymnasium.spaces, "
     "reset(seed=None, options=None) returns (observations, info), and step returns five values, (observations, "
@@ -73,14 +75,14 @@ class Adapter(Facade):
         result = self._env.reset(seed=seed, options=options)
         after = getattr(self._core, "_np_random", None)
         self._seeded = None if seed is None or after is before else after
-        if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | None):
+        if not isinstance(result, SEQUENCES) or len(result) != 2 or not isinstance(result[1], Mapping | None):
             raise EnvDataError(f"The env's reset returned {brief(result)}, and not (observations, info). {OLD_GYM}")
         return result[0], result[1] or {}
 
     def _step_env(self, actions: Any) -> Any:
         result = self._env.step(actions)
-        if not isinstance(result, tuple | list) or len(result) != 5:
-            what = f"{len(result)} values" if isinstance(result, tuple | list) else brief(result)
+        if not isinstance(result, SEQUENCES) or len(result) != 5:
+            what = f"{len(result)} values" if isinstance(result, SEQUENCES) else brief(result)
             raise EnvDataError(f"The env's step returned {what}. {OLD_GYM}")
         return result
 

@@ -9,7 +9,9 @@ from gymnasium import spaces
 from marlenv._errors import EnvDataError
 from marlenv.layout.leaves import MASK, Space
 from marlenv.layout.values import brief
-from marlenv.tasks.foreign.adapter import Adapter
+from marlenv.tasks.foreign.adapter import SEQUENCES, Adapter
+
+_BOOLS = (bool, np.bool_)
 
 
 def count_entries(space: Any) -> int:
@@ -34,6 +36,7 @@ class TupleAdapter(Adapter):
         self._masker, self._stater = self._holder("get_avail_actions"), self._holder("get_state")
         self._observations: Sequence[Any] = ()
         self._masks: dict[str, Any] = {}
+        self._unflagged = dict.fromkeys(self.possible_agents, False)
         self._has_root = True
 
     def prepare_for_aec(self) -> None:
@@ -69,11 +72,15 @@ class TupleAdapter(Adapter):
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[Any, Any], ...]:
         """Take one step of the env."""
-        joint = tuple([actions[agent] if agent in actions else self._idle(agent) for agent in self.possible_agents])
-        observations, rewards, terminated, truncated, info = self._step_env(joint)
-        live = self.agents
-        terminations, truncations = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
-        self.agents = [agent for agent in live if not (terminations[agent] or truncations[agent])]
+        agents, live = self.possible_agents, self.agents
+        if len(actions) < len(agents):
+            actions = {agent: actions[agent] if agent in actions else self._idle(agent) for agent in agents}
+        observations, rewards, terminated, truncated, info = self._step_env(tuple(map(actions.get, agents)))
+        if type(terminated) in _BOOLS and type(truncated) in _BOOLS and not (terminated or truncated):
+            terminations = truncations = self._unflagged
+        else:
+            terminations, truncations = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
+            self.agents = [agent for agent in live if not (terminations[agent] or truncations[agent])]
         paid = self._shared_out(rewards, "reward", live)
         return self._observed(observations, live), paid, terminations, truncations, self._infos(info, live)
 
@@ -89,7 +96,7 @@ class TupleAdapter(Adapter):
         return given if len(live) == len(given) else {agent: given[agent] for agent in live}
 
     def _infos(self, info: Any, live: list[str]) -> dict[Any, Any]:
-        infos = self._at_root(info)
+        infos = {} if type(info) is dict and not info else self._at_root(info)
         if self._masker is not None:
             given = self._by_agent(self._masker.get_avail_actions(), "get_avail_actions()")
             self._masks = {agent: _unpadded(mask, self.action_space(agent)) for agent, mask in given.items()}
@@ -100,16 +107,16 @@ class TupleAdapter(Adapter):
         return {agent: shared | infos.get(agent, {}) for agent in live}
 
     def _flags(self, given: Any, name: str) -> dict[str, bool]:
-        if type(given) is bool:
-            return dict.fromkeys(self.agents, given)
         flags = self._shared_out(given, name, self.agents)
+        if all(type(flag) in _BOOLS for flag in flags.values()):
+            return flags
         if any(np.size(flag) != 1 or np.asarray(flag).dtype.kind not in "biuf" for flag in flags.values()):
             raise EnvDataError(f"The env gave {brief(given)} as {name}. Give one bool, or one for each agent.")
         return {agent: bool(np.any(flags[agent])) for agent in self.agents}
 
     def _shared_out(self, given: Any, name: str, live: list[str]) -> dict[str, Any]:
         """A value for each agent, from one for each, or from one for all that are `live`."""
-        if isinstance(given, tuple | list | Mapping) or np.ndim(given):
+        if isinstance(given, SEQUENCES) or isinstance(given, Mapping) or np.ndim(given):
             if len(given) != 1 or isinstance(given, Mapping):
                 return self._by_agent(given, name, ", or one value for all")
             given = given[0]
@@ -117,7 +124,7 @@ class TupleAdapter(Adapter):
 
     def _by_agent(self, given: Any, name: str, otherwise: str = "") -> dict[str, Any]:
         agents = self.possible_agents
-        if not (isinstance(given, tuple | list) or getattr(given, "ndim", 0) > 0) or len(given) != len(agents):
+        if not (isinstance(given, SEQUENCES) or getattr(given, "ndim", 0) > 0) or len(given) != len(agents):
             raise EnvDataError(
                 f"The env gave {brief(given)} as its {name}. Its action space had {len(agents)} entries when it was "
                 f"built, so it must give a tuple, list or array with one for each of {len(agents)} agents{otherwise}."
