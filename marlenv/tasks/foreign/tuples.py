@@ -116,7 +116,7 @@ class TupleAdapter(Adapter):
 
     def _shared_out(self, given: Any, name: str, live: list[str]) -> dict[str, Any]:
         """A value for each agent, from one for each, or from one for all that are `live`."""
-        if isinstance(given, SEQUENCES) or isinstance(given, Mapping) or np.ndim(given):
+        if isinstance(given, (SEQUENCES, Mapping)) or np.ndim(given):
             if len(given) != 1 or isinstance(given, Mapping):
                 return self._by_agent(given, name, ", or one value for all")
             given = given[0]
