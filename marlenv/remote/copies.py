@@ -162,7 +162,7 @@ def _global_generator(place: int) -> Any:
 
 
 def _scripted(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved), map_location="cpu")
+    return torch.jit.load(io.BytesIO(saved), map_location="cpu")  # type: ignore[no-untyped-call]
 
 
 def _same(value: Any) -> Any:
