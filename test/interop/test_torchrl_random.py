@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchrl.collectors
 from envs import Together
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Composite
 from torchrl.envs import (
     ActionDiscretizer,
@@ -18,6 +19,7 @@ from torchrl.envs import (
     StepCounter,
     TransformedEnv,
 )
+from torchrl.modules import EGreedyModule
 
 from marlenv import MarlGroupMapType, PettingZooEnv, VectorEnv
 from marlenv.interop import torchrl as interop
@@ -131,3 +133,37 @@ def test_the_spec_is_a_composite_that_outlives_its_env():
     for one in copies:
         assert one == spec
         assert one.is_in(one.rand())
+
+
+def explorer(env):
+    first_legal = TensorDictModule(lambda legal: legal.int().argmax(-1), [MASK], [ACTION])
+    spec = env.full_action_spec[ACTION]
+    return TensorDictSequential(first_legal, EGreedyModule(spec, action_key=ACTION, action_mask_key=MASK))
+
+
+@every_adapter
+@pytest.mark.parametrize(
+    "wrap", [lambda env: env, lambda env: TransformedEnv(env, StepCounter())], ids=["bare", "under"]
+)
+def test_the_mask_that_an_explorer_leaves_on_the_spec_does_not_narrow_later_play(kind, wrap):
+    used, fresh = wrap(make(kind)), wrap(make(kind))
+    assert is_legal(used.rollout(4, explorer(used)))
+    for env in (used, fresh):
+        env.set_seed(1)
+    assert torch.equal(play(used)[ACTION], play(fresh)[ACTION])
+
+
+@every_adapter
+def test_a_mask_that_is_set_before_play_lasts(kind):
+    env = TransformedEnv(make(kind, "rps_v2"), StepCounter())
+    env.full_action_spec[ACTION].update_mask(torch.arange(3) > 0)
+    assert play(env)[ACTION].unique().tolist() == [1, 2]
+
+
+@every_adapter
+def test_a_random_warm_up_plays_legal_moves(kind):
+    env = make(kind)
+    collector = torchrl.collectors.Collector(
+        env, explorer(env), frames_per_batch=20, total_frames=60, init_random_frames=40
+    )
+    assert all(is_legal(batch) for batch in collector)

@@ -43,8 +43,15 @@ class ActionSpec(Composite):  # type: ignore[misc]
     def of(cls, plain: Composite, driver: Driver[Pool]) -> "ActionSpec":
         """`plain`, tied to the env whose actions it describes."""
         spec = cls(dict(plain.items()), shape=plain.shape, device=plain.device)
-        spec._origin = _Origin(driver, _leaves(spec))
-        return spec
+        return _Origin(driver, _leaves(spec)).tie(spec)
+
+    def expire_masks(self) -> None:
+        """Take the last step's masks off this spec and its clones, as the env is about to move.
+
+        `EGreedyModule` leaves its mask on the spec that it was given, where it would narrow all later draws.
+        """
+        if self._origin:
+            self._origin.expire_masks()
 
     def rand(self, shape: Any = None) -> Any:
         """Legal actions. Given the empty shape, as by `rand_action`, they come from the env's own stream.
@@ -98,8 +105,7 @@ class ActionSpec(Composite):  # type: ignore[misc]
         return self._matched[1]
 
     def _tied(self, spec: "ActionSpec") -> "ActionSpec":
-        spec._origin = self._origin
-        return spec
+        return self._origin.tie(spec) if self._origin else spec
 
 
 class _Origin:
@@ -107,7 +113,25 @@ class _Origin:
 
     def __init__(self, driver: Driver[Pool], specs: Specs) -> None:
         self.driver, self.specs = weakref.ref(driver), specs
-        self.padding = {key: spec.mask for key, spec in specs.items() if isinstance(spec, Categorical | OneHot)}
+        self.padding = _masks(specs)
+        self._newly_tied: list[weakref.ref[ActionSpec]] = []
+        self._lasting_masks: list[tuple[weakref.ref[Any], torch.Tensor | None]] = []
+
+    def tie(self, spec: ActionSpec) -> ActionSpec:
+        """Make `spec` one of this env's."""
+        spec._origin = self
+        self._newly_tied.append(weakref.ref(spec))
+        return spec
+
+    def expire_masks(self) -> None:
+        """Give each tied leaf the mask that it had when the env first moved after the tie."""
+        while self._newly_tied:
+            leaves = _leaves(self._newly_tied.pop()())
+            self._lasting_masks = [(leaf, mask) for leaf, mask in self._lasting_masks if leaf() is not None]
+            self._lasting_masks += [(weakref.ref(leaves[key]), mask) for key, mask in _masks(leaves).items()]
+        for reference, mask in self._lasting_masks:
+            if (leaf := reference()) is not None and leaf.mask is not mask:
+                leaf.mask = mask
 
     def sources(self, specs: Specs) -> dict[Key, Key]:
         """For each of `specs` that still holds one of the env's actions, the key of that action."""
@@ -127,6 +151,10 @@ def _leaves(spec: Any, path: Key = ()) -> Specs:
     if not isinstance(spec, Composite):
         return {} if spec is None else {path: spec}
     return {key: leaf for name, child in spec.items() for key, leaf in _leaves(child, (*path, name)).items()}
+
+
+def _masks(specs: Specs) -> dict[Key, torch.Tensor | None]:
+    return {key: spec.mask for key, spec in specs.items() if isinstance(spec, Categorical | OneHot)}
 
 
 def _plain(spec: Composite) -> Composite:

@@ -109,7 +109,8 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             composite(self._driver, {key: leaf_on(leaf, like or device) for key, leaf in leaves.items()}, device)
             for leaves in (self._observed, self._actions)
         )
-        self.full_observation_spec, self.full_action_spec = observed, ActionSpec.of(actions, self._driver)
+        tied = ActionSpec.of(actions, self._driver)
+        self.full_observation_spec, self.full_action_spec, self._expire_masks = observed, tied, tied.expire_masks
 
     def _set_seed(self, seed: int | None) -> None:
         self._source.set_seed(seed)
@@ -120,6 +121,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
             ids = self._chosen(tensordict, "_reset").ids
             driver.pool.require_idle(ids)
             driver.pool.seed(seed, ids)
+            self._expire_masks()
             driver.pool.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
             return self._nest(self._present(on_cpu(driver, self._input_keys), {}))
 
@@ -135,6 +137,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         were_alive = self._alive()
         if len(chosen.ids):
             driver.load_actions({key: given.get(key, None) for key in driver.layout.actions}, chosen)
+            self._expire_masks()
             driver.pool.step(chosen.ids, autoreset=False)
         outcome = on_cpu(driver, self._outcome_keys)
         if partial:  # The other envs stay as they are, and earn nothing.
