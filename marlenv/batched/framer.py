@@ -14,6 +14,7 @@ from marlenv.batched.rows import ALL, Index, Rows, any_last
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import FLAGS
 from marlenv.layout.leaves import Array
+from marlenv.sim.base import warn_of_late_reward
 
 _STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
 
@@ -119,7 +120,4 @@ class Framer:
         )
 
     def _warn_of_late_reward(self, agent: int) -> None:
-        self._warner.warn(
-            "late reward",
-            f"Agent {self._agents[agent]!r} was paid after it finished, which is left out. To pay it, flag it later.",
-        )
+        warn_of_late_reward(self._warner, self._agents[agent])

@@ -31,6 +31,17 @@ LATE_REWARD = "late reward"
 _WATCHED_STEPS = 64
 
 
+def warn_of_late_reward(warner: Warner, agent: Agent, reward: Any = None) -> None:
+    """Say that what a finished agent was paid is left out, and what to do. Batched envs say the same."""
+    paid = "paid" if reward is None else f"paid {reward}"
+    warner.warn(
+        LATE_REWARD,
+        f"Agent {agent!r} was {paid} after it finished, which is left out. If its team shares that reward, take the "
+        "mean over the agents whose 'alive' is True, not over all. To pay the agent itself, have the env or a wrapper "
+        "keep it in the game, unflagged, until its last reward.",
+    )
+
+
 class Sim(ABC):
     """Steps one env on the actions in its row, and writes the frame that follows over the row."""
 
@@ -205,11 +216,7 @@ class Sim(ABC):
             if not (reward.any() if own.has_vector else reward):
                 continue
             if own.gone:
-                self._warner.warn(
-                    LATE_REWARD,
-                    f"Agent {agent!r} was paid {reward} after it finished, which is left out. "
-                    "To pay it, keep it in `agents` and unflagged until then.",
-                )
+                warn_of_late_reward(self._warner, agent, reward)
             else:
                 own.reward[0] += reward
                 own.paid += reward
