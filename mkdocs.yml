@@ -33,6 +33,7 @@ nav:
       - cli.md
   - Learning:
       - training.md
+      - off_policy.md
       - scaling.md
       - leagues.md
       - recurrent.md
