@@ -41,7 +41,7 @@ test-atari: $(ATARI)/has-atari
 
 test-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/python -c "import highway_env, lbforaging, rware"
-	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py
+	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py test/project/test_foraging_example.py
 
 test-rllib: $(RLLIB)/has-rllib
 	test/loopback $(RLLIB)/bin/python -c "import ray.rllib"
@@ -71,7 +71,7 @@ bench-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/python benchmarks/other_apis.py
 
 bench-peers: $(VENV)/has-bench $(PEERS)/has-peers
-	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins $(ARGS)
+	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins with_policy $(ARGS)
 
 soak: $(VENV)/has-bench
 	$(BIN)/python benchmarks/soak.py

@@ -1,6 +1,7 @@
-"""What leagues and crediting turns cost, on thousands of games of Connect Four. `run.py` runs these suites."""
+"""What leagues, crediting turns and whole episodes cost, on thousands of games. `run.py` runs these suites."""
 
 import functools
+import time
 
 import contenders as play
 import torch
@@ -41,7 +42,7 @@ def league(args):
     policies |= {f"a league of {size} opponents": make_league(size) for size in (0, OPPONENTS, 8 * OPPONENTS)}
     times = race({name: play.collector(make_env, one, 32) for name, one in policies.items()}, args.rounds, seconds=0.4)
     rows = [
-        [name, spread([1 / time for time in own.rounds]), spread(times["one shared policy"].over(own))]
+        [name, spread([1 / taken for taken in own.rounds]), spread(times["one shared policy"].over(own))]
         for name, own in times.items()
     ]
     print_table(f"Leagues: {ENVS:,} envs of `{TASK}`", ["policy", "million steps a second", "over shared"], rows)
@@ -64,6 +65,28 @@ def credit(args):
             times = race({name: play.repeated(call) for name, call in calls.items()}, args.rounds)
         rows.append([steps, *(spread(times[name].over(times["collect"]), ".0%") for name in tools)])
     print_table(f"Credit on {ENVS:,} envs of `{TASK}`: share of the time to collect", ["steps a batch", *tools], rows)
+
+
+def whole(args):
+    """`WholeEpisodes` on simple_spread's episodes of 25 steps, beside the time to collect each batch."""
+    policies, rows = {"random play": None, "the MLP": play.MLP("simple_spread")}, []
+    for envs, steps in ((512, 32), (512, 4), (8192, 32), (8192, 4)):
+        shares = [whole_shares(envs, steps, policy, args.rounds) for policy in policies.values()]
+        rows.append([f"{envs:,}", steps, *(spread(share) for share in shares)])
+    print_table("`WholeEpisodes`, over the time to collect", ["envs", "steps a batch", *policies], rows)
+
+
+def whole_shares(envs, steps, policy, rounds):
+    """For each round of about 100 steps, after one to warm up."""
+    with play.ours("simple_spread", envs, twin=True) as env:
+        batches, tool = iter(marlenv.Collector(env, policy, frames_per_batch=envs * steps)), marlenv.WholeEpisodes()
+        spent = torch.zeros(rounds + 1, 2)
+        for number in range(rounds + 1):
+            for _ in range(100 // steps):
+                started, batch, collected = time.perf_counter(), next(batches), time.perf_counter()
+                _kept = tool(batch)
+                spent[number] += torch.tensor([collected - started, time.perf_counter() - collected])
+    return (spent[1:, 1] / spent[1:, 0]).tolist()
 
 
 def in_order(transitions, batches):

@@ -1,5 +1,6 @@
 """`WholeEpisodes`: finished episodes, each from its first step."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._errors import ArgumentError, require_count, require_flag
 from marlenv._limits import require_room
 from marlenv.layout.leaves import MASK, Array, Key
-from marlenv.learn.backlog import Backlog, Copier, runs
+from marlenv.learn.backlog import Backlog
 from marlenv.learn.carry import Seam
+from marlenv.learn.copier import Copier, runs
 from marlenv.learn.steps import Steps
 from marlenv.saving.format import stamp, unstamp
 from marlenv.tensors.flat import Tensors, flatten, nest
+from marlenv.tensors.memory import Lender
 from marlenv.tensors.table import TensorTable
-from marlenv.tensors.transfer import download
+from marlenv.tensors.transfer import CPU, download, upload
 
 _FILLED = ("filled",)
+_LARGE = 1 << 18  # Bytes from which fresh memory is slow.
 
 
 class _Parts(NamedTuple):
@@ -48,11 +52,12 @@ class WholeEpisodes:
     def __init__(self, length: int | None = None, *, check_order: bool = True) -> None:
         self._length = None if length is None else require_count("length", length)
         self._check_order = require_flag("check_order", check_order)
+        self._lender = Lender()
         self.reset()
 
     def reset(self) -> None:
         """Drop the episodes under way."""
-        self._seams, self._backlog, self._copier = TensorTable((0,)), Backlog(), Copier()
+        self._seams, self._backlog = TensorTable((0,)), Backlog()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the episodes under way, for `torch.save`."""
@@ -74,7 +79,7 @@ class WholeEpisodes:
         tensors = {key: steps.by_time(value).flatten(0, 1) for key, value in flatten(batch).items()}
         if any(key[:1] == _FILLED for key in tensors):
             raise ArgumentError("The result has 'filled' of its own. Rename that in the batch.")
-        self._backlog.require_fit(tensors)
+        self._backlog.fit(tensors)
         ended, under_way, envs = self._parts(steps, seam)
         episodes = self._episodes(ended, tensors, steps)
         self._backlog.drop(np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True))
@@ -114,24 +119,26 @@ class WholeEpisodes:
             f"{shape[0]:,} episodes of {shape[1]:,} steps",
             "Pass a smaller length, or shorter batches.",
         )
-        filled = np.arange(shape[1]) < sizes[:, None]
-        index = {
-            "sources": np.where(filled, (parts.first - parts.earlier)[:, None] + np.arange(shape[1]), 0)
-            .clip(0)
-            .ravel(),
-            "padding": np.flatnonzero(~filled),
-            "earlier": runs(np.arange(shape[0]) * shape[1], parts.earlier),
-            "kept": self._backlog.places(parts.env, parts.earlier),
-            "filled": filled,
-        }
-        copier, episodes = self._copier.on(steps.device, index), {}
+        rows, padding, device = np.arange(shape[0]) * shape[1], shape[1] - sizes, steps.device
+        earlier = Copier(runs(rows, parts.earlier), self._backlog.places(parts.env, parts.earlier), device)
+        latest = Copier(runs(rows + parts.earlier, parts.size), runs(parts.first, parts.size), device)
+        pad, episodes = Copier(runs(rows + sizes, padding), runs(sizes, padding), device), {}
         for key, tensor in tensors.items():
-            rows = copier.take(tensor, "sources", lend_as=key)
-            copier.put(rows, "earlier", self._backlog.take(copier, key, "kept"))
-            # A masked distribution with no legal action gives NaN, which would spread through the gradients.
-            copier.put(rows, "padding", int(_is_action_mask(key, steps)))
-            episodes[key] = rows.view(*shape, *tensor.shape[1:])
-        return episodes | {_FILLED: copier.tensor("filled")}
+            result = self._empty(key, tensor, shape[0] * shape[1])
+            earlier(result, self._backlog.column(key))
+            latest(result, tensor)
+            if padding.any():
+                # A masked distribution with no legal action gives NaN, which would spread through the gradients.
+                pad(result, tensor.new_full((shape[1], *tensor.shape[1:]), _is_action_mask(key, steps)))
+            episodes[key] = result.view(*shape, *tensor.shape[1:])
+        return episodes | upload({_FILLED: np.arange(shape[1]) < sizes[:, None]}, device)
+
+    def _empty(self, key: Key, like: torch.Tensor, rows: int) -> torch.Tensor:
+        """Room for so many rows. A large one gets the memory of an earlier result that was dropped."""
+        shape = (rows, *like.shape[1:])
+        if like.device != CPU or (size := math.prod(shape) * like.element_size()) < _LARGE:
+            return like.new_empty(shape)
+        return torch.from_numpy(self._lender.empty(key, (size,), np.dtype(np.uint8))).view(like.dtype).view(shape)
 
 
 def _is_action_mask(key: Key, steps: Steps) -> bool:

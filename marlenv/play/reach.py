@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-_LIBRARIES = {"marlenv", "numpy", "tensordict", "torch", "torchrl", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = {"cloudpickle", "marlenv", "numpy", "tensordict", "torch", "torchrl", *sys.stdlib_module_names}
+_LIBRARIES -= {"__main__"}
 _GLOBALS = frozenset({dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_NAME"]})
 _SHORT = 64  # The longest list or dict in which `modules_in` looks.
 

@@ -3,9 +3,8 @@
 import dis
 import enum
 import functools
-import site
 import sys
-import sysconfig
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,7 +15,7 @@ from marlenv.play.reach import is_users, modules_in, names_in
 Owner = ModuleType | type
 Attribute = tuple[Owner, str, Any]
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_INSTALLED = {"site-packages", "dist-packages"}
 _CALLED_UNNAMED = {"__call__", "__getattr__", "__getitem__"}
 _METHODS = (FunctionType, property, classmethod, staticmethod, functools.cached_property)
 _IMPORTS = frozenset({dis.opmap["IMPORT_NAME"]})
@@ -24,7 +23,7 @@ _IMPORTS = frozenset({dis.opmap["IMPORT_NAME"]})
 
 def is_installed(home: ModuleType | None) -> bool:
     """Whether a module is part of an installed package."""
-    return (getattr(home, "__file__", None) or "").startswith(_INSTALLED)
+    return not _INSTALLED.isdisjoint(PurePath(getattr(home, "__file__", None) or "").parts)
 
 
 class Imported:

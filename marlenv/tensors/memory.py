@@ -21,13 +21,16 @@ class Lender:
     def __init__(self) -> None:
         self._loans: dict[Key, list[tuple[Array, weakref.ref[Array]]]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lender, ()
+
     def empty(self, key: Key, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """As `np.empty`."""
         size, loans = math.prod(shape) * dtype.itemsize, self._loans.get(key, [])
-        free = [memory for memory, loan in loans if loan() is None and len(memory) == size]
+        free = [memory for memory, loan in loans if loan() is None and size <= len(memory) <= 2 * size]
         memory = free[0] if free else np.empty(size, np.uint8)
         # Through the buffer, NumPy makes this array the base of all its views. So it lives as long as any of them.
-        lent = np.frombuffer(memory.data, np.uint8)
+        lent = np.frombuffer(memory.data, np.uint8, size)
         in_use = [(other, loan) for other, loan in loans if loan() is not None]
         self._loans[key] = [*in_use[-1:], (memory, weakref.ref(lent))]
         return lent.view(dtype).reshape(shape)
