@@ -12,13 +12,14 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.layout.leaves import Key
 from marlenv.learn.carry import Seam
 from marlenv.learn.flags import as_numbers, spread
-from marlenv.learn.steps import GroupSteps, Steps, as_key, pick
+from marlenv.learn.steps import NOT_COMPACT, GroupSteps, Steps, as_key, pick
 from marlenv.learn.turns import sum_ahead
 from marlenv.saving.format import stamp, unstamp
 from marlenv.tensors.flat import Tensors, nest
 from marlenv.tensors.table import TensorTable
 
 _BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
+_OUTCOMES = {"observation", "state", "info", "info_mask", "alive", "done", "terminated", "truncated"}
 
 
 class EpisodeStats:
@@ -100,6 +101,10 @@ class EpisodeStats:
                     f"keep names {key}, which is neither in the batch nor under its 'next'. "
                     "Give a list of whole keys, such as keep=[('player', 'info', 'won')]."
                 )
+            for path in ((*key, *rest) for rest in leaves):
+                name = path[path[0] in steps.sizes]
+                if name in _OUTCOMES and not steps.has("next", *path):
+                    raise ArgumentError(f"keep names {path}, but 'next' lacks its last value. {NOT_COMPACT}")
             kept |= {(*key, *rest): value for rest, value in leaves.items()}
         if taken := [key for key in kept if key[:1] in amounts or key[:2] in amounts]:
             raise ArgumentError(f"keep names {taken}, which EpisodeStats writes itself. Rename that in the batch.")

@@ -13,6 +13,8 @@ from marlenv.layout.leaves import Key
 from marlenv.learn.flags import spread
 from marlenv.tensors.flat import Tensors, flatten, require_tensordict
 
+NOT_COMPACT = "Keep all of 'next': leave compact_obs off in TorchRL's collector."
+
 
 class Steps:
     """A batch with time as its last dimension.
@@ -65,6 +67,8 @@ class Steps:
         """A flag of the episode as `[envs, time, size]`. False if the batch lacks it."""
         flag: Tensor | None = self.get(*key)
         if flag is None:
+            if key == ("next", "failed") and self.has("failed"):
+                raise ArgumentError(f"The batch has 'failed', but not under 'next'. {NOT_COMPACT}")
             return torch.zeros(*self.shape, size, dtype=torch.bool, device=self.device)
         return spread(flag.reshape(*self.shape, 1).bool(), size)
 
@@ -128,7 +132,7 @@ class GroupSteps:
 
         TorchRL's transforms cut an episode at the root alone. That ends it for the agents too.
         """
-        done = self.per_agent("next", self.name, "done").bool()
+        done = self.per_agent("next", self.name, "done", hint=NOT_COMPACT).bool()
         terminated = self.per_agent("next", self.name, "terminated").bool()
         cut = self.flag("next", "done") & ~done
         return done | cut, terminated | (cut & self.flag("next", "terminated"))

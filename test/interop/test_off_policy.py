@@ -4,15 +4,26 @@ import numpy as np
 import pytest
 import supersuit
 import torch
+import torchrl.collectors
 from envs import PAIR, Together
-from helpers import ROOT, flat, returns, snippets
+from helpers import ROOT, flat, refused, returns, snippets
 from pettingzoo.utils import BaseParallelWrapper
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded, Categorical, LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 
-from marlenv import Collector, League, MarlGroupMapType, PettingZooEnv, VectorEnv
+from marlenv import (
+    AgentTransitions,
+    Collector,
+    EpisodeStats,
+    League,
+    MarlGroupMapType,
+    PettingZooEnv,
+    VectorEnv,
+    WholeEpisodes,
+)
+from marlenv.interop.torchrl import to_torchrl
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*after it finished")
 
@@ -178,3 +189,19 @@ def test_black_death_adds_a_step_and_terminates_at_a_time_limit():
     data = play_still(supersuit.black_death_v3(Squad(events={2: {"agent_0": "terminate"}})))
     assert returns(data, "agent") == [7, 7, 7]
     assert flat(data, "next", "terminated") == [False] * 6 + [True]
+
+
+@pytest.mark.parametrize(
+    ("tool", "on_failure"),
+    [
+        (AgentTransitions("a"), "raise"),
+        (EpisodeStats(keep=[("a", "info")]), "raise"),
+        (EpisodeStats(), "restart"),
+        (WholeEpisodes(), "restart"),
+    ],
+)
+def test_a_compact_batch_is_refused_where_it_lacks_a_key(tool, on_failure):
+    env = to_torchrl(VectorEnv(Together, 2, on_failure=on_failure, tell=lambda agent, t: {"x": t}))
+    batch = next(iter(torchrl.collectors.Collector(env, None, frames_per_batch=8, compact_obs=True)))
+    with refused(ValueError, "compact_obs"):
+        tool(batch)
