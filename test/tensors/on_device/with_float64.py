@@ -175,7 +175,7 @@ def evaluate(place):
 
 def give_credit(place):
     env, results = place.env("fast/tictactoe_v3"), []
-    tools = [marlenv.EpisodeStats(), marlenv.AgentTransitions("player", gamma=0.5, lmbda=0.5)]
+    tools = [marlenv.EpisodeStats(), marlenv.WholeEpisodes(), marlenv.AgentTransitions("player", gamma=0.5, lmbda=0.5)]
     for batch in Collector(env, place.league(env), frames_per_batch=21, total_frames=42):
         batch["next", "player", "state_value"] = batch["next", "player", "hidden"] / 128
         results += [tool(batch) for tool in tools]
