@@ -1,6 +1,6 @@
 """For batched envs written with numba: a decorator that caches, and each env's random generator.
 
-`random` and `integers` work inside compiled functions, on one row of `BatchedEnv.rng`.
+`random`, `integers` and `shuffle` work inside compiled functions, on one row of `BatchedEnv.rng`.
 """
 
 import functools
@@ -22,7 +22,7 @@ try:
 except ImportError as error:
     raise MissingPackageError.of("A compiled env", error, "numba") from error
 
-__all__ = ["integers", "kernel", "random"]
+__all__ = ["integers", "kernel", "random", "shuffle"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -94,6 +94,16 @@ def _bits(rng: Array) -> Any:
 
 
 @kernel
+def _half(rng: Array) -> Any:
+    """32 bits: the spare ones, or else the lower half of a new draw."""
+    half, rng[SPARE] = rng[SPARE], _0
+    if half == _0:
+        half = _bits(rng)
+        rng[SPARE] = half >> _32 | HAS_SPARE
+    return half & LOW_HALF
+
+
+@kernel
 def random(rng: Array) -> float:
     """The env's next draw from [0, 1), as `default_rng(seed).random()` gives."""
     return np.int64(_bits(rng) >> _11) * 2.0**-53
@@ -112,11 +122,23 @@ def _below(rng: Array, limit: int) -> int:
     """`integers` for a limit that is known to be in range. A kernel that cannot raise is quicker to call."""
     size = np.uint64(limit)
     while limit > 1:
-        half, rng[SPARE] = rng[SPARE], _0
-        if half == _0:
-            half = _bits(rng)
-            rng[SPARE] = half >> _32 | HAS_SPARE
-        scaled = (half & LOW_HALF) * size
+        scaled = _half(rng) * size
         if scaled & LOW_HALF >= HAS_SPARE % size:
             return np.int64(scaled >> _32)  # type: ignore[return-value]
     return 0
+
+
+@kernel
+def shuffle(rng: Array, array: Array) -> None:
+    """Shuffle an array in place along its first dimension, as `default_rng(seed).shuffle(array)` does."""
+    bits = 2**32 - 1
+    for last in range(len(array) - 1, 0, -1):
+        while bits >> 1 >= last:
+            bits >>= 1
+        other = last + 1
+        while other > last:  # Keep as many bits as `last` has, and reject what is too large.
+            other = np.int64(_half(rng)) & bits  # type: ignore[assignment]
+        if array.ndim == 1:
+            array[last], array[other] = array[other], array[last]
+        else:
+            array[last], array[other] = array[other].copy(), array[last].copy()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from marlenv._errors import ArgumentError
+from marlenv._errors import ArgumentError, require_count
 from marlenv.chance import pcg
 from marlenv.layout.leaves import Array
 from marlenv.layout.values import brief
@@ -33,14 +33,24 @@ def integers(generators: Array, ids: Array, limit: int | Array, shape: tuple[int
     return drawn.reshape(limits.shape)
 
 
+def permutation(generators: Array, ids: Array, n: int) -> Array:
+    """What `BatchedEnv.permutation` gives."""
+    ids = _checked(ids, len(generators))
+    drawn = np.tile(np.arange(require_count("n", n, minimum=0, maximum=2**32), dtype=np.int64), (len(ids), 1))
+    for places in _rounds(ids):
+        rows = np.arange(len(ids))[places]
+        for last in range(drawn.shape[1] - 1, 0, -1):
+            other = pcg.up_to(generators, ids[places], last)
+            drawn[rows, last], drawn[rows, other] = drawn[rows, other], drawn[rows, last]
+    return drawn
+
+
 def _checked(given: Array, num_envs: int) -> Array:
     ids = np.asarray(given)
     if ids.dtype == bool:
-        raise ArgumentError("random and integers take the ids of envs, not a bool mask. Pass ids[mask].")
+        raise ArgumentError("A draw takes the ids of envs, not a bool mask. Pass ids[mask].")
     if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iu" or ids.min() < -num_envs or ids.max() >= num_envs)):
-        raise ArgumentError(
-            f"random and integers take a flat array of ids, whole numbers below {num_envs}, not {brief(given)}."
-        )
+        raise ArgumentError(f"A draw takes a flat array of ids, whole numbers below {num_envs}, not {brief(given)}.")
     return ids.astype(np.intp) % num_envs
 
 
@@ -60,7 +70,7 @@ def _limit_of_each_draw(limit: int | Array, count: int, shape: tuple[int, ...]) 
 
 def _rounds(ids: Array) -> Iterator[Any]:
     """The places in `ids` of each env's first mention, then those of its second, and so on."""
-    if np.bincount(ids).max(initial=0) <= 1:
+    if (ids[1:] > ids[:-1]).all() or np.diff(np.sort(ids)).all():
         yield slice(None)
         return
     order = np.argsort(ids, kind="stable")

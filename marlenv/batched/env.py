@@ -9,6 +9,8 @@ from marlenv.batched import draws
 from marlenv.batched.declaration import UNDECLARED, Declaration
 from marlenv.layout.leaves import Array, Space
 
+_YIELDING = ("permutation",)  # Methods that came after version 0.2, so an env's own array may have their name.
+
 
 class BatchedEnv(ABC):
     """An env that steps many games in one call. Subclass it, and write `reset` and `step` over NumPy arrays.
@@ -82,12 +84,13 @@ class BatchedEnv(ABC):
         compiled: bool = False,
         restorable: bool = True,
     ) -> None:
+        inherited = {name for name in _YIELDING if getattr(type(self), name) is getattr(BatchedEnv, name)}
         self._declaration = Declaration(
             agents,
             observation_space,
             action_space,
             arrays,
-            taken={*dir(type(self)), *BatchedEnv.__annotations__, *vars(self), "_declaration"},
+            taken={*dir(type(self)), *BatchedEnv.__annotations__, "_declaration"} - inherited | {*vars(self)},
             turn_based=turn_based,
             has_action_mask=has_action_mask,
             info_spaces=info_spaces,
@@ -124,6 +127,13 @@ class BatchedEnv(ABC):
         `ids` names again gets its next draws.
         """
         return draws.integers(self.rng, ids, limit, shape)
+
+    def permutation(self, ids: Array, n: int) -> Array:
+        """`[len(ids), n]`: for each env, 0 to `n - 1` in the order that its `default_rng(seed).permutation(n)` gives.
+
+        An env that `ids` names again gets its next draws.
+        """
+        return draws.permutation(self.rng, ids, n)
 
     def render(self, ids: Array) -> Sequence[Any]:
         """A picture of each of these envs. Write it if you want `render` to work."""

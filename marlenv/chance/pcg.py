@@ -70,6 +70,15 @@ def below(generators: Array, ids: Array, limits: Array) -> Array:
     return drawn
 
 
+def up_to(generators: Array, ids: Array, most: int) -> Array:
+    """One draw for each env from 0 to `most`, as `Generator.shuffle` makes them. `most` is from 1 to 2**32 - 1."""
+    drawn, waiting = np.empty(len(ids), np.int64), np.arange(len(ids))
+    while len(waiting):  # Keep as many bits as `most` has, and reject what is too large.
+        drawn[waiting] = _half(generators, ids[waiting]) & np.uint64((1 << most.bit_length()) - 1)
+        waiting = waiting[drawn[waiting] > most]
+    return drawn
+
+
 def _half(generators: Array, ids: Array) -> Array:
     """32 bits for each env: its spare ones, or else the lower half of a new draw."""
     half: Array = generators[ids, SPARE]

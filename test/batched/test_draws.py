@@ -1,11 +1,11 @@
-"""`BatchedEnv.random` and `integers`, and `jit.integers`, against NumPy's own generators."""
+"""The draws of a `BatchedEnv` and of `jit`, against NumPy's own generators."""
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import refused
 
-from marlenv import BatchedEnv, VectorEnv, jit
+from marlenv import BatchedEnv, MarlEnvError, VectorEnv, jit
 
 SEEDS = [3, 4, 5]
 
@@ -63,9 +63,47 @@ def test_what_is_not_ids_is_refused(env, ids, words):
         env.random(ids)
     with refused(ValueError, words):
         env.integers(ids, 6)
+    with refused(ValueError, words):
+        env.permutation(ids, 6)
 
 
 @pytest.mark.parametrize("limit", [0, -1, 2**32 + 1, 2.5])
 def test_a_kernel_refuses_a_limit_out_of_range(env, limit):
     with refused(ValueError, "from 1 to 2**32"):
         jit.integers(env.rng[0], limit)
+
+
+@pytest.mark.parametrize("ids", [[2, 0, 2, 1, 2, 0], [2, -1], [0, 1, 2], []])
+def test_permutations_equal_numpys_among_other_draws(env, numpys, ids):
+    for n in (0, 1, 2, 5, 16, 17, 52):
+        drawn = env.permutation(ids, n)
+        assert drawn.shape == (len(ids), n)
+        assert drawn.tolist() == [numpys[one].permutation(n).tolist() for one in ids]
+        assert env.integers(ids, 6).tolist() == [numpys[one].integers(6) for one in ids]
+        assert env.random(ids).tolist() == [numpys[one].random() for one in ids]
+
+
+def test_a_kernel_shuffles_as_numpy_does_among_other_draws(env, numpys):
+    for shape in (0, 1, 2, 5, 16, 17, 300, (9, 2)):
+        ours, theirs = (np.arange(np.prod(shape)).reshape(shape) for _ in range(2))
+        jit.shuffle(env.rng[1], ours)
+        numpys[1].shuffle(theirs)
+        assert ours.tolist() == theirs.tolist()
+        assert jit.integers(env.rng[1], 6) == numpys[1].integers(6)
+
+
+@pytest.mark.parametrize("n", [-1, 2.5, [3]])
+def test_a_permutation_of_no_whole_number_is_refused(env, n):
+    with pytest.raises(MarlEnvError, match="n must"):
+        env.permutation([0], n)
+
+
+@pytest.mark.parametrize("name", ["permutation"])
+def test_an_envs_own_array_wins_over_a_newer_method(name):
+    class Older(Dealer):
+        def __init__(self):
+            BatchedEnv.__init__(self, ["a_0"], spaces.Discrete(2), spaces.Discrete(2), arrays={name: 7})
+
+    with VectorEnv(Older, 2, seed=0) as vector:
+        vector.reset()
+        assert vector.get_attr(name) == [7, 7]
