@@ -16,7 +16,7 @@ from marlenv.tensors.selection import Selection
 
 POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
 
-_SLOTS = ("", "slots")
+_SLOTS, _ENV_ID = ("", "slots"), ("env_id",)
 
 
 class GroupRouter:
@@ -43,6 +43,8 @@ class GroupRouter:
         rows = slots // self._size
         arrays = gather(self._driver, self._group, ids.take(rows), slots - rows * self._size)
         arrays |= {POLICY: policies, IS_LEARNER: policies == LEARNER, _SLOTS: slots}
+        if _ENV_ID in self._driver.layout.leaves:
+            arrays[_ENV_ID] = self._driver.arrays[_ENV_ID][arrays[ENVS]]
 
         at_random, calls, end = np.zeros(len(slots), bool), [], 0
         for index in np.flatnonzero(counts).tolist():

@@ -15,7 +15,7 @@ from helpers import assert_same, refused
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
-from marlenv import AgentTransitions, Collector, League, PettingZooEnv, VectorEnv, evaluate, step_mdp
+from marlenv import AgentTransitions, Collector, League, PettingZooEnv, VectorEnv, evaluate, step_mdp, tournament
 
 
 class Ranked(torch.nn.Module):
@@ -347,3 +347,33 @@ def test_a_rewound_league_warns_and_does_not_keep_its_opponents_future_state():
         assert opponents_moves() == [1, 2, 0, 1]
     with pytest.warns(UserWarning, match="opponents' recurrent state"):
         assert opponents_moves() == [0, 1, 2, 0]
+
+
+def test_a_policy_finds_its_own_game_by_env_id_in_rollouts_evaluations_and_tournaments():
+    env, nodes, calls = VectorEnv("tictactoe_v3", 3, seed=0, reseed=True), VectorEnv("tictactoe_v3", 3), []
+
+    def searching(agents):
+        rows = torch.arange(len(agents))
+        games = nodes.restore(env.snapshot(agents["env_id"]), ids=rows)["player"]
+        assert_same(games[rows, agents["agent"]]["observation"], agents["observation"])
+        calls.append(len(agents))
+        return agents.set("action", agents["action_mask"].float().multinomial(1)[:, 0])
+
+    league = League(searching, seed=0)
+    league.add("random", None)
+    data = play(env, league, 6)
+    assert sum(calls) == (data["player", "mask"] & data["player", "league", "learner"]).sum()
+    assert "env_id" not in data["player"].keys()
+    evaluate(env, league, episodes=2)
+    with warnings.catch_warnings(action="ignore"):
+        tournament(env, {"search": searching, "random": None}, episodes=2, seed=0)
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_env_id_is_the_one_that_the_user_knows(in_workers):
+    def telling(agents):
+        return agents.update({"action": torch.zeros_like(agents["agent"]), "told": agents["env_id"] + 1})
+
+    with VectorEnv(Race, 5, num_workers=2 * in_workers, seed=0) as env:
+        data = next(iter(Collector(env, League(telling), frames_per_batch=10, policy_in_workers=in_workers)))
+    assert torch.equal(data["runner", "told"], (torch.arange(5)[:, None, None] + 1) * data["runner", "mask"])
