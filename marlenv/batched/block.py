@@ -10,15 +10,14 @@ from marlenv._errors import ArgumentError, EnvAttributeError, EnvDataError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
 from marlenv.batched.env import BatchedEnv, declaration_of
+from marlenv.batched.games import Games
 from marlenv.batched.sim import BatchedSim
 from marlenv.block.attributes import Attributes, own_copy
 from marlenv.block.entries import Entries
 from marlenv.block.protocol import Maker
-from marlenv.chance import pcg
-from marlenv.chance.seeds import NO_SEED
-from marlenv.layout.frames import Buffers, as_items
+from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array, Arrays, Role
+from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
 from marlenv.layout.values import Misfit, brief, cast
@@ -41,6 +40,7 @@ class BatchedBlock:
         each += Buffers.size(Layout(self._survey, options), 1) * 3 // 2  # The env's own arrays are a third frame.
         require_room(each * neighbours, f"num_envs={neighbours:,}", "Use fewer envs.", processes=neighbours / size)
         self._sim: BatchedSim
+        self._was_reached = False  # By a user, who may have written into its arrays outside a reset or a step.
         self._attributes = Attributes(functools.partial(getattr, env), functools.partial(setattr, env))
 
     def build(self, ids: Array, makers: Sequence[Maker], seeds: Array) -> Survey:
@@ -51,11 +51,11 @@ class BatchedBlock:
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         if not hasattr(self, "_sim"):
-            self._sim, self._frames = BatchedSim(self._env, buffers, self._warner), buffers.current
+            sim = BatchedSim(self._env, buffers, self._warner)
+            self._games, self._sim = Games(sim, buffers.current), sim
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
-        if seeds is not None and (given := seeds != NO_SEED).any():
-            self._env.rng[ids[given]] = pcg.seeded(seeds[given])
+        self._sim.seed(ids, seeds)
         self._sim.reset(ids, options())
 
     def step(self, ids: Array) -> Array:
@@ -99,35 +99,31 @@ class BatchedBlock:
         method = getattr(self._env, name)
         if not callable(method):
             raise EnvAttributeError(f"The env's {name!r} is not a method. Read it with get_attr.")
+        self._was_reached = True
         results = method(ids.copy(), *own_copy(args), **own_copy(kwargs))
         if results is not None and (not isinstance(results, list | tuple | np.ndarray) or len(results) != len(ids)):
             raise EnvDataError(f"{name}(ids) returned {brief(results)}. It must return None, or one entry for each id.")
         return [None] * len(ids) if results is None else list(own_copy(results))
 
-    def snapshot(self, ids: Array) -> Entries:
-        return Entries({key: array[ids] for key, array in self._saved().items()})
+    def snapshot(self, ids: Array, afresh: bool) -> Entries:
+        return self._games.take_afresh(ids) if afresh and self._was_reached else self._games.take(ids)
 
-    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
-        saved, stored = self._saved(), entries.arrays
-        ours, theirs = ({(key, one.dtype.name, one.shape[1:]) for key, one in both.items()} for both in (saved, stored))
-        if ours != theirs:
-            raise ArgumentError(f"The snapshot is of another env: only one of the two has {min(ours ^ theirs)}.")
+    def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
+        entries.require_forms(self._games.forms, "The snapshot")
         if shared is not None:
             self._attributes.become(shared)
-        for key, array in saved.items():
-            as_items(array)[ids] = as_items(np.ascontiguousarray(stored[key]))
+        self._games.put(ids, entries)
+        try:
+            self._sim.seed(ids, seeds)
+        except ArgumentError as error:  # That kind would say that nothing has changed.
+            raise EnvDataError(f"{type(self._env).__name__}.on_seed failed: {error}") from error
 
     def unwrapped(self) -> Any:
+        self._was_reached = True
         return self._env
 
     def close(self) -> None:
         self._env.close()
-
-    def _saved(self) -> Arrays:
-        """The arrays whose rows make up a snapshot."""
-        leaves, others = self._frames.layout.leaves, (Role.ENV_ID, Role.FAILED, Role.ACTION)
-        frame = {("frame", *key): array for key, array in self._frames.arrays.items() if leaves[key].role not in others}
-        return frame | {("game", *key): array for key, array in self._sim.arrays.game.items()}
 
     def _has_rows(self, name: str) -> bool:
         provided = name in BatchedEnv.__annotations__ and name != "num_envs"

@@ -9,7 +9,7 @@ from marlenv.batched import draws
 from marlenv.batched.declaration import UNDECLARED, Declaration
 from marlenv.layout.leaves import Array, Space
 
-_YIELDING = ("permutation",)  # Methods that came after version 0.2, so an env's own array may have their name.
+_YIELDING = ("on_seed", "permutation")  # These came after version 0.2, so an env's own array may have their name.
 
 
 class BatchedEnv(ABC):
@@ -112,6 +112,12 @@ class BatchedEnv(ABC):
     @abstractmethod
     def step(self, ids: Array) -> None:
         """Play `action` in the envs `ids`, and write what follows."""
+
+    def on_seed(self, ids: Array, seeds: Array) -> None:  # noqa: B027 - most envs draw from `rng` alone
+        """Write it if the env keeps another kind of generator in its arrays. By default it does nothing.
+
+        It is called when the envs `ids` get these `seeds`, before their `reset` or after `restore(seed=)`.
+        """
 
     def random(self, ids: Array, *shape: int) -> Array:
         """`[len(ids), *shape]` draws from [0, 1): for each env, what its `default_rng(seed).random(shape)` gives.

@@ -71,14 +71,27 @@ class Framer:
         asked = self._asked(index, flags[ACTS], standing.playing)
         in_view = standing.playing | standing.left
         observed = in_view if self._observe_all else asked | standing.left
-        hidden = None if np.count_nonzero(observed) == observed.size else ~observed
-        for link in arrays.observations:
-            link.show(ids, index, hidden)
-        can_move = arrays.legal.show(ids, index, (asked | standing.just_truncated) & observed)
-        arrays.extras.show(ids, index, in_view)
+        can_move = self._display(ids, index, observed, (asked | standing.just_truncated) & observed, in_view)
         self._write("alive", index, standing.alive)
         self._write("mask", index, asked & standing.alive & can_move)
         return ids[standing.env_done.nonzero()]
+
+    def show_again(self, ids: Array) -> None:
+        """Write what the live agents would be shown if the last step had left the env's arrays as they are now.
+
+        The others are hidden. Rewards and endings stay as they are.
+        """
+        flags = self._arrays.flags.take(ids, 1)
+        asked = self._asked(ids, flags[ACTS], alive := flags[ALIVE])
+        self._write("mask", ids, asked & self._display(ids, ids, alive if self._observe_all else asked, asked, alive))
+
+    def _display(self, ids: Array, index: Index, observed: Array, choosing: Array, in_view: Array) -> Array | bool:
+        """Write the observations, action masks and infos of those agents. Says which have a legal action."""
+        hidden = None if np.count_nonzero(observed) == observed.size else ~observed
+        for link in self._arrays.observations:
+            link.show(ids, index, hidden)
+        self._arrays.extras.show(ids, index, in_view)
+        return self._arrays.legal.show(ids, index, choosing)
 
     def _asked(self, index: Index, acts: Array, playing: Array) -> Array:
         """The agents that the env wants an action from."""

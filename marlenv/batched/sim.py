@@ -11,6 +11,8 @@ from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.framer import Framer
 from marlenv.batched.mistakes import explain
 from marlenv.batched.rows import ALL, Index
+from marlenv.chance import pcg
+from marlenv.chance.seeds import NO_SEED
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 
@@ -23,6 +25,13 @@ class BatchedSim:
         self._everyone = np.arange(self.arrays.num_envs)
         self.framer = _framer_for(env, self.arrays)(self.arrays, buffers, warner)
         vars(env).update(self.arrays.attributes)
+
+    def seed(self, ids: Array, seeds: Array | None) -> None:
+        """Give a new generator to each env that has a seed."""
+        if seeds is not None and (given := seeds != NO_SEED).any():
+            self._env.rng[ids[given]] = pcg.seeded(seeds[given])
+            if callable(self._env.on_seed):  # Otherwise the env has data of that name.
+                self._run("on_seed", ids[given], seeds[given])
 
     def reset(self, ids: Array, options: Any) -> None:
         """Start new episodes."""

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from marlenv._errors import EnvStateError
+from marlenv._errors import ArgumentError, EnvStateError
 from marlenv._pickling import dumps
-from marlenv.layout.leaves import Arrays
+from marlenv.layout.leaves import Arrays, Key
+
+Forms = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,16 @@ class Entries:
     def joined(cls, parts: Sequence["Entries"]) -> "Entries":
         """Several blocks' entries, one after the other."""
         return cls({key: np.concatenate([part.arrays[key] for part in parts]) for key in parts[0].arrays})
+
+    def forms(self) -> Forms:
+        """The dtype and shape of one game's entry in each array."""
+        return {key: (array.dtype, array.shape[1:]) for key, array in self.arrays.items()}
+
+    def require_forms(self, wanted: Forms, what: str) -> None:
+        """Refuse games that have other arrays."""
+        if (forms := self.forms()) != wanted:
+            key, (dtype, shape) = min(forms.items() ^ wanted.items(), key=str)
+            raise ArgumentError(f"{what} is of another env: only one of the two has {key, dtype.name, shape}.")
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))

@@ -47,11 +47,11 @@ class Block(Protocol):
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What a method returns for each env."""
 
-    def snapshot(self, ids: Array) -> Entries:
-        """The games of these envs."""
+    def snapshot(self, ids: Array, afresh: bool) -> Entries:
+        """The games of these envs. With `afresh`, a batched env's show what its arrays hold, not its last frames."""
 
-    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
-        """Put these envs into saved games. A batched env gets the `shared` attributes, unless those are None.
+    def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
+        """Put these envs into saved games. A batched env gets the `seeds` and `shared` attributes that are not None.
 
         It raises `ArgumentError` only before anything changes.
         """

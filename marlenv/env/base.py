@@ -184,23 +184,25 @@ class EnvBase:
         """Save the games in progress. A PettingZoo env's episode needs a seed for that, as `reseed=True` gives.
 
         Args:
-            ids: The envs of a `VectorEnv` to save, in this order. By default all.
+            ids: The envs of a `VectorEnv` to save, in this order. An id may be repeated. By default all.
         """
         with self._driver.pool.claim():
-            return take_snapshot(self._driver, self._select(ids).ids)
+            return take_snapshot(self._driver, self._select(ids, distinct=False).ids)
 
-    def restore(self, snapshot: Snapshot, ids: Ids = None) -> TensorDict:
+    def restore(self, snapshot: Snapshot, ids: Ids = None, seed: SeedLike = None) -> TensorDict:
         """Put envs into saved games, and return the inputs to go on from.
 
         Args:
             snapshot: One game for each env, or one for all. It must come from an env with the same name, task
                 arguments and layout options.
             ids: The envs of a `VectorEnv` to restore. Only their rows are returned, in this order.
+            seed: Gives each game of a batched env the generator that `reset(seed=)` would give its env, so that
+                branches meet different chance. It does not seed `rand_action`. A PettingZoo env refuses it.
         """
         driver = self._driver
         with driver.pool.claim():
             selection = self._select(ids)
-            driver.pool.restore(selection.ids, entries_for(driver, snapshot, len(selection.ids)))
+            driver.pool.restore(selection.ids, entries_for(driver, snapshot, len(selection.ids)), seed)
             return driver.nest(driver.inputs(selection), selection.batch_size)
 
     def set_actions(
@@ -249,15 +251,15 @@ class EnvBase:
     def __repr__(self) -> str:
         return summary(type(self).__name__, self._driver)
 
-    def _choose(self, ids: Ids) -> Selection:
+    def _choose(self, ids: Ids, *, distinct: bool = True) -> Selection:
         """The envs that `ids` names."""
         if ids is not None:
             raise ArgumentTypeError("ids= is for a VectorEnv. This is a single env.")
         return self._driver.everyone
 
-    def _select(self, ids: Ids) -> Selection:
+    def _select(self, ids: Ids, *, distinct: bool = True) -> Selection:
         """The envs that `ids` names, none of which may be in flight."""
-        selection = self._choose(ids)
+        selection = self._choose(ids, distinct=distinct)
         self._driver.pool.require_idle(selection.ids)
         return selection
 

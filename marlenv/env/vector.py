@@ -22,7 +22,7 @@ from marlenv.pool.vector import VectorPool
 from marlenv.tasks import recipes
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import flatten, require_tensordict, usable_device
-from marlenv.tensors.selection import Selection, as_ids, require_distinct, same_ids
+from marlenv.tensors.selection import Selection, as_ids, require_ids, same_ids
 from marlenv.tensors.table import TensorTable
 from marlenv.tensors.transfer import index_on, move
 
@@ -169,12 +169,12 @@ class VectorEnv(EnvBase):
         """What one env's `render` returns. Build the envs with `render_mode=` for that."""
         return self.call("render", ids=require_count("env_id", env_id, minimum=0))[0]
 
-    def _choose(self, ids: Ids) -> Selection:
+    def _choose(self, ids: Ids, *, distinct: bool = True) -> Selection:
         everyone = self._driver.everyone
         chosen = everyone.ids if ids is None else as_ids(ids)
         if same_ids(chosen, everyone.ids):
             return everyone
-        require_distinct(chosen, self.num_envs)
+        require_ids(chosen, self.num_envs, distinct=distinct)
         return Selection.of(chosen)
 
     def _selection_of(self, tensordict: TensorDictBase, ids: Ids) -> Selection:

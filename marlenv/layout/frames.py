@@ -123,3 +123,8 @@ def as_items(array: Array, dims: int = 1) -> Array:
 def item_type(size: int) -> np.dtype[Any]:
     """The dtype in which NumPy copies so many bytes fastest."""
     return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+
+def take_rows(array: Array, ids: Array) -> Array:
+    """A C-contiguous copy of some rows. `take` is the quickest, but would first copy all of an array with gaps."""
+    return array.take(ids, 0) if array.flags.carray else np.ascontiguousarray(array[ids])

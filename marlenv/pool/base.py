@@ -164,8 +164,8 @@ class Pool(ABC):
         self._any_finished = True
         self.ready[envs], self._finished[envs] = rows["standing"]
 
-    def snapshot(self, ids: Array) -> Entries:
-        """The games of these envs."""
+    def snapshot(self, ids: Array, *, afresh: bool) -> Entries:
+        """The games of these envs, which may be named more than once. See `Block.snapshot`."""
         if not len(ids):
             raise ArgumentError("ids is empty. A snapshot needs at least one env.")
         if not self.layout.roster.restorable:
@@ -177,30 +177,41 @@ class Pool(ABC):
                 f"{f'{name_envs(lacking)} have' if self.num_envs > 1 else 'The env has'} no game to save: "
                 "the episode has not started, or was broken off by an error. Call reset() first."
             )
-        return Entries(self._snapshot(ids).arrays | {COLUMN: self.settings.column(ids)})
+        return Entries(self._snapshot(ids, afresh).arrays | {COLUMN: self.settings.column(ids)})
 
     def save_games(self) -> tuple[Array, Entries] | None:
         """The envs that have a game, and their games. Those of a worker that turns out to be lost are left out."""
         while len(ids := np.flatnonzero(self.has_game(np.arange(self.num_envs)))):
             try:
-                return ids, self.snapshot(ids)
+                return ids, self.snapshot(ids, afresh=False)  # A run goes on from the frames that it has seen.
             except MarlEnvError:
                 if self.has_game(ids).all():
                     raise
         return None
 
-    def restore(self, ids: Array, entries: Entries) -> None:
-        """Put these envs into saved games, with the `set_attr` values that they had there."""
+    def restore(self, ids: Array, entries: Entries, seed: SeedLike = None) -> None:
+        """Put these envs into saved games, with the `set_attr` values that they had there, and new chance for a `seed`."""
         if not self.layout.roster.restorable:
             raise EnvStateError(
                 "The env keeps state outside its arrays, as restorable=False says, so it takes no saved game."
             )
+        if seed is not None and not self.layout.roster.batched:
+            raise ArgumentError(
+                "restore(seed=) is for a batched env. A PettingZoo env's game is played again from its own seed, and "
+                "takes no other. Leave seed= out, or use a twin or a BatchedEnv."
+            )
+        seeds = None if seed is None else seeds_for(seed, ids, self.num_envs)
+        if not len(ids):
+            return
         settings = self.settings.read(entries)
         shared = self.settings.shared_change(settings, for_all=len(ids) == self.num_envs)
-        self.catch_up()
+        if np.count_nonzero(self.settings.untold[ids]):
+            self.catch_up()
+        games = Entries(entries.arrays.copy())
+        games.arrays.pop(COLUMN, None)
         before = self._unsettle(ids)
         try:
-            self._restore(ids, Entries({key: one for key, one in entries.arrays.items() if key != COLUMN}), shared)
+            self._restore(ids, games, seeds, shared)
         except ArgumentError:
             self._settle(ids, before)
             raise
@@ -247,11 +258,11 @@ class Pool(ABC):
         """Call `Host.<method>`. The arguments in `each` have an entry for every id."""
 
     @abstractmethod
-    def _snapshot(self, ids: Array) -> Entries:
+    def _snapshot(self, ids: Array, afresh: bool) -> Entries:
         """Have the blocks save these envs' games."""
 
     @abstractmethod
-    def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+    def _restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         """Have the blocks restore these games."""
 
     def _quickest_sampler(self) -> Sampler:

@@ -92,9 +92,9 @@ class Host:
             self.reset(ended, None if seeds is None else seeds[places_in(ids, ended)])
         return ended
 
-    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+    def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         """Put these envs into saved games, in which they have not failed."""
-        self.block.restore(ids, entries, shared)
+        self.block.restore(ids, entries, seeds, shared)
         if self._failed is not None:
             self._failed[ids] = False
 

@@ -72,9 +72,7 @@ class Settings:
 
     def read(self, entries: Entries) -> list[tuple[Any, Told]]:
         """The `set_attr` values of saved games, each with the places of the games that have them."""
-        column = entries.arrays.get(COLUMN)
-        if column is None:  # Format 1 has those of a PettingZoo env in its episode alone.
-            column = objects(pickled(last_values(episode)) for episode in entries.arrays[("episode",)])
+        column = with_column(entries).arrays[COLUMN]
         if (column == column[:1]).all():
             return [(slice(None), self._unpickled(column[0]))]
         places: dict[bytes, list[int]] = {}
@@ -134,6 +132,14 @@ class Settings:
     def _unpickled(self, stored: bytes) -> Told:
         own: Told = self._told.values[0]
         return own if vars(own).get("stored") == stored else Told(pickle.loads(stored), stored)
+
+
+def with_column(entries: Entries) -> Entries:
+    """Saved games with their `COLUMN`. Format 1 has the values of a PettingZoo env in its episode alone."""
+    if COLUMN in entries.arrays:
+        return entries
+    column = objects(pickled(last_values(episode)) for episode in entries.arrays[("episode",)])
+    return Entries(entries.arrays | {COLUMN: column})
 
 
 def _equal(one: Any, other: Any) -> bool:

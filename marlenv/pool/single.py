@@ -55,11 +55,11 @@ class SinglePool(Pool):
     def _call(self, method: str, ids: Array, each: Mapping[str, Array], **shared: Any) -> object:
         return getattr(self.host, method)(ids, **each, **shared)
 
-    def _snapshot(self, ids: Array) -> Entries:
-        return self.host.block.snapshot(ids)
+    def _snapshot(self, ids: Array, afresh: bool) -> Entries:
+        return self.host.block.snapshot(ids, afresh)
 
-    def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
-        self.host.block.restore(ids, entries, shared)
+    def _restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
+        self.host.block.restore(ids, entries, seeds, shared)
 
 
 def _raise(_ids: Array, error: Exception) -> NoReturn:

@@ -212,16 +212,16 @@ class VectorPool(Pool):
             self.mend(job.failures)
         return job.result  # type: ignore[no-any-return]
 
-    def _snapshot(self, ids: Array) -> Entries:
-        jobs = self._call("snapshot", ids, {})
+    def _snapshot(self, ids: Array, afresh: bool) -> Entries:
+        jobs = self._call("snapshot", ids, {}, afresh=afresh)
         if self.supervisor.rebuilt[ids].any():
             raise EnvStateError("A worker was lost, and the games of its envs with it. Step or reset those first.")
         if len(jobs) == 1:
             return jobs[0].result  # type: ignore[no-any-return]
         return Entries.joined([job.result for job in jobs])[np.argsort(np.concatenate([job.places for job in jobs]))]
 
-    def _restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
-        self._call("restore", ids, {"entries": entries}, shared=shared)
+    def _restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
+        self._call("restore", ids, {"entries": entries, "seeds": seeds}, shared=shared)
         self.supervisor.rebuilt[ids] = False
 
     def _start_step(self, ids: Array, autoreset: bool) -> list[Job]:
@@ -278,7 +278,7 @@ class VectorPool(Pool):
                 break
             self.mend(failures)
             for job in [job for job in jobs if job.reply is None]:
-                own = {name: entries[job.places] for name, entries in each.items()}
+                own = {name: None if entries is None else entries[job.places] for name, entries in each.items()}
                 (again,) = self.dispatcher.submit(method, job.ids, own, **shared)
                 again.places, jobs[jobs.index(job)] = job.places, again
         return jobs

@@ -1,6 +1,6 @@
 """`Snapshot`: games in progress."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, SnapshotIndexError
 from marlenv.block.entries import Entries
 from marlenv.layout.leaves import Array
 from marlenv.pool.base import Pool
+from marlenv.pool.settings import with_column
 from marlenv.pool.values import objects
 from marlenv.saving.description import describe, require_same_env
 from marlenv.saving.format import stamp, unstamp
@@ -25,6 +26,20 @@ class Snapshot:
     """
 
     __module__ = "marlenv"  # Files name the class, so they get the name that will stay.
+
+    @staticmethod
+    def cat(snapshots: Iterable["Snapshot"]) -> "Snapshot":
+        """The games of several snapshots, one after the other. They must be of envs that were built alike."""
+        given = list(snapshots) if isinstance(snapshots, Iterable) else None
+        if given is None or not all(isinstance(one, Snapshot) for one in given):
+            raise ArgumentTypeError("Snapshot.cat takes a list of snapshots, as in Snapshot.cat([one, other]).")
+        if not given:
+            raise ArgumentError("Snapshot.cat was given no snapshot. It needs at least one.")
+        env, parts = given[0]._games[0], [with_column(one._games[1]) for one in given]
+        for place, (one, part) in enumerate(zip(given, parts, strict=True)):
+            require_same_env(env, one._games[0], f"snapshot at {place} in the list")
+            part.require_forms(parts[0].forms(), f"The snapshot at {place} in the list")
+        return _make(env, Entries.joined(parts))
 
     def __len__(self) -> int:
         """The number of games."""
@@ -63,7 +78,7 @@ torch.serialization.add_safe_globals([Snapshot])
 
 def take_snapshot(driver: Driver[Pool], ids: Array) -> Snapshot:
     """The games of these envs."""
-    return _make(describe(driver), driver.pool.snapshot(ids))
+    return _make(describe(driver), driver.pool.snapshot(ids, afresh=True))
 
 
 def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int) -> Entries:

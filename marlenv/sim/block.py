@@ -112,10 +112,10 @@ class SimBlock:
 
         return self._each(ids, call_one)
 
-    def snapshot(self, ids: Array) -> Entries:
+    def snapshot(self, ids: Array, afresh: bool) -> Entries:
         return Entries({("episode",): np.array([self._sims[index].save() for index in ids.tolist()], object)})
 
-    def restore(self, ids: Array, entries: Entries, shared: Mapping[str, Any] | None) -> None:
+    def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         if ("episode",) not in entries.arrays:
             raise ArgumentError("The snapshot is of a batched env, and this is a PettingZoo env of the same name.")
         for index, saved in zip(ids.tolist(), np.broadcast_to(entries.arrays[("episode",)], len(ids)), strict=True):

@@ -98,7 +98,7 @@ def test_a_permutation_of_no_whole_number_is_refused(env, n):
         env.permutation([0], n)
 
 
-@pytest.mark.parametrize("name", ["permutation"])
+@pytest.mark.parametrize("name", ["permutation", "on_seed"])
 def test_an_envs_own_array_wins_over_a_newer_method(name):
     class Older(Dealer):
         def __init__(self):
