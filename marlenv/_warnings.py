@@ -19,6 +19,10 @@ class Warner:
     def __contains__(self, topic: Hashable) -> bool:
         return topic in self._topics
 
+    def dismiss(self, topic: Hashable) -> None:
+        """Deliver nothing about this topic from now on."""
+        self._topics.add(topic)
+
     def warn(self, topic: Hashable, message: str) -> None:
         """Deliver `message`, unless its topic has had one."""
         if topic not in self._topics:

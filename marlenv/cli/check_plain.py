@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from marlenv._warnings import Warner
+from marlenv.cli.blindness import Blindness
 from marlenv.cli.findings import Findings
 from marlenv.cli.frames import frame_faults, stray_faults
 from marlenv.cli.oddities import Oddities
@@ -16,7 +17,6 @@ from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
 from marlenv.sim.base import LATE_REWARD
 from marlenv.sim.build import study
-from marlenv.sim.frozen import watch_images
 from marlenv.sim.player import RandomPlayer
 from marlenv.sim.wrappers import facade_of
 from marlenv.tasks.recipes import Task
@@ -32,6 +32,7 @@ class Inspection:
     def __init__(self, task: Task, env: Any, options: Options, seeds: list[int], findings: Findings) -> None:
         self._task, self._env, self._options, self._findings = task, env, options, findings
         self._seeds = [*seeds, None]  # The last goes on from the one before.
+        self._blindness: Blindness | None = None
         self._left_out: dict[Key, str] = {}
         self._infos: dict[Key, list[Any]] = {}
 
@@ -68,11 +69,10 @@ class Inspection:
 
     def _traces(self, env: Any, *, inspect: bool) -> list[Trace]:
         survey = study(env, self._options, self._seeds[0], with_probe=True)
-        warner = Warner(self._note)
-        player = RandomPlayer(env, Layout(survey, self._options), warner)
+        player = RandomPlayer(env, Layout(survey, self._options), Warner(self._note))
+        self._blindness = Blindness(player, self._findings) if inspect else None
         if inspect:
             player.sim.watch_spaces()
-            watch_images(player.sim, player.layout, player.row, warner)
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:
             player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
@@ -96,6 +96,8 @@ class Inspection:
                 oddities.add(0, player.views, player.sim.asked(), when)
                 for topic, message in frame_faults(player.layout, player.views):
                     self._findings.add_fault(topic, f"{when}: {message}")
+            if self._blindness:
+                self._blindness.look()
             yield checksums(player.layout, player.views)
             if ended:
                 return

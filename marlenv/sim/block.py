@@ -23,7 +23,7 @@ from marlenv.layout.survey import Survey
 from marlenv.sim.api import is_env
 from marlenv.sim.build import make_sim, study
 from marlenv.sim.replay import Recorder
-from marlenv.sim.wrappers import assign, owner
+from marlenv.sim.wrappers import assign, owner, unwrapped
 
 _SAMPLE = 64  # Envs to build before their memory is taken as a guide to that of the rest.
 
@@ -122,7 +122,7 @@ class SimBlock:
             self._sims[index].replay(saved)
 
     def unwrapped(self) -> Any:
-        return _unwrapped(self._envs[0])
+        return unwrapped(self._envs[0])
 
     def close(self) -> None:
         self._sims.clear()
@@ -147,9 +147,9 @@ class SimBlock:
         env = make()
         if not is_env(env):
             raise ArgumentError(f"Env {self._range[index]} is a batched env, which cannot be one of a list of tasks.")
-        inner = _unwrapped(env)
+        inner = unwrapped(env)
         other = self._places.get(id(inner))
-        if other in self._envs and _unwrapped(self._envs[other]) is inner:
+        if other in self._envs and unwrapped(self._envs[other]) is inner:
             raise ArgumentError(
                 f"Envs {self._range[other]} and {self._range[index]} are one object. "
                 "The task must make a new one each call."
@@ -171,7 +171,3 @@ class SimBlock:
 
 def _read(env: Any, name: str) -> Any:
     return getattr(owner(env, name), name)
-
-
-def _unwrapped(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)

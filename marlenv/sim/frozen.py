@@ -1,41 +1,90 @@
-"""The warning for images that stay frozen because the env has no render mode."""
+"""The warning for images that stay frozen in an env without a render mode. It only looks at the frames in play."""
 
-import copy
-import functools
 import inspect
-import weakref
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.utils import EzPickle
 
 from marlenv._warnings import Warner
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array, Key
+from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.sim.base import Sim
-from marlenv.sim.drawing import MODE, image_keys, needs_render_mode
+from marlenv.sim.drawing import MODE, image_keys
+from marlenv.sim.wrappers import unwrapped
 
-_SUSPECT = 4  # Turns without a change, after which copies of the env are put on trial.
-_SURE = 50  # Turns without a change that earn the warning where no trial is possible.
+_TOPIC = "frozen images"
+_SUSPECT = 6  # Turns without a change that earn the warning, if the game is seen to go on meanwhile.
+_SURE = 200  # Those that earn it in any case.
 _DEEPEST_STACK = 16  # A stack of frames changes while it fills, even if they are all alike.
 _MOST_CHANGES = 64  # Over episodes too short to tell a filling stack from movement.
 
-# One trial serves all the envs that share a warner.
-_verdicts: weakref.WeakKeyDictionary[Warner, bool | None] = weakref.WeakKeyDictionary()
+
+def suspect_images(env: Any, layout: Layout) -> list[Key]:
+    """The images of an env that could have a render mode and has none."""
+    core, keys = unwrapped(env), image_keys(layout)
+    if not keys or getattr(core, "render_mode", None) is not None:
+        return []
+    offered = MODE in (getattr(core, "metadata", None) or {}).get("render_modes", ())
+    return keys if offered or "render_mode" in inspect.signature(core.__init__).parameters else []
+
+
+def frozen_message(key: Key, *, is_sure: bool) -> str:
+    """What to say of images that do not change."""
+    return (
+        f"The images under {key} do not change from step to step: the env {'' if is_sure else 'probably '}draws them "
+        f"only when it has a render_mode. Make it with render_mode={MODE!r}, which opens no window."
+    )
 
 
 def watch_images(sim: Sim, layout: Layout, row: Array, warner: Warner) -> None:
-    """Have `sim` warn if its images stay frozen. Nothing is added to a sim whose env is above suspicion."""
-    keys = image_keys(layout)
-    if not keys:
+    """Have `sim` look at each frame until an image moves, here or in an env with the same warner, or it has warned."""
+    if not (keys := suspect_images(sim.env, layout)):
         return
-    env = getattr(sim.env, "unwrapped", sim.env)
-    offered = MODE in (getattr(env, "metadata", None) or {}).get("render_modes", ())
-    if getattr(env, "render_mode", None) is None and (offered or "render_mode" in _parameters(env)):
-        sim.step = _Watcher(sim, env, keys, layout.views(row), warner)  # type: ignore[method-assign]
+    watch, step = ImageWatch(layout, layout.views(row), keys), sim.step
+
+    def look_and_step() -> bool:
+        if _TOPIC in warner:
+            del sim.step
+        elif is_frozen := watch.look():
+            warner.warn(_TOPIC, f"{frozen_message(keys[0], is_sure=False)} `marlenv check` finds out by trial.")
+        elif is_frozen is not None:
+            warner.dismiss(_TOPIC)
+        return step()
+
+    sim.step = look_and_step  # type: ignore[method-assign]
+
+
+class ImageWatch:
+    """Follows some images of one env from frame to frame."""
+
+    def __init__(self, layout: Layout, views: Arrays, keys: list[Key]) -> None:
+        self._views, self._keys = views, keys
+        self._actions, self._rewards = ([views[key] for key in own] for own in (layout.actions, layout.rewards))
+        self._histories: dict[tuple[Key, int], _History] = defaultdict(_History)
+        self._plays: set[bytes] = set()  # The different actions and rewards, up to two.
+        self._had_outcome = False  # A reward, or the end of an episode.
+
+    def look(self) -> bool | None:
+        """Take in a frame. Says True if the images are frozen, False if one has moved, and None if it is too soon."""
+        if self._views[("is_init",)][0]:
+            self._had_outcome |= bool(self._histories)
+            for history in self._histories.values():
+                history.start_episode()
+        else:
+            self._had_outcome = self._had_outcome or any(reward.any() for reward in self._rewards)
+            if len(self._plays) < 2:
+                self._plays.add(b"".join(view.tobytes() for view in (*self._actions, *self._rewards)))
+        for key in self._keys:
+            for index in np.flatnonzero(self._views[key[0], "mask"]).tolist():
+                if self._histories[key, index].moves_to(self._views[key][index]):
+                    return False
+        # A title screen stands still too, and so do the views of agents that do.
+        goes_on = self._had_outcome and len(self._plays) > 1
+        repeats = min((history.repeats for history in self._histories.values()), default=0)
+        return repeats >= (_SUSPECT if goes_on else _SURE) or None
 
 
 @dataclass
@@ -62,67 +111,3 @@ class _History:
             return False
         self.changes += 1
         return self.settled or self.turn > _DEEPEST_STACK or self.changes > _MOST_CHANGES
-
-
-class _Watcher:
-    """Stands in for a sim's `step` and looks at each frame first, until the matter is settled."""
-
-    def __init__(self, sim: Sim, env: Any, keys: list[Key], views: dict[Key, Array], warner: Warner) -> None:
-        self._sim, self._step = sim, sim.step
-        self._env, self._views, self._warner = env, views, warner
-        self._unmoved: dict[Key, dict[int, _History]] = {key: defaultdict(_History) for key in keys}
-
-    def __call__(self) -> bool:
-        for key in list(self._unmoved):
-            if self._has_moved(key) or self._judge(key):
-                del self._unmoved[key]
-        if not self._unmoved and self._sim.step is self:
-            self._sim.step = self._step  # type: ignore[method-assign]
-        return self._step()
-
-    def _has_moved(self, key: Key) -> bool:
-        histories = self._unmoved[key]
-        if self._views[("is_init",)][0]:
-            for history in histories.values():
-                history.start_episode()
-        acting = np.flatnonzero(self._views[key[0], "mask"]).tolist()
-        return any(histories[index].moves_to(self._views[key][index]) for index in acting)
-
-    def _judge(self, key: Key) -> bool:
-        """Warn if a render mode is what the images lack. Says whether there is a verdict."""
-        repeats = min((history.repeats for history in self._unmoved[key].values()), default=0)
-        if repeats < _SUSPECT:
-            return False
-        if self._warner not in _verdicts:
-            remake = functools.partial(_remake, self._env)
-            _verdicts[self._warner] = needs_render_mode(lambda: remake(None), lambda: remake(MODE))
-        needed = _verdicts[self._warner]
-        if needed is None and repeats < _SURE:
-            return False
-        if needed is not False:
-            self._warner.warn(
-                "frozen images",
-                f"The images under {key} do not change from step to step: the env {'' if needed else 'probably '}"
-                f"draws them only when it has a render_mode. Make it with render_mode={MODE!r}, which opens no window.",
-            )
-        return True
-
-
-def _parameters(env: Any) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(env.__init__).parameters)
-
-
-def _remake(env: Any, render_mode: str | None) -> Any:
-    """A new env of `env`'s class, from the arguments that it recorded or kept as attributes."""
-    parameters = _parameters(env)
-    if isinstance(env, EzPickle):
-        args, kwargs = env._ezpickle_args, env._ezpickle_kwargs
-    else:
-        args, kwargs = (), {name: value for name, value in vars(env).items() if name in parameters}
-    args, kwargs = copy.deepcopy((args, kwargs))
-    if "render_mode" in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
-        by_name = dict(zip(parameters, args, strict=False)) | kwargs
-        return type(env)(**by_name | {"render_mode": render_mode})
-    remade = type(env)(*args, **kwargs)
-    remade.render_mode = render_mode
-    return remade

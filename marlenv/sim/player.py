@@ -23,7 +23,7 @@ class RandomPlayer:
     """A sim with a row of its own, which it plays at random."""
 
     def __init__(self, env: Any, layout: Layout, warner: Warner | None = None) -> None:
-        self.row = row = np.zeros(layout.row_size, np.uint8)
+        row = np.zeros(layout.row_size, np.uint8)
         self.layout, self.views = layout, layout.views(row)
         self.sim = plain_sim(env, layout, row, warner or Warner(lambda topic, message: None))
         self._sampler, self._ids = NumpySampler(layout, 1), np.arange(1)

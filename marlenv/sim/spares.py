@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.sim.wrappers import facade_of
+from marlenv.sim.wrappers import facade_of, unwrapped
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def _traceless() -> Iterator[contextlib.ExitStack]:
 
 
 def _close_with(afterwards: contextlib.ExitStack, env: Any) -> None:
-    classes = type(getattr(env, "unwrapped", env)).__mro__
+    classes = type(unwrapped(env)).__mro__
     # Envs that use pygame close with `pygame.quit()`, which takes other envs' fonts and windows.
     if not any(hasattr(sys.modules.get(cls.__module__), "pygame") for cls in classes):
         afterwards.callback(_close, env)

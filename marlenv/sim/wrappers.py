@@ -71,8 +71,13 @@ def layers(env: Any) -> Iterator[Any]:
     inner = [attributes[name] for name in ("env", "aec_env") if is_env(attributes.get(name))]
     if inner:
         yield from layers(inner[0])
-    elif getattr(env, "unwrapped", env) is not env:
+    elif unwrapped(env) is not env:
         yield env.unwrapped
+
+
+def unwrapped(env: Any) -> Any:
+    """The env beneath all its wrappers. It need not have a base class."""
+    return getattr(env, "unwrapped", env)
 
 
 def facade_of(env: Any) -> Facade | None:

@@ -1,6 +1,7 @@
 """Envs that draw their observations only when they have a render mode."""
 
 import contextlib
+import itertools
 import pickle
 import random
 import warnings
@@ -11,32 +12,46 @@ import pytest
 import supersuit
 import torch
 from envs import Together
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 from helpers import both_apis, run_python
 from pettingzoo.butterfly.cooperative_pong import cooperative_pong
 from pettingzoo.butterfly.pistonball import pistonball
+from pettingzoo.sisl.pursuit import pursuit
 
-from marlenv import PettingZooEnv, VectorEnv
+from marlenv import MarlGroupMapType, PettingZooEnv, VectorEnv
 from marlenv.cli.main import main
 from marlenv.tasks import recipes
 
+IMAGE = Box(0, 255, (8, 8, 3), np.uint8)
 BALL = torch.tensor([65, 159, 221], dtype=torch.uint8)
 has_registry = pytest.mark.skipif(not hasattr(pettingzoo, "register"), reason="no registry")
 
 
 class Canvas(Together):
-    """Its image shows the time "always", "never", only "if_asked" by a render mode, or only after action 1."""
+    """Its image shows the time "always", "never", "if_asked" by a render mode, "after_title", or after action 1."""
 
-    def __init__(self, draws="if_asked", render_mode=None):
-        super().__init__(observation_space=Box(0, 255, (8, 8, 3), np.uint8), see=self.image, length=30)
+    def __init__(self, draws="if_asked", render_mode=None, pay=None):
+        super().__init__(observation_space=IMAGE, see=self.image, length=30, pay=pay)
         self.draws, self.render_mode, self.asked = draws, render_mode, render_mode is not None
         self.metadata["render_modes"] = ["rgb_array"]
         self.noise = random.random(), np.random.random(), torch.rand(())
 
     def image(self, agent, t):
         pushes = sum(actions[agent] == 1 for actions in self.received)
-        shade = {"always": t, "never": 7, "if_asked": t * self.asked, "if_pushed": pushes}[self.draws]
-        return np.full((8, 8, 3), shade, np.uint8)
+        shade = {"always": t, "never": 7, "if_asked": t * self.asked, "if_pushed": pushes, "after_title": t // 25}
+        return np.full((8, 8, 3), shade[self.draws], np.uint8)
+
+
+class Mapped(Canvas):
+    """Beside its image, it shows a second one that `map` draws."""
+
+    def __init__(self, draws, render_mode=None, map="never"):
+        super().__init__(draws, render_mode)
+        self.map, self.spaces = map, (Dict(map=IMAGE, view=IMAGE), self.spaces[1])
+
+    def image(self, agent, t):
+        shade = t * self.asked * (self.map == "if_asked")
+        return {"map": np.full((8, 8, 3), shade, np.uint8), "view": super().image(agent, t)}
 
 
 class Uncopyable(Canvas):
@@ -51,6 +66,10 @@ def blind(parallel=True, **kwargs):
 def shrunk(env):
     env = supersuit.resize_v1(supersuit.color_reduction_v0(env, "B"), 16, 16)
     return supersuit.frame_stack_v1(supersuit.normalize_obs_v0(supersuit.dtype_v0(env, np.float32)), 4)
+
+
+def wrapped_blind():
+    return shrunk(blind())
 
 
 @contextlib.contextmanager
@@ -135,21 +154,68 @@ def test_many_blind_envs_warn_once(num_workers):
         venv.rollout(8, break_when_any_done=False)
 
 
+def stand_still(td):
+    return td.set(("a", "action"), torch.zeros(td["a"].shape, dtype=torch.int64))
+
+
 @pytest.mark.parametrize(
-    ("task", "times"),
+    ("task", "policy", "steps", "times"),
     [
-        (Canvas, 1),
-        (lambda: Uncopyable("key"), 1),
-        (lambda: Canvas("never"), 0),
-        (lambda: Canvas("if_pushed"), 0),
-        (lambda: Canvas("always"), 0),
+        (Canvas, None, 8, 1),
+        (lambda: Uncopyable("key"), None, 8, 1),
+        (Canvas, stand_still, 220, 1),
+        (lambda: Canvas("if_pushed"), stand_still, 70, 0),
+        (lambda: Canvas("if_pushed"), None, 220, 0),
+        (lambda: Canvas("always"), None, 220, 0),
+        (lambda: Canvas("never", "rgb_array"), None, 220, 0),
+        (lambda: Canvas("after_title", pay=lambda agent, t: 0), None, 220, 0),
+        (lambda: Mapped("always"), None, 220, 0),
     ],
 )
-def test_only_the_want_of_a_render_mode_warns(task, times):
+def test_images_that_stay_frozen_while_the_game_goes_on_warn(task, policy, steps, times):
     with warns_of_frozen_images(times):
-        PettingZooEnv(task).rollout(
-            70, lambda td: td.set(("a", "action"), torch.tensor([0, 0])), break_when_any_done=False
-        )
+        PettingZooEnv(task, seed=0).rollout(steps, policy, break_when_any_done=False)
+
+
+def test_a_blind_env_warns_soon_under_a_policy_that_stands_still():
+    env = PettingZooEnv(blind, seed=0)
+    with warns_of_frozen_images(1):
+        env.rollout(12, lambda td: td.set(("piston", "action"), torch.zeros(4, 1)), break_when_any_done=False)
+
+
+def test_movement_in_one_env_clears_the_others():
+    def push_in_the_first(td):
+        side = next(sides)
+        return td.set(("a", "action"), torch.tensor([[0, side // 2], [0, side]]))
+
+    sides = itertools.cycle([0, 2])
+    with warns_of_frozen_images(0):
+        VectorEnv(lambda: Canvas("if_pushed"), 2).rollout(220, push_in_the_first, break_when_any_done=False)
+
+
+def test_the_warning_builds_and_plays_no_env_of_its_own():
+    class Counted(Canvas):
+        def __init__(self, render_mode=None):
+            super().__init__(render_mode=render_mode)
+            built.append(self)
+
+    built = []
+    with warns_of_frozen_images(1):
+        PettingZooEnv(Counted, seed=0).rollout(20)
+    assert [(env.seeds, env.t) for env in built] == [([0, 0], 20)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pursuit.parallel_env(obs_range=9, n_pursuers=2, n_evaders=2, max_cycles=10),
+        lambda: pursuit.env(obs_range=9, n_pursuers=2, n_evaders=2, max_cycles=10),
+    ],
+)
+def test_stock_images_that_need_no_render_mode_do_not_warn(make):
+    env = PettingZooEnv(make(), group_map=MarlGroupMapType.ONE_GROUP_PER_AGENT, seed=0)
+    with warns_of_frozen_images(0):
+        env.rollout(25, break_when_any_done=False)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +224,10 @@ def test_only_the_want_of_a_render_mode_warns(task, times):
         (["test_pixels:blind"], 1),
         (["test_pixels:Canvas", "--aec"], 1),
         (["test_pixels:Canvas", "draws=never"], 0),
+        (["test_pixels:Uncopyable", "key=1"], 1),
+        (["test_pixels:Mapped", "draws=always"], 0),
+        (["test_pixels:Mapped", "draws=always", "map=if_asked"], 1),
+        (["test_pixels:wrapped_blind"], 1),
         (["pistonball_v6", "n_pistons=4"], 0),
         (["simple_speaker_listener"], 0),
     ],

@@ -9,6 +9,7 @@ from typing import Any
 from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.layout.values import brief
 from marlenv.sim.facade import Facade
+from marlenv.sim.wrappers import unwrapped
 
 SEQUENCES = (tuple, list)
 
@@ -25,7 +26,7 @@ class Adapter(Facade):
     def __init__(self, env: Any) -> None:
         self.behind = list(_layers(env))
         self.agents: list[Any] = []
-        self._env, self._core = env, getattr(env, "unwrapped", env)
+        self._env, self._core = env, unwrapped(env)
         self._seeded: Any = None
 
     def __str__(self) -> str:
@@ -106,7 +107,7 @@ class _NoAgent:
 
 def name_of(env: Any) -> str:
     """What to call a built env, in words that are the same in every process."""
-    return getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__
+    return getattr(getattr(env, "spec", None), "id", None) or type(unwrapped(env)).__name__
 
 
 def can_play(thing: object) -> bool:
@@ -119,5 +120,5 @@ def _layers(env: Any) -> Iterator[Any]:
     yield env
     if can_play(inner := getattr(env, "__dict__", {}).get("env")) and inner is not env:
         yield from _layers(inner)
-    elif getattr(env, "unwrapped", env) is not env:
+    elif unwrapped(env) is not env:
         yield env.unwrapped

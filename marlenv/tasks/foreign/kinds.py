@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentTypeError
+from marlenv.sim.wrappers import unwrapped
 from marlenv.tasks.foreign.adapter import OLD_GYM, Adapter, can_play
 from marlenv.tasks.foreign.rllib import RLlibAdapter, is_rllib
 from marlenv.tasks.foreign.tuples import TupleAdapter, count_entries, has_tuples
@@ -31,7 +32,7 @@ def _objection(env: Any) -> str | None:
     """What `env` looks like and what to do, unless an adapter takes it."""
     if not can_play(env):
         return f"It lacks reset or step. {_TAKEN}"
-    core = getattr(env, "unwrapped", env)
+    core = unwrapped(env)
     is_vmas = all(hasattr(core, name) for name in ("num_envs", "world")) or type(core).__module__.startswith("vmas.")
     if is_vmas and (env is core or getattr(core, "num_envs", 1) != 1 or not has_tuples(env)):
         return f"It looks like a VMAS env, which steps a batch of games as tensors. {_AS_BATCHED}"
