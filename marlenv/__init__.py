@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from marlenv.learn.whole import WholeEpisodes
     from marlenv.saving.snapshot import Snapshot
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AgentTransitions",

@@ -1,9 +1,12 @@
 """What earlier releases gave and saved, as they wrote it."""
 
+import io
 import json
+import lzma
 import pickle
 
 import pytest
+import released_0_2 as second
 import torch
 from released import PROGRAMS, STORED, digest, long
 from saved import GAMES, rest_of_game, rest_of_training, training
@@ -11,6 +14,11 @@ from saved import GAMES, rest_of_game, rest_of_training, training
 from marlenv import MarlEnvError, MarlGroupMapType
 
 DIGESTS = json.loads((STORED / "digests_0.1.json").read_text())
+SECOND = json.loads((STORED / "digests_0.2.json").read_text())
+
+
+def unpacked(name):
+    return lzma.decompress((STORED / name).read_bytes())
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -45,3 +53,32 @@ def test_a_stored_training_run_goes_on(version):
     for name, part in parts.items():
         part.load_state_dict(saved["states"][name])
     assert rest_of_training(parts, parts["collector"]) == saved["digests"]["training"]
+
+
+@pytest.mark.parametrize("name", second.PROGRAMS)
+def test_seeded_data_is_as_in_0_2(name):
+    assert second.coarse(second.PROGRAMS[name]()) == SECOND["programs"][name]
+
+
+def test_pickles_of_0_2_do_what_they_did():
+    things = pickle.loads(unpacked("objects_0.2.pickle.xz"))
+    assert {name: second.USES[name](thing) for name, thing in things.items()} == SECOND["objects"]
+    assert things["specs"].is_in(things["twin"].reset())
+    assert things["enum"] is MarlGroupMapType.ONE_GROUP_PER_AGENT
+    assert things["errors"][-1].env_ids == [1, 3]
+
+
+@pytest.fixture(scope="module")
+def saved_twins():
+    return torch.load(io.BytesIO(unpacked("twins_0.2.pt.xz")))
+
+
+@pytest.mark.parametrize("name", second.TWINS)
+def test_a_twin_starts_and_goes_on_as_in_0_2(name, saved_twins):
+    saved, env = saved_twins[name], second.twin(name, seed=1)
+    found = {"start": second.coarse([next(iter(second.run_of(env, name)))])}
+    env = second.twin(name, seed=2)
+    found["game"] = second.play_on(env, name, env.restore(saved["snapshot"]))
+    run = second.run_of(env, name)
+    run.load_state_dict(saved["state"])
+    assert found | {"run": second.coarse(run)} == SECOND["twins"][name]

@@ -42,11 +42,14 @@ def training():
     return {"league": league, "collector": collector, "turns": AgentTransitions("player"), "stats": EpisodeStats()}
 
 
+def rounded(data):
+    """Floats are rounded, so that a digest holds on any processor."""
+    return data.apply(lambda value: (value * 20).round().long() if value.is_floating_point() else value)
+
+
 def rest_of_game(env, td):
-    """Floats are rounded, so that the digest holds on any processor."""
     env.set_seed(5)
-    data = env.rollout(6, tensordict=td)
-    return digest(data.apply(lambda value: (value * 20).round().long() if value.is_floating_point() else value))
+    return digest(rounded(env.rollout(6, tensordict=td)))
 
 
 def rest_of_training(parts, batches):
