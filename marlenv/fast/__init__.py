@@ -7,6 +7,7 @@ TWINS = {
     "chess_v6": "marlenv.fast.chess.game",
     "connect_four_v3": "marlenv.fast.connect_four",
     "go_v6": "marlenv.fast.go.game",
+    "hanabi_v5": "marlenv.fast.hanabi.game",
     "pistonball_v6": "marlenv.fast.pistonball",
     "simple_adversary_v3": "marlenv.fast.mpe.simple_adversary",
     "simple_crypto_v3": "marlenv.fast.mpe.simple_crypto",
