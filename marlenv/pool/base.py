@@ -190,7 +190,7 @@ class Pool(ABC):
         return None
 
     def restore(self, ids: Array, entries: Entries, seed: SeedLike = None) -> None:
-        """Put these envs into saved games, with the `set_attr` values that they had there, and new chance for a `seed`."""
+        """Put these envs into saved games, with their `set_attr` values, and with new chance if there is a `seed`."""
         if not self.layout.roster.restorable:
             raise EnvStateError(
                 "The env keeps state outside its arrays, as restorable=False says, so it takes no saved game."

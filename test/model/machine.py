@@ -14,7 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from interrupts import interrupt_before
-from plain_env import Players
+from plain_env import Players, Stream
 from plain_run import BATCHES, Run
 from rig import (
     EVERYONE,
@@ -31,7 +31,7 @@ from rig import (
 )
 from telltales import CRASH, BatchedTelltale
 
-from marlenv import Collector, MarlEnvError, VectorEnv, WorkerError, step_mdp
+from marlenv import Collector, MarlEnvError, Snapshot, VectorEnv, WorkerError, step_mdp
 
 EFFORT = int(os.environ.get("MODEL_EFFORT", 0))
 BROKEN_OFF, REFUSED, RAN_OUT = object(), object(), object()
@@ -201,7 +201,7 @@ class Machine(RuleBasedStateMachine):
     # Snapshots and states
 
     @precondition(lambda self: self.restorable)
-    @rule(ids=some_envs, interrupt=interrupts(720))
+    @rule(ids=some_envs | st.lists(st.sampled_from(EVERYONE), min_size=2, max_size=5), interrupt=interrupts(720))
     def snapshot(self, ids, interrupt):
         snapshot = self.attempt(
             lambda: self.rig.env.snapshot(ids), ids, interrupt, refusable=lambda: self.model.may_refuse_snapshot(ids)
@@ -210,15 +210,18 @@ class Machine(RuleBasedStateMachine):
             self.snapshots.append((through_a_file(snapshot), self.model.snapshot(ids)))
 
     @precondition(lambda self: self.restorable)
-    @rule(age=picks, first=picks, ids=some_envs, interrupt=interrupts(3000))
-    def restore(self, age, first, ids, interrupt):
+    @rule(age=picks, first=picks, ids=some_envs, seeded=flags, interrupt=interrupts(3000))
+    def restore(self, age, first, ids, seeded, interrupt):
         if not self.snapshots:
             return self.snapshot(ids, None)
         snapshot, games = self.snapshots[-1 - age % len(self.snapshots)]
         places = [(first + place) % len(games) for place in range(len(ids))]
         snapshot, games = snapshot[places] if len(games) > 1 else snapshot, [games[place] for place in places]
+        seeds = self.seeds(ids) if seeded and self.batched else None
+        for place, seed in enumerate(seeds or []):
+            games[place] = {game._replace(deals=Stream(seed)) for game in games[place]}
         td = self.move(
-            lambda: self.rig.env.restore(snapshot, ids),
+            lambda: self.rig.env.restore(snapshot, ids, seeds),
             ids,
             interrupt,
             refusable=lambda: self.model.may_refuse_restore(ids, games),
@@ -229,6 +232,13 @@ class Machine(RuleBasedStateMachine):
             self.model.restore(ids, games, frames_in(td))
             self.rig.latest = td if ids == EVERYONE else None
         return None
+
+    @precondition(lambda self: self.restorable and not self.batched)  # Batched games may differ in what envs share.
+    @rule()
+    def join_snapshots(self):
+        if self.snapshots:
+            snapshots, games = zip(*self.snapshots[-2:], strict=True)
+            self.snapshots.append((Snapshot.cat(snapshots), list(itertools.chain(*games))))
 
     @rule(without_games=flags, interrupt=interrupts(1500))
     def save(self, without_games, interrupt):

@@ -28,7 +28,7 @@ class Changed(gymnasium.Wrapper):
         return tuple((dict(zip(names, super().step(actions), strict=True)) | self.changes).values())
 
 
-@pytest.mark.parametrize("task", [Orchard, Orchard(), lambda: Orchard(), "other_apis:Orchard"], ids=str)
+@pytest.mark.parametrize("task", [Orchard, Orchard(), lambda: Orchard(), "other_apis:Orchard"])
 def test_each_form_of_task_equals_a_fresh_envs_own_loop(task):
     assert assert_equals_own_loop(task, Orchard, tuple_loop, 9) == 2
 
