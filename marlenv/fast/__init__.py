@@ -8,7 +8,9 @@ TWINS = {
     "connect_four_v3": "marlenv.fast.connect_four",
     "go_v6": "marlenv.fast.go.game",
     "hanabi_v5": "marlenv.fast.hanabi.game",
+    "leduc_holdem_v4": "marlenv.fast.poker.leduc",
     "pistonball_v6": "marlenv.fast.pistonball",
+    "rps_v2": "marlenv.fast.rps",
     "simple_adversary_v3": "marlenv.fast.mpe.simple_adversary",
     "simple_crypto_v3": "marlenv.fast.mpe.simple_crypto",
     "simple_push_v3": "marlenv.fast.mpe.simple_push",
@@ -18,6 +20,8 @@ TWINS = {
     "simple_tag_v4": "marlenv.fast.mpe.simple_tag",
     "simple_v3": "marlenv.fast.mpe.simple",
     "simple_world_comm_v3": "marlenv.fast.mpe.simple_world_comm",
+    "texas_holdem_no_limit_v6": "marlenv.fast.poker.no_limit",
+    "texas_holdem_v4": "marlenv.fast.poker.limit",
     "tictactoe_v3": "marlenv.fast.tictactoe",
 }
 """The tasks that have a twin, and the module of each twin."""

@@ -1,4 +1,4 @@
-"""What the board and MPE twins have in common."""
+"""What the batched twins have in common."""
 
 from typing import NoReturn
 

@@ -153,7 +153,7 @@ def test_list_shows_the_twins_without_importing_numba():
     code = "import sys; from marlenv.cli.main import main; main(['list']); assert 'numba' not in sys.modules"
     output = run_python("-c", code).stdout
     assert re.search(r"\n  tictactoe_v3 +fast/tictactoe_v3\n", output)
-    assert "\n  rps_v2\n" in output
+    assert re.search(r"\n  multiwalker_v\d+\n", output)
 
 
 OUTSIDE = """

@@ -14,6 +14,7 @@ from marlenv.tasks import recipes
 @pytest.mark.parametrize(
     ("task", "name", "value"),
     [
+        ("rps_v2", "max_cycles", None),
         ("simple_spread_v4", "N", 5),
         ("simple_spread_v4", "curriculum", True),
         ("simple_spread_v4", "local_ratio", 2),

@@ -1,0 +1,1 @@
+"""The twins of the three pokers, which PettingZoo takes from RLCard."""
