@@ -195,10 +195,16 @@ def test_an_illegal_move_costs_the_offender_one_point():
     assert game[-1]["next", "terminated"]
 
 
-def test_dealt_cards_count_towards_the_cut():
-    game = play(staller, 0)
+@pytest.mark.parametrize(
+    ("colors", "moves"),
+    [(5, 75), (4, 61)],
+    ids=["75 moves and 44 cards pass 118", "61 moves and 37 cards just reach 98"],
+)
+def test_dealt_cards_count_towards_the_cut(colors, moves):
+    game = play(staller, 0, colors=colors)
+    assert len(game) == moves
     assert game[-1]["next", "truncated"]
-    assert (len(game), count(game[-1]["next"], DECK)) == (75, 6)  # The 75th move and the 44th card pass 118.
+    assert not game[-1]["next"][SEEN].equal(game[-1][SEEN])
 
 
 class Uncut(pettingzoo.utils.BaseWrapper):
@@ -210,13 +216,14 @@ class Uncut(pettingzoo.utils.BaseWrapper):
         super().step(action)
 
 
-def test_the_cut_can_be_lifted():
-    with VectorEnv(TWIN, 1, seed=0, reseed=True) as env:
+def test_the_cut_costs_a_slow_game_points_unless_it_is_lifted():
+    cut = play(expert, 109)
+    with VectorEnv(TWIN, 1, seed=109, reseed=True) as env:
         env.set_attr("max_game_length", math.inf)
-        data = env.rollout(200, playing(env, staller))
-    assert_plain_repeats(data, 0, Uncut)
-    assert data.shape[1] == 8 + 2 * 40 + 1  # Eight hints, a discard and a hint for each card, and the last discard.
-    assert data[0, -1]["next", "terminated"]
+        whole = env.rollout(200, playing(env, expert))
+    assert_plain_repeats(whole, 109, Uncut)
+    found = [(len(game), rewards(game)[:, 0].sum(), game[-1]["next", "truncated"]) for game in (cut, whole[0])]
+    assert found == [(69, 15, True), (71, 17, False)]
 
 
 def test_without_reseeding_the_first_game_is_the_plain_one_and_later_ones_repeat():
