@@ -144,9 +144,9 @@ class Pool(ABC):
         """Go back to what `state_dict` gave, with no env in a game. `games` are the ids and games saved with it."""
         self.drop(np.arange(self.num_envs))
         self.settings.load_state_dict(state, games)
+        self.catch_up()  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
         self.sampler.load_state_dict(state["actions"])
         self.starts.load_state_dict(state["starts"])
-        self.catch_up()
 
     def has_game(self, ids: Array) -> Array:
         """Whether each env is in an episode, or at the end of one."""

@@ -152,6 +152,10 @@ class VectorPool(Pool):
         """See `Supervisor.mend`."""
         self.supervisor.mend(failures, self.layout, self.starts, self.settings)
 
+    def load_state_dict(self, state: dict[str, Any], games: tuple[Array, Entries] | None) -> None:
+        super().load_state_dict(state, games)
+        self.supervisor.rebuilt[:] = False  # Their next seeds are the state's, and not those of a restart.
+
     def has_game(self, ids: Array) -> Array:
         has_game = super().has_game(ids) & ~self.supervisor.rebuilt[ids]
         for worker in self.dispatcher.workers:

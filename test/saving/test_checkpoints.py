@@ -77,6 +77,18 @@ def test_a_restart_after_a_restore_has_the_settings_of_the_restored_game(task):
         assert pay(collector) == [[100], [123]]
 
 
+def test_a_worker_that_died_before_a_state_was_loaded_changes_nothing_after_it():
+    env, collector = collector_of(Dice, num_workers=1, on_failure="restart", reseed=True, seed=0)
+    with env:
+        next(iter(collector))
+        state = collector.state_dict(games=False)
+        collector.load_state_dict(state)
+        wanted = next(iter(collector))
+        os.kill(env.worker_pids[0], signal.SIGKILL)
+        collector.load_state_dict(state)
+        assert_same(next(iter(collector)), wanted)
+
+
 def test_a_state_can_be_taken_and_loaded_from_inside_a_batch():
     env, states = taught(Clock)[0], []
 
