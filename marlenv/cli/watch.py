@@ -127,5 +127,4 @@ def _attributes(env: BatchedEnv) -> dict[str, bytes]:
     for name, value in BatchedEnv.__getstate__(env).items():
         with contextlib.suppress(Exception):
             found[name] = pickle.dumps(value)
-    found.pop("_declaration", None)
-    return found
+    return {name: value for name, value in found.items() if name not in ("_declaration", "reset", "step")}
