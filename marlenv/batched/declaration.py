@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.layout.info_keys import declared_slots
-from marlenv.layout.leaves import MASK, Array, Key, Space, parts
+from marlenv.layout.leaves import FIXED_SIZE, MASK, Array, Key, Space, parts
 from marlenv.layout.options import Agent, Options
 from marlenv.layout.survey import Roster, Survey
 from marlenv.layout.values import brief
@@ -20,8 +20,6 @@ UNDECLARED = {
     "state": "Declare it with state_space=.",
 }
 """What to tell an author who uses an array that their declaration does not give."""
-
-_FIXED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 class Declaration:
@@ -122,7 +120,7 @@ def _fixed(what: str, space: Any) -> Space:
     if not isinstance(space, spaces.Space):
         raise ArgumentTypeError(f"The {what} must be a gymnasium space, not {brief(space)}.")
     for _, part in arrays_of(space):
-        if not isinstance(part, _FIXED):
+        if not isinstance(part, FIXED_SIZE):
             raise ArgumentError(
                 f"The {what} holds a {type(part).__name__}. A batched env takes Box, Discrete, MultiDiscrete and "
                 "MultiBinary, alone or in a Dict or Tuple."

@@ -10,7 +10,7 @@ from marlenv.batched.links import AgentArrays, FixedDict, Link, as_tree, find_ru
 from marlenv.batched.rows import Rows
 from marlenv.layout.frames import Frames
 from marlenv.layout.info_keys import Slot, Slots
-from marlenv.layout.leaves import Array, Arrays, Key, Space
+from marlenv.layout.leaves import Array, Arrays, Key, Space, as_dicts
 
 _ONLY = slice(0, 1)  # What belongs to no agent is linked like the array of a single one.
 
@@ -36,7 +36,7 @@ class Extras:
             self._add_agents_info(key, slot)
         for key, slot in declaration.root_infos.items():
             self._add_root_info(key, slot)
-        self.attributes = {"info": _nested(self._info), "info_mask": _nested(self._info_mask)}
+        self.attributes = {"info": as_dicts(self._info, FixedDict), "info_mask": as_dicts(self._info_mask, FixedDict)}
         self._state: list[Link] = []
         if declaration.state_space is not None:
             self.attributes["state"] = None
@@ -96,10 +96,3 @@ class Extras:
                 "Leave that key out of info_spaces=."
             )
         return True
-
-
-def _nested(flat: dict[tuple[Any, ...], Any]) -> Any:
-    if () in flat:
-        return flat[()]
-    names = dict.fromkeys(key[0] for key in flat)
-    return FixedDict((name, _nested({key[1:]: flat[key] for key in flat if key[0] == name})) for name in names)

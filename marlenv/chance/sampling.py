@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from marlenv.chance.seeds import ACTIONS
-from marlenv.chance.streams import UniformStreams
+from marlenv.chance.streams import Streams, UniformStreams
 from marlenv.layout.layout import Layout, mask_key
 from marlenv.layout.leaves import Array, Arrays, Key, Leaf
 
@@ -18,29 +18,15 @@ Draw = Callable[[Array, Any], Array]
 _HUGE = 2.0**53  # An integer Box with a bound beyond this is as good as unbounded.
 
 
-class Sampler(Protocol):
+class Sampler(Streams):
     """Draws actions for a number of envs. Each draw takes the same amount from an env's stream."""
 
     def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
         """Fill `actions` by what `masks` allows. Both have a row for each of `ids`."""
-
-    def seed(self, ids: Array, seeds: Array) -> None:
-        """See `Streams.seed`."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """See `Streams.state_dict`."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """See `Streams.load_state_dict`."""
-
-    def rows(self, envs: slice) -> tuple[Array, Array]:
-        """See `Streams.rows`."""
-
-    def set_rows(self, envs: slice, rows: tuple[Array, Array]) -> None:
-        """See `Streams.set_rows`."""
+        raise NotImplementedError
 
 
-class NumpySampler(UniformStreams):
+class NumpySampler(UniformStreams, Sampler):
     """The `Sampler` that needs nothing but NumPy."""
 
     def __init__(self, layout: Layout, num_envs: int) -> None:

@@ -20,7 +20,7 @@ from marlenv.saving.description import describe, other_tasks, require_same_env
 from marlenv.saving.format import stamp, unstamp
 from marlenv.saving.snapshot import loaded_entries, stored_entries
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import as_bytes, flatten, nest, to_array
+from marlenv.tensors.flat import as_bytes, flatten, to_array
 from marlenv.tensors.transfer import CPU, move
 
 _FIELDS = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
@@ -107,9 +107,7 @@ def _batch(stored: Mapping[Key, Any], driver: Driver[Pool], steps: int) -> Tenso
         key: raw.clone().view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
         for key, (dtype, shape, raw) in stored.items()
     }
-    return nest(
-        move(tensors, driver.device), (driver.num_envs, steps), driver.group_sizes, driver.device, [None, "time"]
-    )
+    return driver.nest_steps(tensors, steps)
 
 
 def _describe(driver: Driver[Pool], steps: int) -> dict[str, Any]:

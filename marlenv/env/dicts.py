@@ -8,16 +8,14 @@ from tensordict import TensorDictBase
 
 from marlenv._errors import ActionError, ArgumentError
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array, Arrays, corner, under
-from marlenv.layout.options import Agent
+from marlenv.layout.leaves import Array, Arrays, as_dicts, corner, under
+from marlenv.layout.options import Agent, ByAgent
 from marlenv.layout.readers import make_reader
 from marlenv.layout.values import Misfit
 from marlenv.layout.writers import make_writer
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, flatten, to_array
-
-ByAgent = Mapping[Agent, Any]
 
 
 def action_tensors(driver: Driver[Pool], ids: Array, actions: ByAgent | Sequence[ByAgent]) -> Tensors:
@@ -93,6 +91,4 @@ def decode(layout: Layout, tensordict: TensorDictBase, name: str) -> Any:
 
 def _plain(views: Arrays) -> Any:
     """Arrays as nested dicts. One with a single element becomes a Python number."""
-    if () in views:
-        return views[()].item() if views[()].size == 1 else views[()].copy()
-    return {name: _plain(under(views, name)) for name in dict.fromkeys(key[0] for key in views)}
+    return as_dicts({key: view.item() if view.size == 1 else view.copy() for key, view in views.items()})

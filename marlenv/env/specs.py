@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._errors import EnvAttributeError, NotDiscreteError, SpecKeyError
 from marlenv.chance.sampling import make_draw
 from marlenv.layout.leaves import Key, Leaf, under
-from marlenv.tensors.flat import as_path, nest, to_array
+from marlenv.tensors.flat import as_path, nest, to_array, torch_dtype
 from marlenv.tensors.transfer import has_float64
 
 
@@ -49,7 +49,7 @@ class Spec(_Ours):
     def __init__(self, leaf: Leaf, batch_size: Sequence[int], device: torch.device) -> None:
         self._leaf = leaf = leaf_on(leaf, device)
         self.shape = torch.Size((*batch_size, *leaf.shape))
-        self.dtype = torch.from_numpy(np.empty(0, leaf.dtype)).dtype
+        self.dtype = torch_dtype(leaf.dtype)
         self.device = device
 
     @property

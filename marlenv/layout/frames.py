@@ -93,9 +93,8 @@ class Buffers:
         both: Array = np.zeros(shape, np.uint8) if memory is None else np.ndarray(shape, np.uint8, memory)
         self.current, self.final = (Frames(layout, len(envs), half) for half in both)
         if ("env_id",) in layout.leaves:
-            self.current.arrays[("env_id",)][...] = self.final.arrays[("env_id",)][...] = np.arange(
-                envs.start, envs.stop
-            )
+            for frames in self.current, self.final:
+                frames.arrays[("env_id",)][...] = np.arange(envs.start, envs.stop)
 
     def part(self, envs: range) -> "Buffers":
         """A run of these envs, in the same memory."""

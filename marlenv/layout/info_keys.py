@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentTypeError
-from marlenv.layout.leaves import MASK, Key, Space
+from marlenv.layout.leaves import MASK, Key, Space, as_dicts
 from marlenv.layout.values import Misfit, as_array, cast, dtype_range
 
 _FLOAT = np.dtype(np.float64)
@@ -128,16 +128,11 @@ def unbounded(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Space:
 
 def declaration(values: Mapping[Key, list[Any]]) -> str | None:
     """The source of an `info_spaces` dict that keeps these values. None if none can be kept."""
-    tree: dict[Any, Any] = {}
-    done: list[Key] = []
+    sources: dict[Key, _Source] = {}
     for key, samples in values.items():
-        if (source := _source(samples)) and not _overlaps(key, done):
-            done.append(key)
-            node = tree
-            for name in key[:-1]:
-                node = node.setdefault(name, {})
-            node[key[-1]] = _Source(source)
-    return repr(tree) if tree else None
+        if (source := _source(samples)) and not _overlaps(key, sources):
+            sources[key] = _Source(source)
+    return repr(as_dicts(sources)) if sources else None
 
 
 class _Source(str):

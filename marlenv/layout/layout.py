@@ -16,6 +16,7 @@ from marlenv.layout import info_keys
 from marlenv.layout.groups import make_groups
 from marlenv.layout.info_keys import Forms, Slots
 from marlenv.layout.leaves import (
+    FIXED_SIZE,
     MASK,
     Array,
     Arrays,
@@ -237,9 +238,9 @@ def mask_key(action_key: Key) -> Key:
     return (action_key[0], MASK, *action_key[2:])
 
 
-def aligned(size: int) -> int:
+def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
     """The room that so many bytes take, if what follows must suit any dtype."""
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return -(-size // alignment) * alignment
 
 
 def _with_zero(leaves: Leaves) -> Leaves:
@@ -249,4 +250,4 @@ def _with_zero(leaves: Leaves) -> Leaves:
 def _has_fixed_size(space: Space, depth: int = 0) -> bool:
     if (entries := parts(space)) is not None:
         return depth > MAX_NESTING or all(_has_fixed_size(part, depth + 1) for _, _, part in entries)
-    return isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    return isinstance(space, FIXED_SIZE)

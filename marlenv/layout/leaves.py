@@ -3,7 +3,7 @@
 import enum
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -24,6 +24,8 @@ Value = TypeVar("Value")
 Kind = Literal["box", "discrete", "one_hot", "binary"]
 
 MASK = "action_mask"
+FIXED_SIZE = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+"""The spaces whose values are one array each."""
 
 
 class Role(enum.Enum):
@@ -164,6 +166,16 @@ def under(views: Mapping[Key, Value], *prefix: str) -> dict[Key, Value]:
     """The entries below `prefix`, by the rest of their keys."""
     size = len(prefix)
     return {key[size:]: view for key, view in views.items() if key[:size] == prefix}
+
+
+def as_dicts(flat: Mapping[tuple[Any, ...], Any], kind: Callable[[Any], Any] = dict) -> Any:
+    """Values by their keys as dicts within dicts. One under the empty key stands alone."""
+    if () in flat:
+        return flat[()]
+    below: dict[Any, dict[tuple[Any, ...], Any]] = {}
+    for key, value in flat.items():
+        below.setdefault(key[0], {})[key[1:]] = value
+    return kind((name, as_dicts(own, kind)) for name, own in below.items())
 
 
 def pad_together(members: Sequence[Leaves], *, pad_boxes: bool) -> Leaves | None:

@@ -20,6 +20,7 @@ class MarlGroupMapType(enum.Enum):
 
 
 Agent = Hashable
+ByAgent = Mapping[Any, Any]
 GroupMapLike = enum.Enum | Mapping[str, Sequence[Any]] | None
 InfoSpacesLike = Mapping[Any, Any] | Literal[False] | None
 

@@ -12,7 +12,7 @@ from marlenv.layout.leaves import Key
 from marlenv.learn.flags import any_of
 from marlenv.learn.order import Witness, find_witnesses, is_rescaled, require_order
 from marlenv.learn.steps import Steps, pick
-from marlenv.tensors.flat import Tensors
+from marlenv.tensors.flat import Tensors, per_row
 from marlenv.tensors.table import TensorTable
 from marlenv.tensors.transfer import CPU, move
 
@@ -85,7 +85,7 @@ class Seam:
                 f"Earlier batches had shape {tuple(value.shape[1:])} for an env's {key}, and this one has "
                 f"{tuple(like.shape[1:])}. For the batches of another task, call reset() first."
             )
-        return value.masked_fill(~self.goes_on.view(-1, *[1] * (value.ndim - 1)), 0)
+        return value.masked_fill(per_row(~self.goes_on, value), 0)
 
     def beginnings(self, steps: Steps, starts: Tensor) -> Tensor:
         """The first steps of episodes. A batch without `"is_init"` is taken to begin with one, unless it goes on."""

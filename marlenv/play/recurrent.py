@@ -8,14 +8,13 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError
+from marlenv.layout.frames import NO_IDS
 from marlenv.layout.leaves import Array, Key
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, per_row
 from marlenv.tensors.table import TensorTable
 from marlenv.tensors.transfer import move
-
-_NO_IDS: Array = np.zeros(0, np.int64)
 
 
 class Memory:
@@ -29,7 +28,7 @@ class Memory:
     def __init__(self, driver: Driver[Pool]) -> None:
         self._num_envs, self._sizes = driver.num_envs, driver.group_sizes
         self.tables: dict[str | None, TensorTable] = {}
-        self.restarted = _NO_IDS
+        self.restarted = NO_IDS
 
     @property
     def tensors(self) -> Tensors:
@@ -51,7 +50,7 @@ class Memory:
         """Zero the state of the `restarted` envs. `sent` has the copies of those ids that devices already hold."""
         for table in self.tables.values():
             table.clear(lambda device: sent[device] if device in sent else torch.from_numpy(self.restarted).to(device))
-        self.restarted = _NO_IDS
+        self.restarted = NO_IDS
 
     def recall(self, group: str | None, index: Any, device: torch.device) -> Tensors:
         """A copy of the state at `index`."""
@@ -66,7 +65,7 @@ class Memory:
 
     def replace(self, tensors: Tensors) -> None:
         """Hold copies of `tensors`, which have keys from the root and a row for each env, and nothing else."""
-        self.tables, self.restarted = {}, _NO_IDS
+        self.tables, self.restarted = {}, NO_IDS
         for key, tensor in tensors.items():
             group, rest = self.split(key)
             self._table(group).tensors[rest] = tensor.clone()

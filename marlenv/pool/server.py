@@ -33,8 +33,8 @@ class Request(NamedTuple):
 class Guest(Protocol):
     """Code from a layer that needs torch, which a worker imports once it is asked to play batches by itself."""
 
-    def equip(self, parcels: list[bytes], **orders: Any) -> None:
-        """Get ready for a batch."""
+    def equip(self, *parcels: Any, **orders: Any) -> None:
+        """Get ready for a batch, with the list of its parcels and the orders for this worker."""
 
     def play(self) -> object:
         """Play it."""

@@ -15,11 +15,10 @@ from marlenv.pool.base import Pool
 from marlenv.pool.values import places_in
 from marlenv.record.stage import Finals, Stage
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import Tensors, nest
+from marlenv.tensors.flat import Tensors
 from marlenv.tensors.memory import Lender
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import ArrivalTable, TensorTable
-from marlenv.tensors.transfer import move
 
 _FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
 # A leaf is written straight to its place if it fills a cache line for one env, and a page for all.
@@ -101,11 +100,9 @@ class Tape:
             for key in frames_by_key.keys() & flat.keys():
                 flat[key][places] = frames_by_key[key]
         self._extras.resize(1, length)
-        env, batch_size = driver.everyone.index, driver.everyone.batch_size
+        env = driver.everyone.index
         tensors = driver.to_tensors({key: array[env] for key, array in arrays.items()})
-        tensors |= move(self._extras.get(env), driver.device)
-        names = [*[None] * len(batch_size), "time"]
-        return nest(tensors, (*batch_size, length), driver.group_sizes, driver.device, names)
+        return driver.nest_steps(tensors | self._extras.get(env), length)
 
     def _join(self, length: int) -> Arrays:
         """The frames of the first `length` steps, in one piece."""

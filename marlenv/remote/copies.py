@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
+from marlenv._pickling import CachedFunction
 from marlenv.batched.env import BatchedEnv
 from marlenv.env.base import EnvBase
 from marlenv.play.reach import is_users, modules_in, named_globals, reachable
@@ -107,7 +108,7 @@ class _PolicyPickler(TensorPickler):
             return copyreg.__newobj__, (kind,), super(kind, value).__getstate__()  # type: ignore[attr-defined]
         elif issubclass(kind, Module) and "_orig_mod" in value._modules:  # It is compiled.
             return _same, (value._orig_mod,)
-        elif kind is _CACHED and any(isinstance(one, Module) for one in reachable(value)):
+        elif kind is CachedFunction and any(isinstance(one, Module) for one in reachable(value)):
             _refuse(
                 f"gets a network from the cached function {value.__name__}, so each worker would build its own. "
                 "Call that beforehand, and let the policy name the network"
@@ -124,9 +125,6 @@ class _PolicyPickler(TensorPickler):
         if home and is_users(home) and (not is_installed(home) or _has_state(function)):
             return self._dynamic_function_reduce(function)
         return super().reducer_override(function)
-
-
-_CACHED = type(functools.cache(print))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,9 +20,8 @@ from marlenv.remote.plan import Plan, own_forms
 from marlenv.remote.segments import SMALLEST, Segments
 from marlenv.remote.tensors import Form, TensorPickler
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import nest
 from marlenv.tensors.memory import Lender
-from marlenv.tensors.transfer import CPU, move
+from marlenv.tensors.transfer import CPU
 
 # An env's segments last as long as its other memory for batches: until it is closed.
 _SEGMENTS: weakref.WeakKeyDictionary[Lender, Segments] = weakref.WeakKeyDictionary()
@@ -115,8 +114,7 @@ class Flight:
                 if part is None or part[1] is not None:  # A league's learner may not have acted in some worker.
                     raw[envs] = 0 if part is None else part[1]
             tensors[key], self._launcher.forms[key] = form.tensor(raw), form
-        batch_size = (driver.num_envs, self._launcher.steps)
-        return nest(move(tensors, driver.device), batch_size, driver.group_sizes, driver.device, [None, "time"])
+        return driver.nest_steps(tensors, self._launcher.steps)
 
     def _room(self, key: Key, form: Form) -> Array:
         driver = self._launcher.driver

@@ -68,17 +68,9 @@ class Player:
         self._driver = Driver(self._borrower.pool, server.host.tasks.tolist(), CPU)
         self._equipped: tuple[Runner, Orders, list[Any]] | None = None
 
-    def equip(self, parcels: list[bytes], **orders: Any) -> None:
+    def equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
         """Make new copies of the policies, so that nothing that the last ones wrote into themselves is left."""
         self._equipped = None
-        self._equip(parcels, **orders)
-
-    def play(self) -> Returned | None:
-        """Play the batch, unless `equip` failed."""
-        equipped, self._equipped = self._equipped, None
-        return equipped and self._borrower.give_back(lambda: self._play(*equipped))
-
-    def _equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
         torch.set_default_dtype(common.dtype)
         try:
             policies = list(map(unpack, parcels))
@@ -90,6 +82,11 @@ class Player:
         actor = common.build(self._driver, policies)
         actor.set_rows(slice(0, len(self._envs)), pickle.loads(actor_rows))
         self._equipped = Runner(self._driver, actor), common, policies
+
+    def play(self) -> Returned | None:
+        """Play the batch, unless `equip` failed."""
+        equipped, self._equipped = self._equipped, None
+        return equipped and self._borrower.give_back(lambda: self._play(*equipped))
 
     def _play(self, runner: Runner, orders: Orders, policies: list[Any]) -> Rows:
         driver, shared, forms = self._driver, self._shared_rows(orders), orders.memory[0].forms if orders.memory else {}

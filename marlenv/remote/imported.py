@@ -8,8 +8,7 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
+from marlenv._pickling import goes_by_name
 from marlenv.play.reach import is_users, modules_in, names_in
 
 Owner = ModuleType | type
@@ -47,7 +46,7 @@ class Imported:
 
     def meet_module(self, module: ModuleType) -> None:
         """Note a module."""
-        if is_users(module) and _goes_by_name(module.__name__):
+        if is_users(module) and goes_by_name(module.__name__):
             self._owners.setdefault(module, set())
 
     def meet_class(self, kind: type) -> None:
@@ -55,7 +54,7 @@ class Imported:
         for base in kind.__mro__ if is_users(kind) and not issubclass(kind, enum.Enum) else ():
             if not is_users(base):
                 self._names.update(name for name, value in vars(base).items() if type(value) is FunctionType)
-            elif _goes_by_name(base.__module__) and "<locals>" not in base.__qualname__:
+            elif goes_by_name(base.__module__) and "<locals>" not in base.__qualname__:
                 self._owners.setdefault(base, set())
 
     def take(self) -> list[Attribute]:
@@ -66,11 +65,6 @@ class Imported:
             given.update(names)
             found += [(owner, name, vars(owner)[name]) for name in names if _may_differ(owner, name)]
         return found
-
-
-def _goes_by_name(module: str) -> bool:
-    by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    return module in sys.modules and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
 
 
 def _may_differ(owner: Owner, name: str) -> bool:

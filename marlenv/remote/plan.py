@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-import torch
-
-from marlenv.layout.layout import Layout
+from marlenv.layout.layout import Layout, aligned
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.remote.tensors import Form
+from marlenv.tensors.flat import torch_dtype
 
 _ALIGNMENT = 64
 
@@ -23,7 +21,7 @@ class Plan:
         self.forms, self._num_envs, self._starts, self.size = forms, num_envs, dict[Key, int](), 0
         for key, form in forms.items():
             self._starts[key] = self.size
-            self.size += -(-form.nbytes * num_envs // _ALIGNMENT) * _ALIGNMENT
+            self.size += aligned(form.nbytes * num_envs, _ALIGNMENT)
 
     def rows(self, memory: Array) -> Arrays:
         """The `[num_envs, nbytes]` bytes of each key."""
@@ -35,11 +33,6 @@ class Plan:
 
 def own_forms(layout: Layout, steps: int) -> dict[Key, Form]:
     """The keys that a batch of so many steps has, whatever its policy writes."""
-    leaves = (
-        layout.inputs
-        | layout.actions
-        | {("next", *key): leaf for key, leaf in (layout.inputs | layout.rewards).items()}
-    )
-    return {
-        key: Form(torch.from_numpy(np.empty(0, leaf.dtype)).dtype, (steps, *leaf.shape)) for key, leaf in leaves.items()
-    }
+    outcome = {("next", *key): leaf for key, leaf in (layout.inputs | layout.rewards).items()}
+    leaves = layout.inputs | layout.actions | outcome
+    return {key: Form(torch_dtype(leaf.dtype), (steps, *leaf.shape)) for key, leaf in leaves.items()}

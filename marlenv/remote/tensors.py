@@ -52,19 +52,12 @@ class TensorPickler(Pickler):
         is_weight = isinstance(value, Parameter)
         if type(plain) is not Tensor or plain.is_quantized or plain.layout is not torch.strided:
             return NotImplemented if value.is_cpu else (_weight, (plain, is_weight, needs_grad))
-        order = sorted(
-            range(plain.ndim), key=lambda dim: -plain.stride()[dim]
-        )  # The order in memory can change rounding.
+        # The order in memory can change rounding.
+        order = sorted(range(plain.ndim), key=lambda dim: -plain.stride()[dim])
         stored = plain.permute(order).resolve_conj().resolve_neg()
         arguments = as_bytes(stored).numpy(), plain.dtype, tuple(stored.shape), order, is_weight, needs_grad
-        return (
-            _tensor,
-            arguments,
-            vars(value) or None if type(value) in (Tensor, Parameter) else None,
-            None,
-            None,
-            _update,
-        )
+        attributes = vars(value) or None if type(value) in (Tensor, Parameter) else None
+        return _tensor, arguments, attributes, None, None, _update
 
 
 def _viewed(raw: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

@@ -1,17 +1,14 @@
 """The sim of a Parallel env: a step is one joint step of its agents."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from marlenv._errors import EnvDataError
-from marlenv.layout.options import Agent
+from marlenv.layout.options import Agent, ByAgent
 from marlenv.layout.values import brief
 from marlenv.sim.base import ALL, Sim, is_truncated
 from marlenv.sim.survey import require_dict, unpack_reset
-
-ByAgent = Mapping[Any, Any]
 
 
 class ParallelSim(Sim):

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.layout.groups import named_groups
 from marlenv.layout.leaves import MASK, Space
-from marlenv.layout.options import Agent, Options
+from marlenv.layout.options import Agent, ByAgent, Options
 from marlenv.layout.survey import Roster, Survey
 from marlenv.layout.values import Misfit, as_array, brief
 from marlenv.sim.api import is_parallel
@@ -23,8 +23,6 @@ from marlenv.sim.wrappers import layers, stand_in
 
 _BAD_SIGNATURE = re.compile(r"reset\(\) (got|missing|takes)")
 _ABOUT_OPTIONS = re.compile(r"option|KeyError|'NoneType'", re.IGNORECASE)
-
-ByAgent = Mapping[Any, Any]
 
 
 def survey_env(env: Any, options: Options, seed: int | None) -> Survey:

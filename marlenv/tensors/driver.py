@@ -16,7 +16,7 @@ from marlenv.tasks.recipes import Task
 from marlenv.tensors.flat import Tensors, nest, to_array
 from marlenv.tensors.memory import Lender
 from marlenv.tensors.selection import Selection
-from marlenv.tensors.transfer import download, upload
+from marlenv.tensors.transfer import download, move, upload
 
 PoolType = TypeVar("PoolType", bound=Pool, covariant=True)
 
@@ -130,6 +130,12 @@ class Driver(Generic[PoolType]):
     def nest(self, tensors: Tensors, batch_size: Sequence[int]) -> TensorDict:
         """Tensors on the env's device as a TensorDict."""
         return nest(tensors, batch_size, self.group_sizes, self.device)
+
+    def nest_steps(self, tensors: Tensors, length: int) -> TensorDict:
+        """So many steps of all envs, from any device, as a TensorDict on the env's."""
+        envs = self.everyone.batch_size
+        names = [*[None] * len(envs), "time"]
+        return nest(move(tensors, self.device), (*envs, length), self.group_sizes, self.device, names)
 
     def copy(self, keys: Iterable[Key], selection: Selection) -> Arrays:
         """`read`, as arrays."""

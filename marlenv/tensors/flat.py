@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
@@ -85,18 +86,16 @@ def to_array(tensor: torch.Tensor) -> Array:
         return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    """Torch's name for one of NumPy's dtypes."""
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
 def assign(target: torch.Tensor, index: Any, value: torch.Tensor | int) -> None:
     """`target[index] = value`, which torch lacks for the wider unsigned dtypes."""
-    if isinstance(index, torch.Tensor) and isinstance(value, torch.Tensor) and _is_bytes(target) and _is_bytes(value):
-        target.numpy()[to_array(index)] = value.numpy()  # NumPy copies whole rows, and torch byte by byte.
-        return
     if signed := _SIGNED.get(target.dtype):
         target, value = target.view(signed), value.view(signed) if isinstance(value, torch.Tensor) else value
     target[index] = value
-
-
-def _is_bytes(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in (torch.bool, torch.int8, torch.uint8)
 
 
 def per_row(flags: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

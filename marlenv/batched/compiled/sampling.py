@@ -5,15 +5,14 @@ import math
 import numpy as np
 
 from marlenv.chance import pcg
-from marlenv.chance.sampling import make_draw, noise_shapes
+from marlenv.chance.sampling import Sampler, make_draw, noise_shapes
 from marlenv.chance.seeds import ACTIONS, stream
-from marlenv.chance.streams import Streams
 from marlenv.jit import _advanced, kernel, random
 from marlenv.layout.layout import Layout, mask_key
 from marlenv.layout.leaves import Array, Arrays
 
 
-class CompiledSampler(Streams):
+class CompiledSampler(Sampler):
     """The `Sampler` that needs numba."""
 
     def __init__(self, layout: Layout, num_envs: int) -> None:

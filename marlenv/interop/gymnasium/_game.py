@@ -11,7 +11,7 @@ from marlenv.env.base import driver_of
 from marlenv.env.dicts import encode_actions
 from marlenv.env.single import PettingZooEnv
 from marlenv.layout.actions import checked_action
-from marlenv.layout.leaves import MASK, Array, Arrays, corner, under
+from marlenv.layout.leaves import MASK, Array, Arrays, as_dicts, corner, under
 from marlenv.layout.options import Agent
 from marlenv.layout.readers import make_reader
 
@@ -123,14 +123,9 @@ class Player:
         return reward
 
     def _info(self) -> dict[str, Any]:
-        info: dict[str, Any] = {}
-        for key, read in self._infos.items():
-            if self.views[("info_mask", *key)]:
-                node, value = info, read()
-                for name in key[:-1]:
-                    node = node.setdefault(name, {})
-                node[key[-1]] = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
-        return info
+        given = {key: read() for key, read in self._infos.items() if self.views[("info_mask", *key)]}
+        scalars = {key: one.item() for key, one in given.items() if isinstance(one, np.ndarray) and not one.ndim}
+        return as_dicts(given | scalars) if given else {}
 
 
 class PlayerEnv(gymnasium.Env[Any, Any]):
