@@ -87,6 +87,7 @@ def test_gradients_reach_what_a_policy_recorded():
     assert weight.grad == 0 + 1 + 2 + 3
 
 
+@pytest.mark.filterwarnings("ignore:The policy gave")
 def test_a_policy_that_edits_its_input_corrupts_nothing():
     def vandal(td):
         env.rand_action(td)
