@@ -16,6 +16,11 @@ TASKS = {
     "chess": ("aec", "classic/chess_v6", {}),
     "go_9": ("aec", "classic/go_v6", {"board_size": 9}),
     "go_19": ("aec", "classic/go_v6", {"board_size": 19}),
+    "rps": ("parallel", "classic/rps_v2", {}),
+    "leduc_holdem": ("aec", "classic/leduc_holdem_v4", {}),
+    "texas_holdem": ("aec", "classic/texas_holdem_v4", {}),
+    "texas_holdem_no_limit": ("aec", "classic/texas_holdem_no_limit_v6", {}),
+    "hanabi": ("aec", "classic/hanabi_v5", {}),
     "simple_spread": ("parallel", "mpe/simple_spread_v4", {}),
     "simple_tag": ("parallel", "mpe/simple_tag_v4", {}),
     "knights_archers_zombies": ("parallel", "butterfly/knights_archers_zombies_v11", {}),
@@ -40,20 +45,20 @@ def actions(space, rng):
     return drawn_ahead(lambda: rng.uniform(space.low, space.high, (AHEAD, *space.shape)).astype(space.dtype))
 
 
-def moves(env):
+def moves(env, reseed=False):
     """Yields after each move or joint step, for ever. A finished game is reset at once, without its dead steps."""
-    rng = np.random.default_rng()
+    rng, seeds = np.random.default_rng(), itertools.count() if reseed else itertools.repeat(None)
     if isinstance(env, pettingzoo.ParallelEnv):
         choices = {agent: actions(env.action_space(agent), rng) for agent in env.possible_agents}
         while True:
-            env.reset()
+            env.reset(seed=next(seeds))
             while env.agents:
                 env.step({agent: next(choices[agent]) for agent in env.agents})
                 yield
     noise = drawn_ahead(lambda: rng.random(AHEAD).tolist())
     game = env.unwrapped  # Each wrapper slows a read of the flags, so marlenv reads them here too.
     while True:
-        env.reset()
+        env.reset(seed=next(seeds))
         while not (game.terminations[agent := game.agent_selection] or game.truncations[agent]):
             legal = env.observe(agent)["action_mask"].nonzero()[0]
             env.step(int(legal[int(next(noise) * len(legal))]))
@@ -61,8 +66,8 @@ def moves(env):
 
 
 @contextlib.contextmanager
-def in_process(task, num_envs=1):
-    games = [moves(make(task)) for _ in range(num_envs)]
+def in_process(task, num_envs=1, reseed=False):
+    games = [moves(make(task), reseed) for _ in range(num_envs)]
 
     def run(steps):
         for _ in range(steps):

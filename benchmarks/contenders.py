@@ -33,7 +33,8 @@ class MLP:
 
     def __call__(self, td):
         for group, (key, rank, stride, discrete, layers) in self.groups.items():
-            scores = layers(td.get(key).flatten(-rank)[..., ::stride].float())
+            seen = td.get(key).flatten(-rank) if rank else td.get(key)[..., None]
+            scores = layers(seen[..., ::stride].float())
             if discrete:
                 scores = scores + torch.rand_like(scores)
                 legal = td.get((group, "action_mask"), None)

@@ -62,11 +62,12 @@ def pgx(task, envs, mlp=False):
 
     names = {"tictactoe": "tic_tac_toe", "go_9": "go_9x9", "go_19": "go_19x19"}
     env = pgx.make(names.get(task, task))
-    move = jax.vmap(auto_reset(env.step, env.init), (0, 0, None))  # These games use no key.
+    deals = task == "leduc_holdem"  # The other games use no key.
+    move = jax.vmap(auto_reset(env.step, env.init), (0, 0, 0 if deals else None))
 
     def step(state, key, weights):
         action = choose(key, weights, state.observation, state.legal_action_mask)
-        after = move(state, action, key)
+        after = move(state, action, jax.random.split(key, envs) if deals else key)
         before = state.observation, state.legal_action_mask, state.current_player
         return after, (*before, action, after.rewards, after.terminated)
 
@@ -80,6 +81,8 @@ def jaxmarl(task, envs, mlp=False):
     import jax.numpy as jnp
     import jaxmarl
 
+    if task == "hanabi":
+        return jaxmarl_hanabi(envs, mlp)
     env = jaxmarl.make(f"MPE_{task}_v3")
 
     def start(keys):
@@ -98,6 +101,38 @@ def jaxmarl(task, envs, mlp=False):
         return (*following, rewards), (seen, moves, rewards, done["__all__"])
 
     return scanned(start, step, envs, mlp_weights(*env.observation_space(env.agents[0]).shape, 5) if mlp else None)
+
+
+def jaxmarl_hanabi(envs, mlp):
+    """Its own `step` deals and observes a new game on every step. This deals one, but observes only once."""
+    import jax
+    import jax.numpy as jnp
+    import jaxmarl
+
+    env = jaxmarl.make("hanabi")
+
+    def shown(seen, state):
+        legal = env.get_legal_moves(state)
+        return *(jnp.stack([part[agent] for agent in env.agents]) for part in (seen, legal)), state
+
+    def play(key, state, moves):
+        seat = state.cur_player_idx.argmax()
+        after, reward = env.step_game(state, seat, move := moves[state.seat_order[seat]])
+        done = env.terminal(after)
+        after = jax.tree.map(lambda new, old: jnp.where(done, new, old), env.reset_game(key), after)
+        return shown(env.get_obs(after, state, move), after), jnp.float32(reward), done
+
+    def start(keys):
+        return *jax.vmap(lambda key: shown(*env.reset(key)))(keys), jnp.zeros(envs)
+
+    def step(carried, key, weights):
+        seen, legal, state, _ = carried
+        rows = seen.reshape(2 * envs, -1)[:, ::2]  # As many features as `contenders.MLP` reads.
+        moves = choose(key, weights, rows, legal.reshape(2 * envs, -1) > 0).reshape(envs, 2)
+        following, reward, done = jax.vmap(play)(jax.random.split(key, envs), state, moves)
+        return (*following, reward), (seen, legal, moves, reward, done)
+
+    return scanned(start, step, envs, mlp_weights(-(-env.obs_size // 2), env.num_moves) if mlp else None)
 
 
 def vmas(task, envs):
@@ -138,7 +173,7 @@ def envpool(task, envs):
 
 
 PEERS = {"Pgx": pgx, "JaxMARL": jaxmarl, "VMAS": vmas, "EnvPool": envpool}
-SIZES = {"go_9": (32, 256), "go_19": (8, 64), "chess": (16, 128)}
+SIZES = {"go_9": (32, 256), "go_19": (8, 64), "chess": (16, 128), "hanabi": (64, 512)}
 
 
 def rate(run):

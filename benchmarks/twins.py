@@ -41,11 +41,27 @@ TWINS = {
 WITH_POLICY = {"tictactoe": "Pgx", "connect_four": "Pgx", "simple_spread": "JaxMARL"}
 
 
+# As TWINS, for the games with hidden information.
+CARDS = {
+    "rps": (4096, 64, []),
+    "leduc_holdem": (4096, 32, ["Pgx"]),
+    "texas_holdem": (2048, 32, []),
+    "texas_holdem_no_limit": (2048, 32, []),
+    "hanabi": (256, 32, ["JaxMARL"]),
+}
+
+
 @contextlib.contextmanager
-def peer(name, task):
+def peer(*arguments, playing=peers.at_random):
     """A peer in a process and a venv of its own, without a network."""
-    with Remote([LOOPBACK, PEERS_PYTHON]) as remote, remote.contender(peers.at_random, name, task) as run:
+    with Remote([LOOPBACK, PEERS_PYTHON]) as remote, remote.contender(playing, *arguments) as run:
         yield run
+
+
+def against(times, ours, names):
+    """How many times as fast as each of these peers a contender is, for those that ran."""
+    ran = [name for name in names if name in times]
+    return "; ".join(f"{speedup(times, ours, name)} {name} at {times[name].rate:,.0f}" for name in ran) or "-"
 
 
 def twins(args):
@@ -64,12 +80,9 @@ def twins(args):
             returned = env.rollout(steps, break_when_any_done=False).bytes()
             peak = tracemalloc.get_traced_memory()[1] / returned
             tracemalloc.stop()
-        against = [
-            f"{speedup(times, 'twin', name)} {name} at {times[name].rate:,.0f}" for name in names if name in times
-        ]
         rates = [f"{times[name].rate:,.0f}" for name in ("bare", "twin")]
         rows.append(
-            [task, envs, *rates, speedup(times, "twin", "bare", ",.1f"), "; ".join(against) or "-", f"{peak:.2f}"]
+            [task, envs, *rates, speedup(times, "twin", "bare", ",.1f"), against(times, "twin", names), f"{peak:.2f}"]
         )
     header = ["task", "envs", "plain loop, steps a second", "twin, steps a second", "times as fast"]
     print_table("Twins", [*header, "times as fast as each peer", "peak memory over the data"], rows)
@@ -132,6 +145,35 @@ def with_policy(args):
     print_table("`Collector` with an MLP on one core", header, rows)
 
 
+def cards(args):
+    """The games with hidden information on one core: at random, with a seed for each episode, and with the MLP."""
+    at_random, reseeded, with_mlp = [], [], []
+    for task in (task for task in args.tasks or CARDS if task in CARDS):
+        (envs, steps, names), shares = CARDS[task], []
+        make_env, names = functools.partial(play.ours, task, envs, twin=True), names if PEERS_PYTHON else []
+        ours = {
+            "bare": bare.in_process(task),
+            "twin": play.going_on(make_env, steps),
+            "bare, reseeded": bare.in_process(task, reseed=True),
+            "reseeded": play.going_on(functools.partial(make_env, reseed=True), steps),
+        }
+        with one_core():
+            times = race(ours | {name: peer(name, task) for name in names}, args.rounds)
+            theirs = {name: peer(name, task, envs, playing=peers.with_mlp) for name in names}
+            mlps = race({"twin": timed_policy(make_env, play.MLP(task), shares)} | theirs, args.rounds)
+        for rows, twin, plain in ((at_random, "twin", "bare"), (reseeded, "reseeded", "bare, reseeded")):
+            rows.append([task, envs, rate(times, plain), rate(times, twin), speedup(times, twin, plain, ",.0f")])
+        at_random[-1].append(against(times, "twin", names))
+        reseeded[-1].append(speedup(times, "reseeded", "bare", ",.0f"))
+        share = spread(shares[-args.rounds :], ".0%")
+        with_mlp.append([task, envs, rate(mlps, "twin"), share, against(mlps, "twin", names)])
+    header = ["task", "envs", "plain loop, steps a second", "twin, steps a second", "times as fast"]
+    print_table("Twins with hidden information", [*header, "times as fast as the peer"], at_random)
+    print_table("With a seed for each episode", [*header, "times as fast as the plain loop without seeds"], reseeded)
+    header = ["task", "envs", "twin, steps a second", "the policy's share of the time", "times as fast as the peer"]
+    print_table("`Collector` with an MLP", header, with_mlp)
+
+
 class Idle(marlenv.BatchedEnv):
     """Tic-tac-toe's keys and length of game, with no rules, in plain NumPy."""
 
@@ -169,7 +211,7 @@ print(time.perf_counter() - started)
 def first_step(args):
     """Seconds from building 4,096 twins to their first step, in a new process that has imported marlenv."""
     rows = []
-    for task in ("tictactoe", "connect_four", "simple_spread", "go", "chess"):
+    for task in ("tictactoe", "connect_four", "simple_spread", "go", "chess", "leduc_holdem", "texas_holdem", "hanabi"):
         with tempfile.TemporaryDirectory() as cache:
             command, settings = (
                 [sys.executable, "-c", _FIRST_STEP, f"fast/{task}"],

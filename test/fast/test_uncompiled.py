@@ -8,7 +8,13 @@ from twins import assert_bits_equal
 from marlenv import VectorEnv
 
 TASKS = {"connect_four_v3": {}, "chess_v6": {}, "go_v6": {"board_size": 3}, "simple_world_comm_v3": {}}
-TASKS |= {"rps_v2": {}, "leduc_holdem_v4": {}, "texas_holdem_v4": {}, "texas_holdem_no_limit_v6": {"num_players": 4}}
+TASKS |= {
+    "hanabi_v5": {},
+    "rps_v2": {},
+    "leduc_holdem_v4": {},
+    "texas_holdem_v4": {},
+    "texas_holdem_no_limit_v6": {"num_players": 4},
+}
 PLAY = f"""
 import pickle, sys, warnings, marlenv
 warnings.simplefilter("error", RuntimeWarning)
