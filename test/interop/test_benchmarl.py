@@ -92,7 +92,7 @@ def test_the_released_signature():
 
 
 def test_the_docs_example(tmp_path):
-    assert_snippets_print_what_is_shown(ROOT / "docs/benchmarl.md", tmp_path, needs="benchmarl")
+    assert_snippets_print_what_is_shown(ROOT / "docs/torchrl.md", tmp_path, needs="benchmarl")
 
 
 def test_vector_rewards_are_refused():

@@ -12,7 +12,7 @@ from marlenv.tasks.foreign.rllib import RLlibAdapter, is_rllib
 from marlenv.tasks.foreign.tuples import TupleAdapter, count_entries, has_tuples
 
 _AS_BATCHED = (
-    "Wrap it as a marlenv.BatchedEnv with restorable=False, as the docs show under 'Other kinds of env', or give a "
+    "Wrap it as a marlenv.BatchedEnv with restorable=False, as the docs show under 'Batched envs', or give a "
     "task that makes one game."
 )
 _TAKEN = (

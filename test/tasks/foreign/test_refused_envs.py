@@ -76,7 +76,7 @@ def test_a_bad_gym_name_is_refused(task, kind, word):
 
 def test_the_recipe_for_a_batched_simulator_passes_check_and_refuses_snapshots(tmp_path):
     file = tmp_path / "carts.py"
-    file.write_text("".join(code for code, _ in snippets(ROOT / "docs/other_envs.md")))
+    file.write_text("".join(code for code, _ in snippets(ROOT / "docs/batched.md") if "Simulator" in code))
     assert main(["check", f"{file}:Carts"]) == 0
     env = VectorEnv(f"{file}:Carts", 2)
     env.reset()
