@@ -71,7 +71,7 @@ bench-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/python benchmarks/other_apis.py
 
 bench-peers: $(VENV)/has-bench $(PEERS)/has-peers
-	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins with_policy $(ARGS)
+	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins with_policy search $(ARGS)
 
 soak: $(VENV)/has-bench
 	$(BIN)/python benchmarks/soak.py
@@ -104,7 +104,7 @@ $(RLLIB)/has-rllib: $(RLLIB)/has-torch $(SETUP)
 	@touch $@
 
 $(PEERS)/has-peers: $(PEERS)/has-torch
-	$(PEERS)/bin/pip install -q pgx vmas envpool jaxmarl
+	$(PEERS)/bin/pip install -q pgx vmas envpool jaxmarl mctx
 	@touch $@
 
 # BenchMARL pins an older TorchRL, and asks for a torchvision that these tests do without.

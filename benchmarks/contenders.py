@@ -151,6 +151,20 @@ def fixed_rollout(make_env, steps):
         yield run
 
 
+@contextlib.contextmanager
+def expanding(make_env, count):
+    """What a tree search asks for one simulation: `count` games are copied into other envs, and stepped there."""
+    with make_env() as env:
+        env.reset()
+        parents, actions = torch.arange(count) * (env.num_envs // count), torch.randint(7, (count, 2))
+
+        def expand():
+            env.step(env.restore(env.snapshot(parents), ids=parents + 1).set(("player", "action"), actions))
+
+        with repeated(expand, count) as run:
+            yield run
+
+
 def with_values(batch, group):
     for step in (batch, batch["next"]):
         step[group, "state_value"] = torch.rand(step[group, "done"].shape)

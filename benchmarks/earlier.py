@@ -18,6 +18,8 @@ def cases():
 
     for task, envs in (("tictactoe", 64), ("connect_four", 512), ("simple_spread", 512), ("connect_four", 4096)):
         yield "`Collector` with the MLP, twin", task, envs, (play.collector, twin(task, envs), play.MLP(task), 32)
+    contender = (play.expanding, twin("connect_four", 8192), 128)
+    yield "`snapshot`, `restore` and `step` of 128", "connect_four", 8192, contender
     for name in ("EpisodeStats", "gae"):
         contender = (play.tool, name, twin("simple_spread", 8192), "agent", 25)
         yield f"`{name}` on 25 steps", "simple_spread", 8192, contender

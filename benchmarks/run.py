@@ -14,6 +14,7 @@ import bare
 import earlier
 import learning
 import scaling
+import search
 import torch
 import twins
 import wrapping
@@ -24,7 +25,7 @@ SUITES = {
         *(wrapping.single, wrapping.many, wrapping.by_id, wrapping.asynchronous),
         *(wrapping.interop, wrapping.start_up, wrapping.growth),
         *(twins.twins, twins.with_policy, twins.cards, twins.blocks, twins.first_step, twins.snapshots),
-        *(learning.league, learning.credit, learning.whole),
+        *(learning.league, learning.credit, learning.whole, search.search),
         *(scaling.on_processes, scaling.on_ray, scaling.lag, scaling.sleeping),
     )
 }
