@@ -106,7 +106,7 @@ class Pool(ABC):
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
         self._begin(ids)
-        self.catch_up()
+        self.catch_up(ids)
         self._reset(ids, options)
         self.starts.started(ids, options, automatic=automatic)
         self._set_ready(ids, True)
@@ -142,9 +142,9 @@ class Pool(ABC):
 
     def load_state_dict(self, state: dict[str, Any], games: tuple[Array, Entries] | None) -> None:
         """Go back to what `state_dict` gave, with no env in a game. `games` are the ids and games saved with it."""
-        self.drop(np.arange(self.num_envs))
+        self.drop(ids := np.arange(self.num_envs))
         self.settings.load_state_dict(state, games)
-        self.catch_up()  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
+        self.catch_up(ids)  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
         self.sampler.load_state_dict(state["actions"])
         self.starts.load_state_dict(state["starts"])
 
@@ -205,8 +205,7 @@ class Pool(ABC):
             return
         settings = self.settings.read(entries)
         shared = self.settings.shared_change(settings, for_all=len(ids) == self.num_envs)
-        if np.count_nonzero(self.settings.untold[ids]):
-            self.catch_up()
+        self.catch_up(ids)
         games = Entries(entries.arrays.copy())
         games.arrays.pop(COLUMN, None)
         before = self._unsettle(ids)
@@ -224,10 +223,10 @@ class Pool(ABC):
         """Leave these envs without a game, and in need of a reset."""
         self._begin(ids)
 
-    def catch_up(self) -> None:
-        """Tell the envs whose settings are in doubt."""
-        if np.count_nonzero((settings := self.settings).untold):
-            ids = np.flatnonzero(settings.untold)
+    def catch_up(self, ids: Array) -> None:
+        """Tell those of these envs whose settings are in doubt. Other envs wait, as their worker may be lost."""
+        settings = self.settings
+        if np.count_nonzero(settings.untold) and len(ids := np.unique(ids[settings.untold[ids]])):
             self._call("tell", ids, settings.briefing(ids), names=settings.names)
             settings.untold[ids] = False
 

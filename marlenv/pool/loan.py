@@ -58,7 +58,7 @@ class Loan:
         self._guest, self._parcels, self._on_end = guest, parcels, weakref.WeakMethod(on_end)
         self._error: WorkerError | None = None
         self._is_sent, self._shares = False, list[_Share]()
-        pool.catch_up()
+        pool.catch_up(np.arange(pool.num_envs))
         pool.mend([])
         for worker, own in zip(pool.dispatcher.workers, orders, strict=True):
             envs = slice(worker.envs.start, worker.envs.stop)

@@ -120,7 +120,7 @@ class VectorPool(Pool):
         self._sent = []
 
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
-        self.catch_up()
+        self.catch_up(ids)
         results = np.full(len(ids), None)
         for job in self._call(method, ids, {}, **arguments):
             if job.result is not None:
@@ -129,7 +129,7 @@ class VectorPool(Pool):
 
     def set_attr(self, ids: Array, name: str, value: Any) -> None:
         """Set an attribute of these envs, and record it for those that took it."""
-        self.catch_up()
+        self.catch_up(ids)
         kept, before = own_copy(value), self._unsettle(ids)
         self.settings.names.add(name)
         try:

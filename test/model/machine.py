@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from interrupts import interrupt_before
@@ -52,6 +52,7 @@ def run(*arguments, sequences, calls, **options):
         stateful_step_count=calls,
         derandomize=not EFFORT,
         report_multiple_bugs=False,
+        phases=tuple(Phase) if EFFORT else [Phase.generate],  # Shrinking with workers outlasts the time limit.
     )
     with contextlib.ExitStack() as stack:
         kept = {}

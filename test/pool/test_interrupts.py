@@ -90,6 +90,21 @@ def test_an_interrupt_during_a_restart_is_survived():
 
 
 @linux_only
+def test_a_broken_off_setting_does_not_make_a_lost_worker_stop_the_others():
+    with VectorEnv(Counter, 2, num_workers=2, worker_timeout=20) as venv:
+        lost = venv.worker_pids[1]
+        os.kill(lost, 9)
+        assert eventually(lambda: is_gone(lost))
+        for line in itertools.count():
+            try:
+                interrupted_at(line, lambda: venv.set_options({"level": 1}))
+            except WorkerError:
+                break
+            assert venv.reset(ids=[0])["env_id"].tolist() == [0]
+        assert line > 20
+
+
+@linux_only
 def test_a_fork_is_refused_and_harms_nothing():
     with VectorEnv(Counter, 2, num_workers=1, on_failure="restart") as venv:
         td = venv.reset()
