@@ -71,7 +71,7 @@ bench-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/python benchmarks/other_apis.py
 
 bench-peers: $(VENV)/has-bench $(PEERS)/has-peers
-	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins with_policy search $(ARGS)
+	PEERS_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/run.py twins with_policy cards search $(ARGS)
 
 soak: $(VENV)/has-bench
 	$(BIN)/python benchmarks/soak.py

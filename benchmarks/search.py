@@ -31,7 +31,7 @@ def ours(roots):
 
 
 def mctx_on_pgx(roots):
-    """mctx's PUCT search as one compiled call, with a network of the example's layers."""
+    """Mctx's PUCT search as one compiled call, with a network of the example's layers."""
     import jax
     import jax.numpy as jnp
     import mctx
