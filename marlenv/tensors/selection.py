@@ -65,7 +65,7 @@ def require_ids(ids: Array, num_envs: int, *, distinct: bool) -> None:
     """Refuse unknown ids, and repeated ones if they must be `distinct`."""
     ordered = np.sort(ids)
     if len(ids) and (ordered[0] < 0 or ordered[-1] >= num_envs):
-        unknown = ids[(ids < 0) | (ids >= num_envs)]
+        unknown = np.unique(ids[(ids < 0) | (ids >= num_envs)])
         raise ArgumentError(f"There are no envs {unknown.tolist()}. Ids go from 0 to {num_envs - 1}.")
     if distinct and len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         raise ArgumentError(f"The ids {np.unique(repeated).tolist()} are repeated. Name each env once.")

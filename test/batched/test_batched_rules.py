@@ -149,6 +149,7 @@ class Napping(Together):
 
 
 @pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.filterwarnings("ignore:.*truncated without a last observation")
 def test_an_agent_sits_out(limit):
     assert assert_equal_data(Napping, max_episode_steps=limit)["a", "mask"][0, :3, 1].tolist() == [True, False, True]
 

@@ -119,13 +119,17 @@ def test_without_is_init_a_batch_is_taken_to_begin_an_episode():
 def test_an_episode_with_a_skipped_batch_is_left_out(envs):
     data, stats = played("simple_spread_v4")[envs], EpisodeStats()
     first, _, *rest = data.split(5, -1)
-    assert_same(torch.cat([stats(piece) for piece in (first, *rest)]), EpisodeStats()(data[..., 25:]))
+    with pytest.warns(UserWarning, match="steps seem to be missing"):
+        found = torch.cat([stats(piece) for piece in (first, *rest)])
+    assert_same(found, EpisodeStats()(data[..., 25:]))
 
 
 def test_no_turn_is_closed_across_a_skipped_batch():
     data, transitions = played("tictactoe_v3"), AgentTransitions("player")
     transitions(data[:, :1])
-    assert_same(transitions(data[:, 3:]), AgentTransitions("player")(data[:, 3:]))
+    with pytest.warns(UserWarning, match="steps seem to be missing"):
+        found = transitions(data[:, 3:])
+    assert_same(found, AgentTransitions("player")(data[:, 3:]))
 
 
 @pytest.mark.parametrize("envs", [0, slice(None)])

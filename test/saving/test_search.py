@@ -180,11 +180,12 @@ def test_rewriting_reaches_the_live_agents_and_changes_nothing_else(compiled):
 
 
 def test_saving_a_rewritten_game_changes_no_run():
-    plain, saved, resumed = (Collector(VectorEnv(Moved, 4, seed=0), frames_per_batch=8) for _ in range(3))
-    for collector in (plain, saved):
+    envs = [VectorEnv(Moved, 4, seed=0) for _ in range(3)]
+    plain, saved, resumed = (Collector(env, frames_per_batch=8) for env in envs)
+    for collector, env in zip((plain, saved), envs, strict=False):
         next(iter(collector))
-        collector.env.call("move")
-    saved.env.snapshot()
+        env.call("move")
+    envs[1].snapshot()
     resumed.load_state_dict(saved.state_dict())
     wanted = next(iter(plain))
     assert_same(next(iter(saved)), wanted)

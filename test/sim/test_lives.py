@@ -76,6 +76,7 @@ def test_an_env_that_never_retires_its_agents_still_ends():
 
 
 @pytest.mark.parametrize("observe", ["all", "acting"])
+@pytest.mark.filterwarnings("ignore:.*truncated without a last observation")
 def test_an_env_that_ignores_dead_steps(observe):
     class Deaf(InTurn):
         def step(self, action):
