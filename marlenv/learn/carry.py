@@ -65,7 +65,7 @@ class Seam:
         if other_views := _not_rescaled({one.key: views[one.key] for one in differing if one.is_observation}):
             other_view = torch.stack(other_views).any(0)
             if (other_view & ~skipped).any():
-                warnings.warn(_OTHER_VIEW, stacklevel=3)
+                warnings.warn(_OTHER_VIEW, stacklevel=4)
             skipped |= other_view
 
         frames: Tensors = {_UNDER_WAY: ~steps.flag("next", "done")[:, -1, 0]}
@@ -109,7 +109,9 @@ def _env_ids(steps: Steps) -> Tensor:
 def _make_room(table: TensorTable, ids: Tensor, mixed: bool) -> bool:
     """Give `table` a row for each of `ids`, which are on the CPU. Returns whether they are 0, 1, 2 and so on."""
     if mixed:
-        raise ArgumentError("Each row of the batch must follow one env. Pass it before flattening or shuffling.")
+        raise ArgumentError(
+            "Each row of the batch must follow one env. Pass it before flattening, shuffling or padding."
+        )
     envs = np.sort(ids.numpy())
     if (envs[1:] == envs[:-1]).any():  # Such as several vector envs stacked.
         raise ArgumentError("The batch has several rows with the same 'env_id'. Pass one collector's batches.")

@@ -12,6 +12,7 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.layout.leaves import Key
 from marlenv.learn.carry import Seam
 from marlenv.learn.flags import as_numbers, spread
+from marlenv.learn.guard import changes, reads
 from marlenv.learn.steps import NOT_COMPACT, GroupSteps, Steps, as_key, pick
 from marlenv.learn.turns import sum_ahead
 from marlenv.saving.format import stamp, unstamp
@@ -56,15 +57,17 @@ class EpisodeStats:
         """Drop the episodes under way."""
         self._so_far = TensorTable((0,))
 
+    @reads
     def state_dict(self) -> dict[str, Any]:
         """A copy of the episodes under way, for `torch.save`."""
         return stamp("EpisodeStats", {"so_far": self._so_far.state_dict()})
 
+    @changes
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up the episodes under way in a `state_dict`, in place of those held."""
         self._so_far = TensorTable.from_state_dict(unstamp(state, "EpisodeStats", ["so_far"])["so_far"])
 
-    @torch.no_grad()
+    @changes
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)

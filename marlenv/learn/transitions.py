@@ -11,6 +11,7 @@ from torch import Tensor
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.learn.advantages import Estimator
 from marlenv.learn.carry import Seam
+from marlenv.learn.guard import changes, reads
 from marlenv.learn.steps import GroupSteps, Steps, pick
 from marlenv.learn.turns import Turns
 from marlenv.saving.format import stamp, unstamp
@@ -63,11 +64,13 @@ class AgentTransitions:
         self._waiting = TensorTable((0,))  # By env: which agents' turns are open, and their rewards and values.
         self._openings = TensorTable((0,))  # By env and agent in one index: the step that opened the turn.
 
+    @reads
     def state_dict(self) -> dict[str, Any]:
         """A copy of the open turns, for `torch.save`."""
         tables = {"waiting": self._waiting.state_dict(), "openings": self._openings.state_dict()}
         return stamp("AgentTransitions", {"group": self._group, "value_key": self._value_name(), **tables})
 
+    @changes
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up the open turns of a `state_dict` for the same group, in place of those held."""
         fields = unstamp(state, "AgentTransitions", ("group", "value_key", "waiting", "openings"))
@@ -80,7 +83,7 @@ class AgentTransitions:
             )
         self._waiting, self._openings = [TensorTable.from_state_dict(fields[name]) for name in ("waiting", "openings")]
 
-    @torch.no_grad()
+    @changes
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
         steps = Steps(batch)

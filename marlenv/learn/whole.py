@@ -14,6 +14,7 @@ from marlenv.layout.leaves import MASK, Array, Key
 from marlenv.learn.backlog import Backlog
 from marlenv.learn.carry import Seam
 from marlenv.learn.copier import Copier, runs
+from marlenv.learn.guard import changes, reads
 from marlenv.learn.steps import Steps
 from marlenv.saving.format import stamp, unstamp
 from marlenv.tensors.flat import Tensors, flatten, nest
@@ -59,10 +60,12 @@ class WholeEpisodes:
         """Drop the episodes under way."""
         self._seams, self._backlog = TensorTable((0,)), Backlog()
 
+    @reads
     def state_dict(self) -> dict[str, Any]:
         """A copy of the episodes under way, for `torch.save`."""
         return stamp("WholeEpisodes", {"seams": self._seams.state_dict(), "steps": self._backlog.state_dict()})
 
+    @changes
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up the episodes under way in a `state_dict`, in place of those held."""
         fields = unstamp(state, "WholeEpisodes", ["seams", "steps"])
@@ -71,7 +74,7 @@ class WholeEpisodes:
             Backlog.from_state_dict(fields["steps"]),
         )
 
-    @torch.no_grad()
+    @changes
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)

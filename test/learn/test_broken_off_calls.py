@@ -1,0 +1,114 @@
+"""The tools that carry work between batches, under Ctrl-C, signal handlers and threads."""
+
+import copy
+import functools
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import assert_same, refused
+from interrupts import PACKAGE, interrupt_before
+
+from marlenv import AgentTransitions, EpisodeStats, VectorEnv, WholeEpisodes
+
+every_tool = pytest.mark.parametrize(
+    "make",
+    [WholeEpisodes, EpisodeStats, functools.partial(AgentTransitions, "player")],
+    ids=["whole", "stats", "turns"],
+)
+pytestmark = pytest.mark.filterwarnings("ignore:A batch starts on other observations")
+
+
+@pytest.fixture(scope="module")
+def batches():
+    return VectorEnv("tictactoe_v3", 6, seed=0).rollout(18, break_when_any_done=False).split([5, 4, 9], -1)
+
+
+def fed(make, batches):
+    tool = make()
+    for batch in batches:
+        tool(batch)
+    return tool
+
+
+def which(make, batches):
+    """A function that says how many batches a tool has had, by what it makes of the last. 0 stands for a reset."""
+    before, after = fed(make, batches[:1]), fed(make, batches[:2])
+    wanted = {2: after(batches[2]), 0: make()(batches[2]), 1: before(batches[2])}
+    assert len(wanted[2]) > len(wanted[0]) > 0
+
+    def count(tool):
+        found = tool(batches[2])
+        return next(had for had, one in wanted.items() if one.shape == found.shape and (one == found).all())
+
+    return count
+
+
+def loaded(make, state):
+    tool = make()
+    tool.load_state_dict(state)
+    return tool
+
+
+@every_tool
+def test_a_state_taken_on_any_line_of_a_call_is_whole_or_empty(make, batches):
+    tool, states, lines = fed(make, batches[:1]), [], itertools.count()
+
+    def handler(frame, event, _):
+        if event == "line" and next(lines) % 7 == 0:
+            states.append(tool.state_dict())
+        return handler if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+    before = sys.gettrace()
+    sys.settrace(handler)
+    try:
+        tool(batches[1])
+    finally:
+        sys.settrace(before)
+    count = which(make, batches)
+    assert count(tool) == 2
+    assert 0 in [count(loaded(make, state)) for state in states]
+
+
+@every_tool
+def test_after_ctrl_c_on_any_line_the_work_under_way_is_whole_or_dropped(make, batches):
+    count, ready = which(make, batches), fed(make, batches[:1])
+    for line in itertools.count(0, 7):
+        tool = copy.deepcopy(ready)
+        try:
+            with interrupt_before(line):
+                tool(batches[1])
+            break
+        except KeyboardInterrupt:
+            assert count(loaded(make, tool.state_dict())) == count(tool)
+    assert line > 100
+
+
+@every_tool
+def test_a_refused_batch_drops_nothing(make, batches):
+    tool = fed(make, batches[:2])
+    with refused(ValueError, "order"):
+        tool(batches[2][:, torch.arange(8, -1, -1)])
+    assert_same(tool(batches[2]), fed(make, batches[:2])(batches[2]))
+
+
+@every_tool
+def test_a_state_from_another_thread_waits_for_the_call(make, batches):
+    tool, states = fed(make, batches[:1]), []
+
+    def look_in(frame, event, _):
+        if frame.f_code.co_name == "leave":
+            states.append(threads.submit(tool.state_dict))
+            with pytest.raises(TimeoutError):
+                states[0].result(0.1)
+
+    with ThreadPoolExecutor(1) as threads:
+        before = sys.gettrace()
+        sys.settrace(look_in)
+        try:
+            tool(batches[1])
+        finally:
+            sys.settrace(before)
+    assert which(make, batches)(loaded(make, states[0].result())) == 2
