@@ -18,12 +18,14 @@ from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
 from marlenv.batched.env import BatchedEnv, declaration_of
+from marlenv.block.attributes import own_copy
 from marlenv.sim.api import is_env, is_parallel
 from marlenv.sim.drawing import MODE, needs_render_mode
 from marlenv.tasks import catalog, twins
 from marlenv.tasks.foreign.adapter import Adapter, can_play, name_of
 from marlenv.tasks.foreign.kinds import adapt
 from marlenv.tasks.foreign.registry import GymFactory, is_gym_name
+from marlenv.tasks.foreign.rllib import is_rllib
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Task:
         """Build the env, in the API that was asked for."""
         try:
             with self.refusing():
-                env = self.factory(**self.kwargs)
+                env = self.factory(**self._own_arguments())
         except ImportError as error:
             if self.entry is None:
                 raise
@@ -69,6 +71,13 @@ class Task:
             env.make_another = self.make
         _supply(env, unwrapped=env, close=_do_nothing)  # A base class would have.
         return self._convert(env)
+
+    def _own_arguments(self) -> Mapping[str, Any]:
+        """An RLlib class may take keys out of its `config`, since RLlib gives each env a copy."""
+        is_class = isinstance(self.factory, type) and not issubclass(self.factory, AECEnv | ParallelEnv | BatchedEnv)
+        if is_class and is_rllib(self.factory):
+            return {name: own_copy(value) for name, value in self.kwargs.items()}
+        return self.kwargs
 
     def _require_api(self, env: BatchedEnv) -> BatchedEnv:
         turn_based = declaration_of(env).turn_based

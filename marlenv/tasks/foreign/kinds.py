@@ -24,7 +24,9 @@ _TAKEN = (
 def adapt(env: Any, task: str) -> Adapter:
     """`env`, which is no PettingZoo env, as a Parallel env."""
     if (objection := _objection(env)) is not None:
-        raise ArgumentTypeError(f"Task {task!r} gave a {type(env).__name__}, which is no PettingZoo env. {objection}")
+        raise ArgumentTypeError(
+            f"Task {task!r} gave {type(unwrapped(env)).__name__}, which is no PettingZoo env. {objection}"
+        )
     return RLlibAdapter(env) if is_rllib(env) else TupleAdapter(env)
 
 

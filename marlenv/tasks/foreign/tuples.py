@@ -110,9 +110,9 @@ class TupleAdapter(Adapter):
         flags = self._shared_out(given, name, self.agents)
         if all(type(flag) in _BOOLS for flag in flags.values()):
             return flags
-        if any(np.size(flag) != 1 or np.asarray(flag).dtype.kind not in "biuf" for flag in flags.values()):
+        if any(np.asarray(flag).size != 1 or np.asarray(flag).dtype.kind not in "biuf" for flag in flags.values()):
             raise EnvDataError(f"The env gave {brief(given)} as {name}. Give one bool, or one for each agent.")
-        return {agent: bool(np.any(flags[agent])) for agent in self.agents}
+        return {agent: bool(np.asarray(flags[agent]).any()) for agent in self.agents}
 
     def _shared_out(self, given: Any, name: str, live: list[str]) -> dict[str, Any]:
         """A value for each agent, from one for each, or from one for all that are `live`."""

@@ -6,7 +6,7 @@ from gymnasium.spaces import Dict, Discrete, MultiBinary, Tuple
 from helpers import F, T, flat, refused
 from other_apis import Relay, assert_equals_own_loop, rllib_loop
 
-from marlenv import PettingZooEnv
+from marlenv import PettingZooEnv, VectorEnv
 from marlenv.cli.main import main
 
 ONE, TWO = Discrete(2), Discrete(3)
@@ -123,3 +123,15 @@ def test_turns_cannot_be_converted_to_aec():
 
 def test_check_finds_no_fault(capsys):
     assert main(["check", "other_apis:Relay"]) == 0, capsys.readouterr().out
+
+
+class Popping(Scripted):
+    def __init__(self, config):
+        script = ((["x"], {}, []), (["x"], {"x": config.pop("pay", 1)}, ["__all__"]))
+        super().__init__(script, observation_space=ONE, action_space=ONE)
+
+
+def test_each_env_can_take_keys_out_of_its_config():
+    config = {"pay": 7}
+    assert VectorEnv(Popping, 3, config=config).rollout(1)["next", "x", "reward"].flatten().tolist() == [7, 7, 7]
+    assert config == {"pay": 7}

@@ -6,6 +6,7 @@ import threading
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 from helpers import F, T, assert_same, flat, refused, returns
 from other_apis import Orchard, assert_equals_own_loop, tuple_loop
@@ -33,7 +34,7 @@ def test_each_form_of_task_equals_a_fresh_envs_own_loop(task):
     assert assert_equals_own_loop(task, Orchard, tuple_loop, 9) == 2
 
 
-@pytest.mark.parametrize("form", [list, np.array, lambda values: np.array(values)[:, None]])
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda values: np.array(values)[:, None]])
 def test_rewards_and_flags_come_in_any_sequence(form):
     assert_equals_own_loop(Orchard, Orchard, tuple_loop, 5, form=form, probe_steps=3)
 
