@@ -47,6 +47,7 @@ class BatchedBlock:
         if hasattr(self, "_sim"):  # All that an env is lies in its rows.
             for name, first in self._declaration.arrays.items():
                 getattr(self._env, name)[ids] = first
+            self._sim.unseeded[ids] = True
         return self._survey
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
@@ -113,6 +114,7 @@ class BatchedBlock:
         if shared is not None:
             self._attributes.become(shared)
         self._games.put(ids, entries)
+        self._sim.unseeded[ids] = False
         try:
             self._sim.seed(ids, seeds)
         except ArgumentError as error:  # That kind would say that nothing has changed.

@@ -12,29 +12,39 @@ from marlenv.batched.framer import Framer
 from marlenv.batched.mistakes import explain
 from marlenv.batched.rows import ALL, Index
 from marlenv.chance import pcg
-from marlenv.chance.seeds import NO_SEED
+from marlenv.chance.seeds import NO_SEED, fresh_seeds
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 
 
 class BatchedSim:
-    """Resets and steps some rows of a `BatchedEnv`."""
+    """Resets and steps some rows of a `BatchedEnv`.
+
+    Attributes:
+        unseeded: The envs whose own generator, if they keep one, has had neither a seed nor a saved game.
+    """
 
     def __init__(self, env: BatchedEnv, buffers: Buffers, warner: Warner) -> None:
         self._env, self.arrays = env, EnvArrays(declaration_of(env), buffers.current)
         self._everyone = np.arange(self.arrays.num_envs)
         self.framer = _framer_for(env, self.arrays)(self.arrays, buffers, warner)
         vars(env).update(self.arrays.attributes)
+        # The env may have data of that name.
+        self._has_on_seed = callable(env.on_seed) and getattr(type(env), "on_seed", None) is not BatchedEnv.on_seed
+        self.unseeded = np.ones(self.arrays.num_envs, bool)
 
     def seed(self, ids: Array, seeds: Array | None) -> None:
         """Give a new generator to each env that has a seed."""
         if seeds is not None and (given := seeds != NO_SEED).any():
             self._env.rng[ids[given]] = pcg.seeded(seeds[given])
-            if callable(self._env.on_seed):  # Otherwise the env has data of that name.
+            if self._has_on_seed:
                 self._run("on_seed", ids[given], seeds[given])
+                self.unseeded[ids[given]] = False
 
     def reset(self, ids: Array, options: Any) -> None:
         """Start new episodes."""
+        if self._has_on_seed and len(unseeded := ids[self.unseeded[ids]]):
+            self.seed(unseeded, fresh_seeds(len(unseeded)))  # Otherwise they would all play the same games.
         ids, index = self._index(ids)
         self.framer.clear(ids, index)
         self._run("reset", ids, options)

@@ -92,7 +92,7 @@ def test_a_kernel_shuffles_as_numpy_does_among_other_draws(env, numpys):
         assert jit.integers(env.rng[1], 6) == numpys[1].integers(6)
 
 
-@pytest.mark.parametrize("n", [-1, 2.5, [3]])
+@pytest.mark.parametrize("n", [-1, 2.5, [3], np.arange(3)])
 def test_a_permutation_of_no_whole_number_is_refused(env, n):
     with pytest.raises(MarlEnvError, match="n must"):
         env.permutation([0], n)

@@ -32,7 +32,6 @@ class LimitHoldem(Poker):
 
     def reset(self, ids: Array, options: Any) -> None:
         """Shuffle, and post the blinds."""
-        self._seed_the_unseeded(ids)
         _reset(ids.view(np.uintp), self.raises, *self._table())
 
     def step(self, ids: Array) -> None:

@@ -62,7 +62,6 @@ class NoLimitHoldem(Poker):
 
     def reset(self, ids: Array, options: Any) -> None:
         """Shuffle, and post the blinds."""
-        self._seed_the_unseeded(ids)
         _reset(ids.view(np.uintp), self.has_dealer, self.dealer, self.bets, self.retired, *self._table())
 
     def step(self, ids: Array) -> None:

@@ -65,12 +65,6 @@ class Poker(Twin):
         """Give these games the generator that RLCard makes of each seed."""
         twister.seed(self.twister, ids, twister.keys_of(seeds))
 
-    def _seed_the_unseeded(self, ids: Array) -> None:
-        """Give a game that has had no seed one from its own `rng`, which marlenv took from the system's entropy."""
-        unseeded = ids[self.twister[:, twister.PLACE][ids] == twister.WORDS]
-        if len(unseeded):
-            self.on_seed(unseeded, (self.random(unseeded) * 2**53).astype(np.int64))
-
     def _table(self) -> tuple[Array, ...]:
         """The arrays that every poker's `reset` and `step` write, in the order in which their kernels take them."""
         shown = self.observation["observation"], self.action_mask

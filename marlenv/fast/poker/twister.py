@@ -15,7 +15,6 @@ from marlenv.layout.leaves import Array
 
 WORDS = PLACE = 624
 UNSEEDED = np.zeros(WORDS + 1, np.uint32)
-UNSEEDED[PLACE] = WORDS
 
 _PARTNER = 397  # How far ahead the word lies that a twist mixes in.
 _LANES = 64  # How many generators are seeded side by side.
