@@ -1,5 +1,6 @@
 """Every error the package raises. Each also derives from the built-in that fits it."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -79,9 +80,10 @@ class WorkerError(MarlEnvError, RuntimeError):
 
 def require_count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     """Return `value` as an int, refusing anything but a whole number from `minimum` to `maximum`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ArgumentTypeError(f"{name} must be an int, not {value!r}.")
-    count: int = value.__index__()
+    try:
+        count = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be an int, not {value!r}.") from None
     if count < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {count}.")
     if maximum is not None and count > maximum:

@@ -117,6 +117,7 @@ class BatchedEnv(ABC):
         """Write it if the env keeps another kind of generator in its arrays. By default it does nothing.
 
         It is called when the envs `ids` get these `seeds`, before their `reset` or after `restore(seed=)`.
+        An env whose first reset has no seed gets a random one.
         """
 
     def random(self, ids: Array, *shape: int) -> Array:

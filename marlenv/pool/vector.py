@@ -19,6 +19,7 @@ from marlenv.layout.frames import NO_IDS, Buffers
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
+from marlenv.layout.values import name_envs
 from marlenv.pool.backend import Backend
 from marlenv.pool.base import Pool
 from marlenv.pool.dispatch import Dispatcher, Job
@@ -218,8 +219,10 @@ class VectorPool(Pool):
 
     def _snapshot(self, ids: Array, afresh: bool) -> Entries:
         jobs = self._call("snapshot", ids, {}, afresh=afresh)
-        if self.supervisor.rebuilt[ids].any():
-            raise EnvStateError("A worker was lost, and the games of its envs with it. Step or reset those first.")
+        if len(lost := np.unique(ids[self.supervisor.rebuilt[ids]])):
+            raise EnvStateError(
+                f"A worker was lost, and with it the games of {name_envs(lost).lower()}. Step or reset those first."
+            )
         if len(jobs) == 1:
             return jobs[0].result  # type: ignore[no-any-return]
         return Entries.joined([job.result for job in jobs])[np.argsort(np.concatenate([job.places for job in jobs]))]

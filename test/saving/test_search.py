@@ -144,6 +144,19 @@ def test_a_seed_that_cannot_be_used_is_refused_before_anything_changes(task, see
     env.step(td)
 
 
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_without_a_seed_on_seed_gets_a_random_one_for_the_first_reset_alone(num_workers):
+    def keys(td):
+        return td["a", "observation"][:, 0, 1].tolist()
+
+    with VectorEnv(roller, 6, num_workers=num_workers) as env:
+        first = keys(env.reset(seed=[7, None, None, None, None, None]))
+        assert (first[0], len(set(first)), keys(env.reset())) == (7, 6, first)
+        resumed = VectorEnv(roller, 6)
+        resumed.restore(env.snapshot())
+        assert keys(resumed.reset()) == first
+
+
 def test_a_fault_in_on_seed_leaves_the_env_in_need_of_a_reset():
     env = PettingZooEnv(roller)
     td = env.rand_action(env.reset())
