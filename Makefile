@@ -14,18 +14,24 @@ SETUP := pyproject.toml constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 export SDL_VIDEODRIVER ?= dummy
 
-.PHONY: demo test test-atari test-benchmarl test-gym test-model test-oldest test-rllib test-twins lint docs bench bench-gym bench-peers soak
+.PHONY: demo test test-atari test-benchmarl test-examples test-gym test-model test-oldest test-ray test-rllib test-twins
+.PHONY: lint docs bench bench-gym bench-peers soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
 	$(BIN)/marlenv rollout fast/tictactoe_v3 --steps 1000 --envs 4096
 	$(BIN)/marlenv rollout pistonball_v6 n_pistons=21 --steps 50
 
+RAY_TESTS := test/pool/test_ray.py test/model/test_drawn_runs_on_ray.py
+
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore test/pool/test_ray.py --ignore test/interop/test_benchmarl.py
-	@if test/loopback true 2>/dev/null || [ -n "$$CI" ]; then test/loopback $(BIN)/pytest -q test/pool/test_ray.py \
-		test/model/test_drawn_runs_on_ray.py; \
-	else echo "Skipped the Ray tests: they need a network namespace (Linux, unshare and ip)."; fi
+	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore ,$(RAY_TESTS) test/examples test/interop/test_benchmarl.py)
+
+test-examples: $(VENV)/has-test
+	$(BIN)/pytest -q -n 2 --dist worksteal test/examples
+
+test-ray: $(VENV)/has-test
+	test/loopback $(BIN)/pytest -q $(RAY_TESTS)
 
 test-twins: $(VENV)/has-test
 	TWIN_STEPS=100000 $(BIN)/pytest -q -n 2 --dist worksteal --timeout 0 -rP --show-capture stdout \
@@ -41,7 +47,7 @@ test-atari: $(ATARI)/has-atari
 
 test-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/python -c "import highway_env, lbforaging, rware"
-	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py test/project/test_foraging_example.py
+	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py test/examples/test_foraging_example.py
 
 test-rllib: $(RLLIB)/has-rllib
 	test/loopback $(RLLIB)/bin/python -c "import ray.rllib"
