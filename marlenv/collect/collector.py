@@ -33,7 +33,7 @@ class Collector(HoldsEnv):
         env: A `PettingZooEnv` or a `VectorEnv`.
         policy: As for `rollout`, a `League` included. A module gets its input on the device of its weights.
         frames_per_batch: `num_envs * T`.
-        total_frames: Stop after this many steps, rounded up to whole batches. None never stops.
+        total_frames: Each loop stops after this many steps, rounded up to whole batches. None never stops.
         asynchronous: Let each env of a `VectorEnv` fill its row at its own pace. The policy then
             gets the rows that are ready, with their `"env_id"`.
         exploration_type: The tensordict `InteractionType`, or its name, that the policy runs

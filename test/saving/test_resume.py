@@ -54,6 +54,13 @@ def test_the_first_iterator_yields_what_was_left(task, reseed, done, asynchronou
     assert (len(left), len(list(other))) == (6 - done, 6)
 
 
+def test_a_collector_that_loads_its_own_state_keeps_its_count_without_reseed():
+    collector = Collector(VectorEnv(Dice, 3, seed=0), frames_per_batch=12, total_frames=72)
+    next(iter(collector))
+    collector.load_state_dict(collector.state_dict(games=False))
+    assert len(list(collector)) == 5
+
+
 def test_a_state_can_be_taken_after_a_failed_step(tmp_path):
     def make():
         env = VectorEnv(Dice, 2, reseed=True, on_failure="restart", at=2, once=tmp_path / "struck")
