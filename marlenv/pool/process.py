@@ -22,6 +22,7 @@ from marlenv._errors import TooLargeError
 from marlenv._limits import require_room
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
+from marlenv.pool import memfd
 from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
 from marlenv.pool.channel import Channel
 from marlenv.pool.server import Request, pack, unpack
@@ -161,9 +162,9 @@ def _fill_standard_streams() -> None:
 
 def _nameless_file() -> IO[bytes]:
     """A file in memory where the system has those, whatever the size of /dev/shm, else on disk."""
-    if hasattr(os, "memfd_create"):
+    if memfd.ARE_AVAILABLE:
         with contextlib.suppress(OSError):
-            return open(os.memfd_create("marlenv"), "r+b")
+            return open(memfd.create("marlenv"), "r+b")
     return tempfile.TemporaryFile()
 
 

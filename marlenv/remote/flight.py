@@ -1,6 +1,5 @@
 """The parent's side of a batch that the workers play."""
 
-import os
 import pickle
 import weakref
 
@@ -12,6 +11,7 @@ from tensordict.nn import InteractionType
 from marlenv._errors import ArgumentError, WorkerError
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.play.actor import Actor
+from marlenv.pool import memfd
 from marlenv.pool.loan import Loan
 from marlenv.pool.vector import VectorPool
 from marlenv.remote.copies import parcel_of
@@ -62,7 +62,7 @@ class Flight:
         policies, build = actor.lend()
         parcels = list(map(parcel_of, policies))
         self._plan, memory = Plan(dict(launcher.forms), driver.num_envs), None
-        if pool.dispatcher.backend.on_this_machine and hasattr(os, "memfd_create") and self._plan.size >= SMALLEST:
+        if pool.dispatcher.backend.on_this_machine and memfd.ARE_AVAILABLE and self._plan.size >= SMALLEST:
             segments = _SEGMENTS.setdefault(driver.lender, Segments())
             lent, address = segments.lend(self._plan.size)
             self._shared, memory = self._plan.rows(lent), (self._plan, address, segments.names)

@@ -15,6 +15,7 @@ import torch
 
 from marlenv._errors import TooLargeError
 from marlenv.layout.leaves import Array
+from marlenv.pool import memfd
 
 SMALLEST = 256 << 10
 """A batch of fewer bytes is not worth a mapping, of which a process can have only so many."""
@@ -32,7 +33,7 @@ class Address(NamedTuple):
 class _Segment:
     def __init__(self, size: int) -> None:
         name = f"marlenv-batch-{uuid.uuid4()}"
-        descriptor = os.memfd_create(name)
+        descriptor = memfd.create(name)
         weakref.finalize(self, os.close, descriptor)
         self.address = Address(name, f"/proc/{os.getpid()}/fd/{descriptor}")
         os.ftruncate(descriptor, size)

@@ -161,7 +161,8 @@ with VectorEnv(envs.Dice, 2, num_workers=2, fault={fault!r}, at={fault and 1}, o
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-    assert not {name for name in set(os.listdir("/dev/shm")) - shared_before if not name.startswith(("sem.", "torch"))}
+    of_other_libraries = ("sem.", "torch", "__KMP_")
+    assert not {name for name in set(os.listdir("/dev/shm")) - shared_before if not name.startswith(of_other_libraries)}
 
 
 @linux_only

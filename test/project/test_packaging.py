@@ -27,7 +27,8 @@ def required_by(requirements, extra, found):
 @functools.cache
 def top_paths(name):
     distribution = importlib.metadata.distribution(name)
-    tops = {line.partition(",")[0].partition("/")[0] for line in distribution.read_text("RECORD").splitlines()}
+    files = distribution.read_text("RECORD") or distribution.read_text("top_level.txt")  # conda leaves out some lists.
+    tops = {line.partition(",")[0].partition("/")[0] for line in files.splitlines()}
     return {top: distribution.locate_file(top) for top in tops - {"..", "__pycache__"}}
 
 
