@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.layout.actions import checked_action
+from marlenv.layout.frames import take_rows
 from marlenv.layout.leaves import Array, Arrays, Key, Role
 from marlenv.pool.base import CLOSED, Pool
 from marlenv.pool.values import places_in
@@ -143,5 +144,5 @@ class Driver(Generic[PoolType]):
         if selection is self.everyone:
             return {key: self._everyones[key].copy() for key in keys}
         if isinstance(index, np.ndarray):
-            return {key: np.ascontiguousarray(arrays[key][index]) for key in keys}
+            return {key: take_rows(arrays[key], index) for key in keys}
         return {key: arrays[key][index].copy() for key in keys}
