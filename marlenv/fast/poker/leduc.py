@@ -8,7 +8,7 @@ from gymnasium import spaces
 from marlenv.fast.duel import is_legal
 from marlenv.fast.poker.betting import ACTIONS, RAISE, bet, offer_bets
 from marlenv.fast.poker.table import BIG_BLIND, Poker, blank, dealt, end_hand, forfeit, is_uncontested, post_blinds
-from marlenv.fast.poker.twister import pick, shuffle
+from marlenv.fast.poker.twister import fetch, pick, shuffle
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -30,6 +30,7 @@ class Leduc(Poker):
 
     def reset(self, ids: Array, options: Any) -> None:
         """Shuffle, and post the blinds."""
+        fetch(self.twister, ids)
         _reset(ids.view(np.uintp), self.raises, *self._table())
 
     def step(self, ids: Array) -> None:

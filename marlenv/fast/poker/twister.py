@@ -78,6 +78,16 @@ def _draw(twister: Array, game: int, place: Any) -> tuple[Any, Any]:
 
 
 @kernel
+def fetch(twister: Array, ids: Array) -> int:
+    """Bring the words that these games draw next into the cache, all at once. The result only keeps the reads."""
+    mixed = 0
+    for game in ids:
+        at = np.int64(twister[game, PLACE])
+        mixed ^= twister[game, at] ^ twister[game, (at + _PARTNER) % WORDS]
+    return mixed
+
+
+@kernel
 def _span(most: int) -> int:
     """All the bits that a number up to `most` can have. `most` is below 256."""
     most |= most >> 1
