@@ -14,8 +14,8 @@ SETUP := pyproject.toml constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 export SDL_VIDEODRIVER ?= dummy
 
-.PHONY: demo test test-atari test-benchmarl test-examples test-gym test-model test-oldest test-ray test-rllib test-twins
-.PHONY: lint docs bench bench-gym bench-peers soak
+.PHONY: demo test test-atari test-benchmarl test-examples test-faults test-gym test-model test-oldest test-ray test-rllib
+.PHONY: test-twins lint docs bench bench-gym bench-peers soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout tictactoe_v3 --steps 10000
@@ -23,9 +23,15 @@ demo: $(VENV)/has-demo
 	$(BIN)/marlenv rollout pistonball_v6 n_pistons=21 --steps 50
 
 RAY_TESTS := test/pool/test_ray.py test/model/test_drawn_runs_on_ray.py
+FAULT_TESTS := test/model/test_drawn_runs.py test/pool/test_faults.py test/pool/test_interrupts.py \
+	test/remote/test_faults_in_workers.py test/remote/test_killed_parent.py
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore ,$(RAY_TESTS) test/examples test/interop/test_benchmarl.py)
+	$(BIN)/pytest -q -n 2 --dist worksteal \
+		$(addprefix --ignore ,$(FAULT_TESTS) $(RAY_TESTS) test/examples test/interop/test_benchmarl.py)
+
+test-faults: $(VENV)/has-test
+	$(BIN)/pytest -q -n 2 --dist worksteal $(FAULT_TESTS)
 
 test-examples: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 --dist worksteal test/examples
