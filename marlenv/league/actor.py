@@ -162,11 +162,14 @@ class LeagueActor(Actor):
             for index, saved in state["retired"].items()
         }
         self._register.load_state_dict(state["league"], held)
-        self._roll, self._members, self._controllers, self._left, self._lent = self._register.roll, {}, {}, {}, {}
-        for index, member in {**self._roll.members, **retired}.items():
-            self._seat(index, member)
+        roll = self._register.roll
+        members = {**roll.members, **retired}
+        controllers = {index: self._controller_for(member) for index, member in members.items()}
+        for index, controller in controllers.items():
             tables = {group: TensorTable.from_state_dict(saved) for group, saved in state["states"][index].items()}
-            self._controllers[index].memory.tables = {group: table for group, table in tables.items() if table.tensors}
+            controller.memory.tables = {group: table for group, table in tables.items() if table.tensors}
+        # All at once, so that Ctrl-C cannot leave a roll whose members have no seats.
+        self._roll, self._members, self._controllers, self._left, self._lent = roll, members, controllers, {}, {}
         for group, router in self._routers.items():
             lineups.policies[group][...] = to_array(state["lineups"][group])
             router.blanks = dict(state["blanks"][group])
@@ -224,10 +227,13 @@ class LeagueActor(Actor):
 
     def _seat(self, index: int, member: Member) -> None:
         if index not in self._members or self._members[index].policy is not member.policy:
-            controller = Controller(playing_parts(member.policy), repr(member.name), self._driver)
+            controller = self._controller_for(member)
             controller.memory = self._controllers.get(index, controller).memory
             self._controllers[index] = controller
         self._members[index] = member
+
+    def _controller_for(self, member: Member) -> Controller:
+        return Controller(playing_parts(member.policy), repr(member.name), self._driver)
 
     def _draw(self, ids: Array) -> None:
         if len(waiting := ids[self._lineups.waiting[ids]]):
