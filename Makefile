@@ -24,7 +24,8 @@ demo: $(VENV)/has-demo
 
 RAY_TESTS := test/pool/test_ray.py test/model/test_drawn_runs_on_ray.py
 FAULT_TESTS := test/model/test_drawn_runs.py test/pool/test_faults.py test/pool/test_interrupts.py \
-	test/remote/test_faults_in_workers.py test/remote/test_killed_parent.py
+	test/remote/test_faults_in_workers.py test/remote/test_killed_parent.py test/learn/test_broken_off_calls.py \
+	test/saving/test_interrupted_load.py test/saving/test_resume.py
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 --dist worksteal \
