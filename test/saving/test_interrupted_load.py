@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import torch
+from helpers import assert_same
 from interrupts import interrupt_before
 
 from marlenv import Collector, League, VectorEnv
@@ -38,5 +39,5 @@ def test_a_leagues_state_loads_after_a_load_that_was_broken_off():
                 collector.load_state_dict(state)
                 break
             collector.load_state_dict(state)
-            assert (next(iter(collector)) == expected).all(), line
+            assert_same(next(iter(collector)), expected)
     assert line > 500
