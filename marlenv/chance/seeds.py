@@ -56,6 +56,11 @@ def as_seeds(seeds: list[int]) -> Array:
     return np.array(seeds, np.int64 if max(seeds, default=0) < 2**63 else object)
 
 
+def as_int64(seeds: Array) -> Array:
+    """Seeds as the data shows them. One that is too large for that shows as `NO_SEED`."""
+    return seeds if seeds.dtype != object else np.where(seeds < 2**63, seeds, NO_SEED).astype(np.int64)
+
+
 def as_optional(seeds: Array | None, count: int) -> list[int | None]:
     """Seeds as PettingZoo takes them."""
     return [None] * count if seeds is None else [None if seed == NO_SEED else seed for seed in seeds.tolist()]

@@ -39,7 +39,8 @@ class PettingZooEnv(EnvBase):
         probe_steps: Random steps to take while building, to find more info keys.
         max_length: The most items that a Sequence or Graph can hold.
         seed: Goes to PettingZoo at the first `reset`, and seeds `rand_action`.
-        reseed: Give every later reset a derived seed too, for envs that forget their generator.
+        reseed: Give every episode a seed, derived from `seed` or else from entropy. If False, the env goes on with its
+            own generator, as in PettingZoo's loop.
         device: Where to put tensors.
         task_kwargs: Arguments for the task whose names clash with these.
         **kwargs: Arguments for the task.
@@ -62,7 +63,7 @@ class PettingZooEnv(EnvBase):
         probe_steps: int = 0,
         max_length: int | None = None,
         seed: int | None = None,
-        reseed: bool = False,
+        reseed: bool = True,
         device: torch.device | str = "cpu",
         task_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,

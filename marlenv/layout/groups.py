@@ -9,6 +9,7 @@ from marlenv.layout.options import Agent, GroupMapLike, MarlGroupMapType
 
 ROOT_KEYS = frozenset(
     {"done", "terminated", "truncated", "is_init", "state", "info", "info_mask", "next", "env_id", "failed"}
+    | {"episode_step", "episode_seed"}
 )
 
 _NUMBERED = re.compile(r"(.+)_\d+")

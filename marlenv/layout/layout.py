@@ -36,6 +36,8 @@ from marlenv.layout.survey import Survey
 
 FLAGS = ("done", "terminated", "truncated")
 
+EPISODE_STEP, EPISODE_SEED = ("episode_step",), ("episode_seed",)
+
 PASSING = (Role.IS_INIT, Role.FAILED, Role.ACTS, Role.LEGAL, Role.INFO, Role.INFO_MASK)
 """The roles of the inputs that hold for one step only."""
 
@@ -83,8 +85,9 @@ class Layout:
         self._add_infos(self.root_info_slots, None)
         if roster.state_space is not None:
             self._add(Role.STATE, _with_zero(nested({"state": self.describe(roster.state_space, "state space")})))
+        self._add(Role.EPISODE, {EPISODE_STEP: _whole_number(0), EPISODE_SEED: _whole_number(-1)})
         if env_id:
-            self._add(Role.ENV_ID, {("env_id",): Leaf.of("box", (), np.int64, 0, np.iinfo(np.int64).max)})
+            self._add(Role.ENV_ID, {("env_id",): _whole_number(0)})
 
         self.leaves: Leaves = {}
         self.offsets: dict[Key, int] = {}
@@ -93,11 +96,11 @@ class Layout:
         passing_size = self._place(Role.REWARD)
         self.frame_size = self._place(*_LASTING)
         self._place(Role.ACTION)
-        self._place(Role.ENV_ID)
+        self._place(Role.EPISODE, Role.ENV_ID)
         self.actions, self.rewards = self.with_role(Role.ACTION), self.with_role(Role.REWARD)
         shown = {Role.ACTS: options.use_mask, Role.LEGAL: options.use_action_mask}
         passing = self.with_role(*(role for role in PASSING if shown.get(role, True)))
-        self.inputs = self.with_role(*_LASTING) | passing | self.with_role(Role.ENV_ID)
+        self.inputs = self.with_role(*_LASTING) | passing | self.with_role(Role.EPISODE, Role.ENV_ID)
 
         advice = "Make its spaces smaller, or pass a smaller max_length."
         require_room(_FRAMES * self.row_size, "Stepping one env", advice)
@@ -241,6 +244,10 @@ def mask_key(action_key: Key) -> Key:
 def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
     """The room that so many bytes take, if what follows must suit any dtype."""
     return -(-size // alignment) * alignment
+
+
+def _whole_number(least: int) -> Leaf:
+    return Leaf.of("box", (), np.int64, least, np.iinfo(np.int64).max)
 
 
 def _with_zero(leaves: Leaves) -> Leaves:

@@ -44,6 +44,7 @@ class Role(enum.Enum):
     ENV_ID = enum.auto()
     ACTION = enum.auto()
     REWARD = enum.auto()
+    EPISODE = enum.auto()  # The keys "episode_step" and "episode_seed". Pickled specs hold these numbers, so add last.
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ class Options:
     info_spaces: InfoSpacesLike = None
     probe_steps: int = 0
     max_length: int | None = None
-    reseed: bool = False
+    reseed: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.group_map, enum.Enum) and self.group_map.name in MarlGroupMapType.__members__:

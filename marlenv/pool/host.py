@@ -1,4 +1,4 @@
-"""A host: one block, its standing reset options, and autoreset. Every backend ends in one."""
+"""A host: one block, its standing reset options, autoreset, and where each episode is."""
 
 import functools
 from collections.abc import Mapping
@@ -11,7 +11,9 @@ from marlenv.batched.env import BatchedEnv
 from marlenv.block.attributes import own_copy
 from marlenv.block.entries import Entries
 from marlenv.block.protocol import Block, OnError
+from marlenv.chance.seeds import NO_SEED, as_int64
 from marlenv.layout.frames import Buffers
+from marlenv.layout.layout import EPISODE_SEED, EPISODE_STEP
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
@@ -57,7 +59,8 @@ class Host:
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         """Give built envs their place in the block's own buffers."""
-        self._failed = buffers.current.arrays.get(("failed",))
+        arrays = buffers.current.arrays
+        self._failed, self._steps, self._seeds = arrays.get(("failed",)), arrays[EPISODE_STEP], arrays[EPISODE_SEED]
         self.block.attach(ids, buffers)
 
     def set_options(self, ids: Array, options: Array) -> None:
@@ -74,6 +77,7 @@ class Host:
 
     def reset(self, ids: Array, seeds: Array | None, options: Any = None) -> None:
         """Start new episodes."""
+        self._steps[ids], self._seeds[ids] = 0, NO_SEED if seeds is None else as_int64(seeds)
         # An env may change the options that it is given, so it gets a copy of any that serve another reset too.
         if options is not None or self._options is None:
             is_shared = options is not None and len(ids) > 1
@@ -87,6 +91,10 @@ class Host:
     def step(self, ids: Array, seeds: Array | None, autoreset: bool) -> Array:
         """Step, and return the ids whose episode ended. With `autoreset`, those start again from `seeds`."""
         ended = self.block.step(ids)
+        if self._size == 1 and len(ids):
+            self._steps[0] += 1  # An array of ids would add a fiftieth to a cheap move.
+        else:
+            self._steps[slice(None) if len(ids) == self._size else ids] += 1
         if autoreset and len(ended):
             self.block.keep_final(ended)
             self.reset(ended, None if seeds is None else seeds[places_in(ids, ended)])
@@ -95,6 +103,8 @@ class Host:
     def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         """Put these envs into saved games, in which they have not failed."""
         self.block.restore(ids, entries, seeds, shared)
+        if seeds is not None:  # The seed of its reset no longer gives the game.
+            self._seeds[ids[seeds != NO_SEED]] = NO_SEED
         if self._failed is not None:
             self._failed[ids] = False
 

@@ -1,6 +1,7 @@
 """The frame that an env reports for a step on which it was lost."""
 
 from marlenv.layout.frames import Frames
+from marlenv.layout.layout import EPISODE_STEP
 from marlenv.layout.leaves import Array, Role
 
 _CLEARED = (Role.IS_INIT, Role.ACTS, Role.INFO, Role.INFO_MASK, Role.REWARD)
@@ -20,3 +21,4 @@ def mark_failed(frames: Frames, ids: Array) -> None:
         arrays[group, "alive"][ids] = False
     for name in ("done", "truncated", "failed"):
         arrays[(name,)][ids] = True
+    arrays[EPISODE_STEP][ids] += 1

@@ -59,7 +59,7 @@ class SinglePool(Pool):
         return self.host.block.snapshot(ids, afresh)
 
     def _restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
-        self.host.block.restore(ids, entries, seeds, shared)
+        self.host.restore(ids, entries, seeds, shared)
 
 
 def _raise(_ids: Array, error: Exception) -> NoReturn:

@@ -25,7 +25,8 @@ def describe(driver: Driver[Pool]) -> dict[str, str]:
     """All that two envs must share for a game of one to go on in the other. Part of the stored format."""
     if driver not in _DESCRIBED:
         layout = driver.layout
-        own = {key: leaf for key, leaf in layout.leaves.items() if leaf.role not in (Role.ENV_ID, Role.FAILED)}
+        ours = Role.ENV_ID, Role.FAILED, Role.EPISODE
+        own = {key: leaf for key, leaf in layout.leaves.items() if leaf.role not in ours}
         _DESCRIBED[driver] = {
             **_task(driver.tasks[0]),
             "API": "Parallel" if layout.roster.parallel else "AEC",

@@ -14,9 +14,9 @@ from marlenv._warnings import Warner
 from marlenv.block.attributes import Attributes, own_copy
 from marlenv.block.entries import Entries
 from marlenv.block.protocol import Maker, OnError
-from marlenv.chance.seeds import as_optional
+from marlenv.chance.seeds import as_int64, as_optional, as_seeds
 from marlenv.layout.frames import NO_IDS, Buffers
-from marlenv.layout.layout import Layout
+from marlenv.layout.layout import EPISODE_SEED, EPISODE_STEP, Layout
 from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
@@ -118,8 +118,10 @@ class SimBlock:
     def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         if ("episode",) not in entries.arrays:
             raise ArgumentError("The snapshot is of a batched env, and this is a PettingZoo env of the same name.")
+        arrays = self._buffers.current.arrays
         for index, saved in zip(ids.tolist(), np.broadcast_to(entries.arrays[("episode",)], len(ids)), strict=True):
-            self._sims[index].replay(saved)
+            seed, arrays[EPISODE_STEP][index] = self._sims[index].replay(saved)
+            arrays[EPISODE_SEED][index] = as_int64(as_seeds([seed]))[0]
 
     def unwrapped(self) -> Any:
         return unwrapped(self._envs[0])

@@ -19,7 +19,7 @@ MAX_ACTION_BYTES = 16 << 20
 """An episode stops being recorded when its actions take this much."""
 
 # Infos may hold the time of day. The others are not the env's own doing.
-_UNCHECKED = (Role.INFO, Role.INFO_MASK, Role.ENV_ID, Role.FAILED, Role.ACTION)
+_UNCHECKED = (Role.INFO, Role.INFO_MASK, Role.ENV_ID, Role.FAILED, Role.EPISODE, Role.ACTION)
 
 _NO_EPISODE = "The env has no episode to save: it was not reset, or was restarted since. Call reset() first."
 _NO_SEED = (
@@ -74,8 +74,8 @@ class Recorder:
             raise EnvStateError(self._obstacle)
         return pickled(self._episode | {"actions": bytes(self._log), "checksums": self._checksums()})
 
-    def replay(self, saved: bytes) -> None:
-        """Play what `save` gave, and refuse to end anywhere else."""
+    def replay(self, saved: bytes) -> tuple[int, int]:
+        """Play what `save` gave, and refuse to end anywhere else. Returns the episode's seed and its steps so far."""
         episode = pickle.loads(saved)
         try:
             self._play(episode)
@@ -84,6 +84,7 @@ class Recorder:
         for key, checksum in self._checksums().items():
             if checksum != episode["checksums"].get(key):
                 raise _did_not_repeat(f"ended with another {key}")
+        return episode["seed"], episode["steps"]
 
     def _play(self, episode: Mapping[str, Any]) -> None:
         self._attributes.become(episode["settings"][-1])
