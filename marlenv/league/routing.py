@@ -8,7 +8,7 @@ import torch
 
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.league.members import LEARNER
-from marlenv.play.agents import AGENTS, ENVS, Call, Controller, gather
+from marlenv.play.agents import AGENTS, ENVS, STATE, Call, Controller, gather
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, assign
@@ -88,10 +88,10 @@ class GroupRouter:
         driver, group, written = self._driver, self._group, call.written
 
         def shown(key: Key) -> Array | None:
-            is_input = key in driver.group_inputs[group]
-            return driver.arrays[(group, *key)][call.arrays[ENVS], call.arrays[AGENTS]] if is_input else None
+            if key in driver.group_inputs[group]:
+                return driver.arrays[(group, *key)][call.arrays[ENVS], call.arrays[AGENTS]]
+            return driver.arrays[key][call.arrays[ENVS]] if key[0] == STATE else None
 
-        call.policy.warn_of_changes(shown, driver.warner)
         driver.state_keys.update((group, *key[1:]) for key in written if key[0] == "next" and key[1:] not in call.given)
         extras = {
             key: value
@@ -100,6 +100,7 @@ class GroupRouter:
             and key not in self._unrecorded
             and (key in call.policy.kept or not self._is_state(key, call.controller))
         }
+        call.policy.require_same_inputs(shown, [key for key in written if key not in self._unrecorded])
         call.require_flat(extras)
         return extras
 

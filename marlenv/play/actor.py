@@ -1,5 +1,6 @@
 """Actors: what chooses the actions in a rollout or a `Collector`, and remembers what it needs to between steps."""
 
+import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -47,6 +48,13 @@ class Actor(ABC):
 
     def seed(self, seed: int) -> None:  # noqa: B027 - most actors draw nothing
         """Seed what the actor itself draws, from the next `begin` on."""
+
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Be as new until the block ends, and then take up the games in progress again.
+
+        Only an actor that the users of an env share has anything to do.
+        """
+        return contextlib.nullcontext()
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -221,8 +229,8 @@ class PolicyActor(Actor):
         def shown(key: Key) -> Array | None:
             return driver.arrays[(*root, *key)][selection.index] if (*root, *key) in driver.layout.inputs else None
 
-        policy.warn_of_changes(shown, driver.warner)
         others = {key: value for key, value in written.items() if key not in driver.layout.leaves}
+        policy.require_same_inputs(shown, others)
         if not others and not before:
             return written, others
         extras = {key: value for key, value in others.items() if key[0] != "next" and not state_key(driver, key)}

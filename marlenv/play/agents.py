@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import ActionError, ArgumentError
+from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Arrays, Key, under
 from marlenv.play.policy import BoundPolicy, bind
 from marlenv.play.recurrent import Memory
@@ -17,6 +18,8 @@ from marlenv.tensors.transfer import upload_all
 
 ENVS, AGENTS = ("", "envs"), ("", "agents")
 """Among a call's arrays, those under the empty name are not for the policy."""
+
+STATE = "state"
 
 
 class Controller:
@@ -72,7 +75,13 @@ class Call:
         except Exception as error:
             error.add_note(f"Raised by {self.controller.name}, given {self._agents}.")
             raise
-        if state := {key: value for key, value in under(self.written, "next").items() if key not in inputs}:
+        following = under(self.written, "next")
+        if any(key[0] == STATE for key in following) and any(key[0] == STATE for key in inputs):
+            raise ArgumentError(
+                f"{self.controller.name} wrote ('next', 'state'), but 'state' is the env's global state. "
+                "Give the recurrent state another name."
+            )
+        if state := {key: value for key, value in following.items() if key not in inputs}:
             self.require_flat(("next", *key) for key in state)
             memory.keep(self.group, place, state, 1, self.policy.device)
 
@@ -104,10 +113,12 @@ class Call:
 
 
 def gather(driver: Driver[Pool], group: str, envs: Array, agents: Array) -> Arrays:
-    """The inputs of these agents: their own keys, their index and the root's `"is_init"`."""
+    """The inputs of these agents: their own keys, their index, and the root's `"is_init"` and `"state"`."""
     arrays, size = driver.arrays, driver.group_sizes[group]
     places = envs * size + agents
     inputs: Arrays = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
+    for key in _state_keys(driver.layout):
+        inputs[key] = arrays[key].take(envs, 0)
     for key in driver.group_inputs[group]:
         array = arrays[(group, *key)]
         if array.flags.c_contiguous:  # One index is several times as fast as two.
@@ -115,6 +126,10 @@ def gather(driver: Driver[Pool], group: str, envs: Array, agents: Array) -> Arra
         else:
             inputs[key] = np.ascontiguousarray(array[envs, agents])
     return inputs | {ENVS: envs, AGENTS: agents}
+
+
+def _state_keys(layout: Layout) -> Iterable[Key]:
+    return [key for key in layout.inputs if key[0] == STATE] if layout.options.return_state else ()
 
 
 def send(calls: list[Call]) -> None:

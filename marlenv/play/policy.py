@@ -10,16 +10,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch.nn import Module, ModuleDict
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv._warnings import Warner
 from marlenv.layout.leaves import Array, Key
+from marlenv.play.modes import is_scoring
 from marlenv.play.reach import modules_in
 from marlenv.play.stateful import KeptKeys
 from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict, to_array
 from marlenv.tensors.transfer import CPU, has_float64, move
 
 Policy = Callable[[Any], TensorDictBase]
-
-_CHANGED = "changed input"
 
 
 def parts_of(policy: Any, owner: str = "The argument policy") -> dict[Any, Any]:
@@ -83,10 +81,13 @@ class BoundPolicy:
         kept = self.kept.following(written)
         return kept | written if kept else written
 
-    def warn_of_changes(self, shown: Callable[[Key], Array | None], warner: Warner) -> None:
-        """Warn if the last call gave an input other values than it was `shown`."""
+    def require_same_inputs(self, shown: Callable[[Key], Array | None], recorded: Collection[Key]) -> None:
+        """Refuse to record keys beside the actions if the last call gave an input other values than it was `shown`.
+
+        The env's own values are recorded, and a loss could not compute those keys from them again.
+        """
         touched, self._touched = self._touched, {}
-        if not touched or _CHANGED in warner:
+        if not touched or not recorded or is_scoring.get():
             return
         if self.device.type not in ("cpu", "meta"):  # A look costs a copy, so take it on calls 1, 2, 4, 8 and so on.
             self._looks += 1
@@ -94,10 +95,10 @@ class BoundPolicy:
                 return
             touched = move({key: value.detach() for key, value in touched.items()}, CPU)
         if changed := [key for key in touched if (own := shown(key)) is not None and not has_values(touched[key], own)]:
-            warner.warn(
-                _CHANGED,
-                f"The policy gave {', '.join(map(str, changed))} other values, but the env's own are what is recorded, "
-                "so a loss will not see what the policy saw. Write the new values under a key of your own.",
+            raise ArgumentError(
+                f"The policy gave {', '.join(map(str, changed))} other values, and wrote {next(iter(recorded))} too. "
+                "The env's own values are what is recorded, so a loss would not see what the policy saw. Write the "
+                "new values under a key of your own."
             )
 
     def _run(self, given: TensorDictBase) -> Any:
@@ -117,10 +118,12 @@ class BoundPolicy:
 
 
 def has_values(tensor: torch.Tensor, array: Array) -> bool:
-    """Whether `tensor` has the shape and the values of `array`, in whatever dtype."""
+    """Whether `tensor` is `array`, perhaps cast or reshaped."""
     if tensor.is_meta:
         return True
     values = to_array(tensor)
-    if values.shape != array.shape:
+    if values.size != array.size:
         return False
-    return values.tobytes() == array.tobytes() or np.array_equal(values, array.astype(values.dtype), equal_nan=True)
+    if values.dtype != array.dtype or tensor.dtype is torch.bfloat16:
+        array = to_array(torch.from_numpy(np.array(array)).to(tensor.dtype))
+    return values.tobytes() == array.tobytes() or np.array_equal(values.ravel(), array.ravel(), equal_nan=True)

@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from marlenv._limits import require_room
 from marlenv.layout.leaves import Array, Arrays
 from marlenv.play.actor import Actor
+from marlenv.play.modes import exploring
 from marlenv.play.policy import has_values
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
@@ -54,12 +55,13 @@ class Runner:
         driver.pool.require_ready(everyone.ids)
         tape = Tape(driver, steps, grows=until_done, into=into)
         take_step, act, all_ready = driver.pool.step, self.actor.act, driver.pool.all_ready
-        for step in range(steps):
-            tape.record(everyone, step, act(everyone))
-            if len(restarted := take_step(everyone.ids, not until_done and step < steps - 1)):
-                self._restart(tape, everyone, step, restarted)
-            elif until_done and not all_ready():
-                break
+        with exploring():
+            for step in range(steps):
+                tape.record(everyone, step, act(everyone))
+                if len(restarted := take_step(everyone.ids, not until_done and step < steps - 1)):
+                    self._restart(tape, everyone, step, restarted)
+                elif until_done and not all_ready():
+                    break
         self.actor.pause()
         return tape.finish(step + 1)
 

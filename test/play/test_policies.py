@@ -7,7 +7,7 @@ import torch
 from envs import Together
 from helpers import refused
 
-from marlenv import Collector, PettingZooEnv, VectorEnv, step_mdp
+from marlenv import Collector, League, PettingZooEnv, VectorEnv, step_mdp
 
 SEATS = {"x": ["player_0"], "o": ["player_1"]}
 
@@ -54,24 +54,41 @@ def test_a_groups_policy_is_told_of_a_reset_without_that_being_recorded():
     assert "is_init" not in data["a"].keys()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    ("edit", "count"),
-    [
-        (lambda agents: agents.set("action_mask", agents["action_mask"] & (torch.arange(3) > 0)), 1),
-        (lambda agents: agents["observation"].add_(1), 1),
-        (lambda agents: agents.update(agents.clone()), 0),
-        (lambda agents: agents.set("observation", agents["observation"].double()), 0),
-    ],
-)
-def test_an_input_with_other_values_gets_one_warning(edit, count, mode):
+EDITS = [
+    lambda agents: agents.set("action_mask", agents["action_mask"] & (torch.arange(3) > 0)),
+    lambda agents: agents["observation"].add_(1),
+]
+
+
+def editing(edit, *, writes_more=True):
     def policy(agents):
         edit(agents)
-        return first_legal(agents)
+        return first_legal(agents.set("action_log_prob", torch.zeros(agents.shape)) if writes_more else agents)
 
-    with warnings.catch_warnings(record=True, action="always") as caught, mode():
-        PettingZooEnv(Together).rollout(9, {"a": policy}, break_when_any_done=False)
-    assert ["other values" in str(warning.message) for warning in caught] == [True] * count
+    return policy
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("wrap", [lambda policy: {"a": policy}, League])
+@pytest.mark.parametrize("edit", EDITS)
+def test_what_a_policy_computed_from_a_changed_input_is_not_recorded(edit, wrap, mode):
+    with refused(ValueError, "other values", "action_log_prob", "key of your own"), mode():
+        PettingZooEnv(Together).rollout(9, wrap(editing(edit)))
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        *(editing(edit, writes_more=False) for edit in EDITS),
+        editing(lambda agents: agents.update(agents.clone())),
+        editing(lambda agents: agents.set("observation", agents["observation"].double())),
+        editing(lambda agents: agents.set("observation", agents["observation"].bfloat16()[..., None])),
+    ],
+)
+def test_a_policy_may_cast_its_input_or_change_it_only_to_choose_an_action(policy):
+    with warnings.catch_warnings(action="error"):
+        data, plain = (PettingZooEnv(Together).rollout(9, {"a": one}) for one in (policy, first_legal))
+    assert all(torch.equal(data["a", key], plain["a", key]) for key in ("observation", "action_mask"))
 
 
 def test_a_stale_input_gets_one_warning_and_the_latest_none():

@@ -11,6 +11,7 @@ from marlenv.interop.gymnasium._game import Game
 from marlenv.layout.options import Agent
 from marlenv.play.agents import Call, Controller, gather, send
 from marlenv.play.generators import OwnGenerators
+from marlenv.play.modes import exploring
 from marlenv.play.policy import parts_of
 from marlenv.play.recurrent import wipe
 from marlenv.tensors.transfer import download
@@ -46,6 +47,7 @@ class Opponents:
             if player.acts:
                 arrays = gather(driver, player.group, driver.everyone.ids, np.array([player.index]))
                 send([call := Call(controller, policy, player.group, arrays)])
-                with torch.no_grad(), self._generators.in_use() if self._generators else contextlib.nullcontext():
+                generators = self._generators.in_use() if self._generators else contextlib.nullcontext()
+                with torch.no_grad(), exploring(), generators:
                     call.play()
                 player.put_arrays({key: action[0, ...] for key, action in download(call.actions(driver)).items()})
