@@ -5,7 +5,6 @@ from typing import NoReturn
 import numpy as np
 
 from marlenv._errors import EnvDataError
-from marlenv._warnings import Warner
 from marlenv.batched import lives
 from marlenv.batched.arrays import ACTS, ALIVE, EnvArrays
 from marlenv.batched.links import find_runs
@@ -14,7 +13,6 @@ from marlenv.batched.rows import ALL, Index, Rows, any_last
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import FLAGS
 from marlenv.layout.leaves import Array
-from marlenv.sim.base import warn_of_late_reward
 
 _STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
 
@@ -22,8 +20,8 @@ _STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
 class Framer:
     """Writes the frames of some envs, with NumPy. Each call takes their `ids`, and the `index` of their rows."""
 
-    def __init__(self, arrays: EnvArrays, buffers: Buffers, warner: Warner) -> None:
-        self._arrays, self._buffers, self._warner = arrays, buffers, warner
+    def __init__(self, arrays: EnvArrays, buffers: Buffers, *_: object) -> None:
+        self._arrays, self._buffers = arrays, buffers
         frames, layout = buffers.current.arrays, buffers.current.layout
         self._agents, self._options = layout.roster.agents, layout.options
         self._observe_all = layout.options.observe == "all" or not arrays.turn_based
@@ -64,7 +62,7 @@ class Framer:
         else:
             arrays.steps[index] += 1
             standing = lives.advance(flags, arrays.steps[index], self._options)
-            self._pay(index, standing)
+            self._pay(index)
             self._end(index, standing)
         arrays.flags[ALIVE:, index] = standing.alive, standing.terminated, standing.truncated
 
@@ -104,13 +102,8 @@ class Framer:
             self._refuse_turn(turn[place], playing[place])
         return movers  # type: ignore[no-any-return]
 
-    def _pay(self, index: Index, standing: Standing) -> None:
+    def _pay(self, index: Index) -> None:
         reward = self._arrays.reward[index].astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
-        if np.count_nonzero(standing.gone) and reward[standing.gone].any():
-            self._warn_of_late_reward(
-                np.argwhere(reward.reshape(*standing.gone.shape, -1).any(-1) & standing.gone)[0, 1]
-            )
-            reward[standing.gone] = 0
         self._write("reward", index, reward)
 
     def _end(self, index: Index, standing: Standing) -> None:
@@ -131,6 +124,3 @@ class Framer:
             f"The env set `turn` to {turn}, but the agents in that game are those at "
             f"{np.flatnonzero(playing).tolist()} in {self._agents}. Give the turn to one of them."
         )
-
-    def _warn_of_late_reward(self, agent: int) -> None:
-        warn_of_late_reward(self._warner, self._agents[agent])

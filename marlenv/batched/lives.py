@@ -16,7 +16,6 @@ class Standing(NamedTuple):
     Attributes:
         playing: The agent is alive, or could have gone on if the options had not cut its episode on this step.
         left: The agent finished on this step, and was not cut off.
-        gone: The agent finished on an earlier step, and has not come back.
         just_truncated: The agent was truncated on this step.
     """
 
@@ -25,7 +24,6 @@ class Standing(NamedTuple):
     terminated: Array
     truncated: Array
     left: Array
-    gone: Array
     just_truncated: Array
     env_done: Array
     env_truncated: Array
@@ -34,7 +32,7 @@ class Standing(NamedTuple):
 def start(flags: Array) -> Standing:
     """The standing after a reset. `flags` has these envs' rows of `EnvArrays.flags`."""
     alive, nobody = flags[PRESENT] & ~(flags[TERMINATED] | flags[TRUNCATED]), np.zeros(flags.shape[1:], bool)
-    return Standing(alive, alive, nobody, nobody, nobody, nobody, nobody, ~any_last(alive), nobody[:, 0])
+    return Standing(alive, alive, nobody, nobody, nobody, nobody, ~any_last(alive), nobody[:, 0])
 
 
 def advance(flags: Array, steps: Array, options: Options) -> Standing:
@@ -53,6 +51,5 @@ def advance(flags: Array, steps: Array, options: Options) -> Standing:
     env_done = ~any_last(alive)
     if np.count_nonzero(yet_to_join := ~(alive | now_terminated | now_truncated)):
         now_truncated |= yet_to_join & env_done[:, None]
-    gone = (were_terminated | were_truncated) & out
     env_truncated = env_done & any_last(just_truncated)
-    return Standing(playing, alive, now_terminated, now_truncated, left, gone, just_truncated, env_done, env_truncated)
+    return Standing(playing, alive, now_terminated, now_truncated, left, just_truncated, env_done, env_truncated)

@@ -74,7 +74,7 @@ class _Games:
     def __init__(self, env: Any, venv: VectorEnv, seeds: list[int], findings: Findings) -> None:
         self.env, self._venv, self._seeds, self._findings = env, venv, seeds, findings
         self._driver = driver_of(self._venv)
-        self._driver.pool.warner.warn = findings.add_warning  # type: ignore[method-assign]
+        self._driver.pool.warner.warn = findings.add_fault  # type: ignore[method-assign]
 
     def play(self, episodes: int, *, inspect: bool = False) -> list[Trace]:
         """Play so many episodes in each env. Every other call is for only some of the envs, in a drawn order."""

@@ -15,10 +15,8 @@ from marlenv.layout import info_keys
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
-from marlenv.sim.base import LATE_REWARD
 from marlenv.sim.build import study
 from marlenv.sim.player import RandomPlayer
-from marlenv.sim.wrappers import facade_of
 from marlenv.tasks.recipes import Task
 
 
@@ -133,10 +131,8 @@ class Inspection:
     def _note(self, topic: Hashable, message: str) -> None:
         if isinstance(topic, tuple) and topic[0] == "info":
             self._left_out[topic[1]] = message
-        elif topic == LATE_REWARD and facade_of(self._env):  # Its own API may have it pay every agent on every step.
-            self._findings.add_note(topic, message)
         else:
-            self._findings.add_warning(topic, message)
+            self._findings.add_fault(topic, message)
 
     def _keep_infos(self, infos: Mapping[Any, Any], agents: list[Any]) -> None:
         for name, info in infos.items():

@@ -6,8 +6,6 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from marlenv.sim.base import NO_LAST_VIEW
-
 
 @dataclass
 class Findings:
@@ -24,10 +22,6 @@ class Findings:
     def add_note(self, topic: Hashable, message: str) -> None:
         """Keep the first note on a topic."""
         self.notes.setdefault(topic, message)
-
-    def add_warning(self, topic: Hashable, message: str) -> None:
-        """Keep what a sim warns of. It is a fault, unless PettingZoo's API allows it."""
-        (self.add_note if topic == NO_LAST_VIEW else self.add_fault)(topic, message)
 
     @contextlib.contextmanager
     def closing(self, env: Any) -> Iterator[Any]:

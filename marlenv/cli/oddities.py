@@ -7,7 +7,6 @@ from marlenv.cli.findings import Findings
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Arrays, under
 from marlenv.layout.options import Agent
-from marlenv.sim.base import NO_LAST_VIEW
 
 _BLANK, _STALE = "is all zeros", "is the one from the step before"
 
@@ -19,6 +18,7 @@ class Oddities:
         self._layout, self._findings = layout, findings
         self._paid = self._outlasted_a_step = False
         self._views: dict[tuple[int, Agent], bytes] = {}  # What each live agent of each game last showed.
+        self._was_done: dict[tuple[int, Agent], bool] = {}
         # For each agent, how often its observation was blank, stale or neither: as it played on, and when truncated.
         self._in_play: dict[Agent, Counter[str | None]] = {agent: Counter() for agent in layout.roster.agents}
         self._at_the_end: dict[Agent, Counter[str | None]] = {agent: Counter() for agent in layout.roster.agents}
@@ -32,6 +32,7 @@ class Oddities:
             observations = under(views, group, "observation").values()
             for index, agent in enumerate(members):
                 alive = views[group, "alive"][index]
+                self._note_late_reward(game, agent, views, (group, index), when)
                 if alive and agent in asked and not views[group, "mask"][index]:
                     self._findings.add_note(
                         "no legal move",
@@ -45,6 +46,17 @@ class Oddities:
                 if before is not None and not is_init and (alive or views[group, "truncated"][index]):
                     kind = _BLANK if view == bytes(len(view)) else _STALE if view == before else None
                     (self._in_play if alive else self._at_the_end)[agent][kind] += 1
+
+    def _note_late_reward(self, game: int, agent: Agent, views: Arrays, place: tuple[str, int], when: str) -> None:
+        group, index = place
+        is_done = bool(views[group, "done"][index, 0])
+        if is_done and self._was_done.get((game, agent)) and views[group, "reward"][index].any():
+            self._findings.add_note(
+                "late reward",
+                f"{when}: {agent!r} was paid after it finished. That counts in its return, and the tools for turns "
+                "will ask for after_death=. If you did not mean it, pay only the agents that are in the game.",
+            )
+        self._was_done[game, agent] = is_done
 
     def conclude(self) -> None:
         """Note what held in all the games."""
@@ -60,12 +72,14 @@ class Oddities:
                 "Every episode was truncated on its first step. Look at the env's time limit and at what counts "
                 "towards it. If the game really has one step, end it as terminated.",
             )
+        if self._layout.options.observe == "acting" and not self._layout.roster.parallel:
+            return  # A waiting agent shows its latest observation, whatever the env does.
         for agent, last in self._at_the_end.items():
             usual = self._in_play[agent]
             for kind in (_BLANK, _STALE):
                 if 1 < last[kind] == last.total() and usual[kind] < usual.total() / 4:
                     self._findings.add_note(
-                        NO_LAST_VIEW,
+                        "last observation",
                         f"Whenever {agent!r} is truncated, its last observation {kind}, and gae or a critic would "
                         "estimate its future rewards from that. Write its observation on that step too.",
                     )

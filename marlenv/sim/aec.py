@@ -16,6 +16,7 @@ from marlenv.layout.values import is_nonzero
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.base import ALL, Sim, is_truncated
 from marlenv.sim.last import LastView, has_own_last
+from marlenv.sim.leftovers import left_unwritten
 from marlenv.sim.wrappers import turn_state
 
 _DISAGREEMENT = "rewards disagree"
@@ -52,23 +53,46 @@ class AECSim(Sim):
     def _advance(self) -> None:
         mover, state = self._mover, self._state
         action = mover.action()
+        for own in self._finished:
+            own.paid = 0.0
         self._clear()
         if self._steps == 1:
             self._pay(self._head_start)
         if not self._observe_all:
             mover.hide()
         mover.paid = 0.0
-        self._game.step(action)
+        stale = None
+        if len(self._live) == len(self._agent_rows):
+            self._game.step(action)
+        else:
+            stale = self._move_among_the_finished(action)
         if list(state.agents) != self._listed:
             self._roll_call()
-        self._pay(state.rewards)
+        self._pay({one: paid for one, paid in state.rewards.items() if one not in stale} if stale else state.rewards)
         self._settle()
 
-    def _last_view_advice(self) -> str:
-        advice = "Keep a truncated agent in `agents` until its step(None), and have observe return its view until then."
-        if self._observe_all:
-            return advice
-        return f"If it was waiting when the episode was cut, pass observe='all', or do not cut episodes. {advice}"
+    def _move_among_the_finished(self, action: Any) -> set[Agent]:
+        """Make a move. Returns the finished agents whose entry in `rewards` is left over from an earlier one."""
+        if entered := self._late_rewards():
+            return left_unwritten(self.env, entered, lambda: self._game.step(action))
+        self._game.step(action)
+        return set()
+
+    def _late_rewards(self) -> dict[Agent, Any]:
+        """What `rewards` holds for the agents that finished on an earlier step."""
+        rewards = self._state.rewards
+        gone = (agent for agent in rewards.keys() - self._live.keys() if agent in self._agent_rows)
+        return _copied({one: rewards[one] for one in gone if self._agent_rows[one].gone and is_nonzero(rewards[one])})
+
+    def _retire_selected(self) -> None:
+        """Call `step(None)`, and pay what that changes for the agents that finished earlier."""
+        if len(self._live) + len(self._finished) == len(self._agent_rows):
+            self._game.step(None)
+            return
+        before = self._late_rewards()
+        self._game.step(None)
+        late = self._late_rewards()
+        self._pay({agent: paid for agent, paid in late.items() if not np.array_equal(paid, before.get(agent))})
 
     def _settle(self) -> None:
         """Retire agents until one can move, and show those that are left."""
@@ -131,7 +155,7 @@ class AECSim(Sim):
                     f"The env keeps selecting {agent!r}, which has finished, while {list(self._live)} wait. "
                     "Its step must answer a finished agent with `self._was_dead_step(action)`."
                 )
-            self._game.step(None)
+            self._retire_selected()
             self._roll_call()
             if any(map(is_nonzero, state.rewards.values())):  # Either new, or left over from the move.
                 for other in self._live.values():
@@ -153,7 +177,7 @@ class AECSim(Sim):
         while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
             if not first and (in_order or not self._observe_all):
                 self._take_leave(retiring)
-            self._game.step(None)
+            self._retire_selected()
             # An env that keeps a retired agent may have taken the None for a move. Trust it no further.
             first, in_order = False, in_order and retiring.agent not in state.agents
             if in_order and _pays_anew(state.rewards, last_rewards):
@@ -215,10 +239,16 @@ class AECSim(Sim):
                 own = self._agent_row(agent)
                 # A finished agent that the env never removed is back only once its flags are cleared.
                 if not own.done[0] or (own.gone and not (agent in self._were_listed and self._is_flagged(agent))):
-                    own.paid = 0.0 if own.gone else own.paid
+                    if own.gone and self._starts_afresh(agent):
+                        own.paid = 0.0
                     self._join(own)
         self._were_listed = listed
         self._remember(agents)
+
+    def _starts_afresh(self, agent: Agent) -> bool:
+        """Whether `last()` holds nothing of what an agent that comes back was paid while it was out."""
+        now = self._state.rewards.get(agent, 0)
+        return np.array_equal(getattr(self._state, "_cumulative_rewards", {}).get(agent, now), now)
 
     def _is_flagged(self, agent: Agent) -> bool:
         return bool(self._state.terminations.get(agent) or self._state.truncations.get(agent))

@@ -1,6 +1,9 @@
 """One agent's share of an env's row."""
 
+import functools
 from typing import Any
+
+import numpy as np
 
 from marlenv._errors import EnvDataError
 from marlenv._warnings import Warner
@@ -21,14 +24,13 @@ class AgentRow:
 
     Attributes:
         gone: The agent finished on an earlier step, and has not come back.
-        has_last_view: The env gave it an observation as it finished.
         paid: What it has been paid since its last turn. Kept by AEC sims.
         has_vector: Its reward is several numbers. `reward[0]` is then an array.
     """
 
     def __init__(self, layout: Layout, group: str, index: int, group_views: Arrays, warner: Warner) -> None:
         self.agent: Agent = layout.groups[group][index]
-        self.gone = self.has_last_view = False
+        self.gone = False
         self.paid: Any = 0.0
         self.alive, self.acts, self.done, self.terminated, self.truncated = (
             _cell(group_views[(name,)][index : index + 1])
@@ -51,12 +53,19 @@ class AgentRow:
             )
         self._is_keyed = "observation" in getattr(layout.observation_spaces[self.agent], "spaces", ())
         self._unpacks = False  # Its space has turned out to describe only the "observation" beside a mask.
-        self._observation = under(views, "observation")
+        observation = under(views, "observation")
+        # The bytes of each leaf in the row, those that it last had before it was hidden, and as many zeros.
+        self._sights = [
+            (view.reshape(-1).view(np.uint8).data, bytearray(view.nbytes), _zeros(view.nbytes))
+            for view in observation.values()
+            if view.size
+        ]
+        self._is_shown = self._was_shown = self._is_repeated = False
         self._action = under(views, "action")
         self._own_actions = [
             (views[(MASK, *path)], layout.choices[(group, "action", *path)][index]) for path in discrete
         ]
-        self.write_observation = make_writer(layout.observation_spaces[self.agent], self._observation)
+        self.write_observation = make_writer(layout.observation_spaces[self.agent], observation)
         self._write_mask = make_mask_writer(action_space, under(views, MASK)) if masked else None
         self._read_action = make_reader(action_space, self._action, one_hot=not layout.options.categorical_actions)
         self.write_info: Writer | None = None
@@ -80,6 +89,7 @@ class AgentRow:
     def show(self, observation: Any, info: Any) -> None:
         """Write what the agent observes, if anything, and its info."""
         if observation is not None:
+            self._is_shown = True
             if self._unpacks and is_packed(observation):
                 observation = observation["observation"]
             try:
@@ -123,10 +133,37 @@ class AgentRow:
         self.alive[0], self.done[0] = False, True
         self.terminated[0], self.truncated[0] = not truncated, truncated
 
+    def forget(self) -> None:
+        """Forget the last episode. The row is all zeros."""
+        self.gone = self._is_shown = self._was_shown = self._is_repeated = False
+        self.paid = 0.0
+
     def hide(self) -> None:
-        """Zero the observation."""
-        for view in self._observation.values():
-            view[...] = 0
+        """Zero the observation, and keep it as the agent's latest."""
+        if self._is_shown:
+            self._is_shown, self._was_shown, self._is_repeated = False, True, False
+            for shown, latest, zeros in self._sights:
+                latest[:] = shown
+                shown[:] = zeros
+
+    def show_latest(self) -> None:
+        """Show the agent's latest observation of this episode again, unless it shows one."""
+        if self._was_shown and not self._is_shown:
+            self._is_shown = self._is_repeated = True
+            for shown, latest, _ in self._sights:
+                shown[:] = latest
+
+    def blank_extras(self) -> None:
+        """Zero a reward that came after the agent finished, and an observation that `show_latest` wrote."""
+        if self.gone:
+            self.reward[0] = 0
+        for shown, _, zeros in self._sights if self._is_repeated else ():
+            shown[:] = zeros
+
+
+@functools.cache
+def _zeros(size: int) -> bytes:
+    return bytes(size)
 
 
 def _cell(view: Any) -> Any:

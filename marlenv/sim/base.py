@@ -1,17 +1,20 @@
 """The life of an episode, as far as it is the same in both of PettingZoo's APIs."""
 
+import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from marlenv._errors import EnvDataError
 from marlenv._warnings import Warner
 from marlenv.layout.layout import FLAGS, Layout
 from marlenv.layout.leaves import Array, under
 from marlenv.layout.options import Agent
-from marlenv.layout.values import Misfit, brief
+from marlenv.layout.values import Misfit, as_array, brief, is_nonzero
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.infos import InfoWriter
@@ -21,25 +24,8 @@ from marlenv.sim.survey import require_dict
 ALL = "__all__"
 """The key under which some envs flag every agent at once."""
 
-NO_LAST_VIEW = "no last observation"
-"""The topic of the warning that a truncated agent shows zeros."""
-
-LATE_REWARD = "late reward"
-"""The topic of the warning that an agent was paid after it finished."""
-
 # A sim looks for changes in the action spaces on this many of its first steps, and as each episode starts.
 _WATCHED_STEPS = 64
-
-
-def warn_of_late_reward(warner: Warner, agent: Agent, reward: Any = None) -> None:
-    """Say that what a finished agent was paid is left out, and what to do. Batched envs say the same."""
-    paid = "paid" if reward is None else f"paid {reward}"
-    warner.warn(
-        LATE_REWARD,
-        f"Agent {agent!r} was {paid} after it finished, which is left out. If its team shares that reward, take the "
-        "mean over the agents whose 'alive' is True, not over all. To pay the agent itself, have the env or a wrapper "
-        "keep it in the game, unflagged, until its last reward.",
-    )
 
 
 class Sim(ABC):
@@ -49,7 +35,7 @@ class Sim(ABC):
         self.env = env
         self._options = options = layout.options
         self._warner = warner
-        self._frame = row[: layout.frame_size]
+        self._row, self._frame = row, row[: layout.frame_size]
         self._blank = layout.blank
         self._passing = row[: len(layout.blank)].data
 
@@ -81,7 +67,7 @@ class Sim(ABC):
         self._looks_left = self._looks_left or 1
         self._clear()
         for own in self._agent_rows.values():
-            own.gone, own.paid = False, 0.0
+            own.forget()
         self._start(seed, options)
         if not self._live:
             raise EnvDataError("The env has no live agent after reset. Its reset must fill `agents`.")
@@ -95,12 +81,8 @@ class Sim(ABC):
         self._steps += 1
         self._advance()
         for own in self._finished:
-            if own.truncated[0] and not own.has_last_view:
-                self._warner.warn(
-                    NO_LAST_VIEW,
-                    f"Agent {own.agent!r} was truncated without a last observation, so it shows zeros, and gae or a "
-                    f"critic would estimate its future rewards from them. {self._last_view_advice()}",
-                )
+            if own.truncated[0]:  # Critics estimate its future from what it shows.
+                own.show_latest()
         if self._live:
             return False
         truncated = any(own.truncated[0] for own in self._finished)
@@ -109,6 +91,14 @@ class Sim(ABC):
             if not own.done[0]:  # It never joined.
                 own.finish(truncated=True)
         return True
+
+    def comparable_row(self) -> Array:
+        """A copy of the row without late rewards and repeated observations, which stored checksums do not cover."""
+        whole = self._row.copy()
+        for own in self._agent_rows.values():
+            own.blank_extras()
+        comparable, self._row[:] = self._row.copy(), whole
+        return comparable
 
     def watch_spaces(self) -> None:
         """Look for a change in the action spaces before every step, and not only before the first few."""
@@ -141,10 +131,6 @@ class Sim(ABC):
     @abstractmethod
     def _advance(self) -> None:
         """Read the actions, `_clear`, step the env and write the frame."""
-
-    @abstractmethod
-    def _last_view_advice(self) -> str:
-        """How to have a truncated agent observed."""
 
     def _require_same_actions(self) -> None:
         """Refuse to send an action to an agent whose action space is not the one that was laid out."""
@@ -187,7 +173,6 @@ class Sim(ABC):
         """Take a live agent out of the game. Its last observation is yet to be shown."""
         own.finish(truncated)
         own.hide()
-        own.has_last_view = False
         del self._live[own.agent]
         self._finished.append(own)
         self._listed = None
@@ -196,7 +181,6 @@ class Sim(ABC):
     def _show_last(own: AgentRow, observation: Any, info: Any) -> None:
         """Show an agent that finished on this step."""
         own.show(observation, info)
-        own.has_last_view |= observation is not None
         if own.truncated[0]:
             own.show_legal(observation, info)
 
@@ -209,25 +193,27 @@ class Sim(ABC):
         agent_rows = self._agent_rows
         for agent, reward in require_dict(rewards, "rewards").items():
             if (own := agent_rows.get(agent)) is None:
-                self._note_stranger(agent, reward)
+                self._require_nothing_lost(agent, rewards)
                 continue
             if own.has_vector or (type(reward) is not float and type(reward) is not int):
                 reward = own.as_reward(reward)
-            if not (reward.any() if own.has_vector else reward):
-                continue
-            if own.gone:
-                warn_of_late_reward(self._warner, agent, reward)
-            else:
+            if reward.any() if own.has_vector else reward:
                 own.reward[0] += reward
                 own.paid += reward
 
-    def _note_stranger(self, name: Any, reward: Any) -> None:
-        if not isinstance(reward, int | float) or reward:
-            self._warner.warn(
-                "stranger's reward",
-                f"The reward for {name!r} is left out, since the agents are {brief(list(self._agent_rows))}. "
-                "Key `rewards` by those ids alone.",
-            )
+    def _require_nothing_lost(self, name: Any, rewards: Mapping[Any, Any]) -> None:
+        """Refuse a reward for `name`, which is no agent, unless it is 0 or only sums up the agents' own."""
+        with contextlib.suppress(Misfit, ValueError):
+            if not is_nonzero(rewards[name]):
+                return
+            own = [as_array(paid) for agent, paid in rewards.items() if agent in self._agent_rows]
+            if name == ALL and own and any(np.allclose(rewards[name], sum(own) / count) for count in (1, len(own))):
+                return
+        advice = "Pay a team's reward to each of its agents." if name == ALL else "Key `rewards` by those ids alone."
+        raise EnvDataError(
+            f"The env pays {brief(rewards[name])} to {name!r}, but the agents are {brief(list(self._agent_rows))}. "
+            f"{advice}"
+        )
 
     def _show_env(self, infos: Mapping[Any, Any]) -> None:
         """Write what belongs to no agent."""

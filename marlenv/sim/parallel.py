@@ -57,12 +57,6 @@ class ParallelSim(Sim):
                 self._finish(own, truncated=True)
         self._show(observations, infos)
 
-    def _last_view_advice(self) -> str:
-        return (
-            "Have step return an observation for each agent that it truncates, although that agent has left `agents`, "
-            "and for every live agent if you cut episodes short."
-        )
-
     def _roll_call(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> None:
         """Find out who joined and who finished."""
         agents = list(self.env.agents)

@@ -134,13 +134,13 @@ def test_the_turn_must_go_to_an_agent_in_the_game(turn):
         PettingZooEnv(Blank, act=lambda env, ids: env.turn.fill(turn), task_kwargs={"turn_based": True}).rollout(1)
 
 
-def test_a_late_reward_is_left_out_with_a_warning():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_late_reward_is_in_the_data(compiled):
     def act(env, ids):
         env.reward[ids], env.terminated[ids, 0] = 1, True
 
-    with pytest.warns(UserWarning, match="'a_0' was paid after it finished"):
-        data = PettingZooEnv(Blank, act=act).rollout(3)
-    assert data["next", "a", "reward"].sum(0).tolist() == [[1], [3]]
+    data = PettingZooEnv(Blank, act=act, compiled=compiled).rollout(3)
+    assert data["next", "a", "reward"].sum(0).tolist() == [[3], [3]]
 
 
 def test_one_instance_serves_one_env():

@@ -46,7 +46,6 @@ def test_check_passes_a_sound_batched_env(task, capsys):
         ("NeverGoesBack", "Seeds do not repeat"),
         ("HalvesSquares", ".5 to self.squares, but its dtype int64"),
         ("Overshoots", "outside its space: 6 is not in [0, 5]"),
-        ("PaysLate", "was paid after it finished"),
         ("SwapsEnvsAndAgents", "self.reward is float64 of shape (5, 2)"),
         ("Stated", "self.state is None unless"),
     ],
@@ -177,3 +176,8 @@ def test_state_outside_the_arrays_is_no_fault_if_the_env_declares_it(tmp_path, c
     assert main(["check", f"{tmp_path}/outside.py:Outside"]) == 1
     assert "restorable=False" in capsys.readouterr().out
     assert main(["check", f"{tmp_path}/outside.py:Outside", "restorable=False"]) == 0
+
+
+def test_a_late_reward_gets_a_note(capsys):
+    assert main(["check", "faulty_batched:PaysLate"]) == 0
+    assert "was paid after it finished" in capsys.readouterr().out

@@ -1,62 +1,59 @@
-"""A truncated agent that shows zeros for want of a last observation gets a warning, since critics bootstrap there."""
+"""A truncated agent that gets no last observation shows its latest one, since critics bootstrap there."""
 
-import warnings
-
-import pytest
+import numpy as np
 from envs import InTurn, Move, Together, in_api
 from helpers import both_apis
 
-from marlenv import PettingZooEnv, VectorEnv
+from marlenv import PettingZooEnv
 
 
-def blind(parallel, **stage):
-    """Has no observation on the step that ends the episode."""
-    return in_api(parallel, see=lambda agent, t: None if t == 4 else [1, 1], **stage)
+def seen(game, **options):
+    """The first number that each agent sees after each step."""
+    data = PettingZooEnv(game, **options).rollout(9)
+    return data["next", "a", "observation"][..., 0].tolist()
 
 
-def warnings_of(env, steps=12):
-    with env, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = env.rollout(steps, break_when_any_done=False)
-    assert data["next", "done"].any()
-    return [str(one.message) for one in caught if "last observation" in str(one.message)]
+def missing(*places):
+    return lambda agent, t: None if t in places or (agent, t) in places else [t + 1, 0]
 
 
-@both_apis
-def test_a_truncation_without_an_observation_warns_once(parallel):
-    (message,) = warnings_of(PettingZooEnv(blind(parallel)))
-    assert "'a_0'" in message
-    assert ("Have step return" if parallel else "have observe return") in message
-
-
-def test_workers_warn_once_between_them():
-    venv = VectorEnv(lambda: Together(see=lambda agent, t: None if t == 4 else [1, 1]), 2, num_workers=2)
-    assert len(warnings_of(venv)) == 1
-
-
-def test_an_agent_that_is_truncated_while_the_others_play_on_warns():
-    env = Together(events={2: {"a_1": "truncate"}}, see=lambda agent, t: None if (agent, t) == ("a_1", 2) else [1, 1])
-    (message,) = warnings_of(PettingZooEnv(env))
-    assert "'a_1'" in message
-
-
-def test_a_cut_that_hides_a_waiting_agent_names_the_option():
-    (message,) = warnings_of(PettingZooEnv(InTurn(), observe="acting", max_episode_steps=2))
-    assert "observe='all'" in message
+class Lenient(Together):
+    def step(self, actions):
+        return super().step(dict.fromkeys(self.agents, 0))
 
 
 @both_apis
-def test_a_terminated_agent_needs_no_last_observation(parallel):
+def test_a_time_limit_without_an_observation(parallel):
+    assert seen(in_api(parallel, see=missing(4)))[-2:] == [[4, 4], [4, 4]]
+
+
+def test_an_agent_that_is_truncated_early_shows_it_for_one_step():
+    game = Together(events={2: {"a_1": "truncate"}}, see=missing(("a_1", 2)))
+    assert seen(game) == [[2, 2], [3, 2], [4, 0], [5, 0]]
+
+
+def test_an_agent_that_sits_out_as_the_episode_is_cut():
+    assert seen(Lenient(see=missing(("a_1", 2), ("a_1", 3))), max_episode_steps=3) == [[2, 2], [3, 0], [4, 2]]
+
+
+def test_a_waiting_agent_shows_its_own_last_turn_and_the_env_is_not_asked():
+    buffer = np.zeros(2, np.float32)
+
+    def see(agent, t):
+        buffer[0] = t + 1
+        return buffer
+
+    assert seen(InTurn(see=see, private=True), observe="acting", max_episode_steps=3) == [[0, 2], [3, 0], [3, 4]]
+
+
+def test_nothing_is_kept_from_an_earlier_episode():
+    game = Lenient(length=1, see=lambda agent, t: None if agent == "a_1" and len(game.seeds) > 2 else [1, 1])
+    data = PettingZooEnv(game).rollout(3, break_when_any_done=False)
+    assert data["next", "a", "observation"][:, 1, 0].tolist() == [1, 0, 0]
+
+
+@both_apis
+def test_a_terminated_agent_without_an_observation_shows_zeros(parallel):
     ending = dict.fromkeys(("a_0", "a_1"), "terminate")
     script = {"events": {4: ending}} if parallel else {"moves": [Move()] * 3 + [Move(events=ending)]}
-    assert not warnings_of(PettingZooEnv(blind(parallel, **script)))
-
-
-@both_apis
-@pytest.mark.parametrize("options", [{}, {"observe": "acting"}, {"max_episode_steps": 2}])
-def test_a_sound_task_does_not_warn(parallel, options):
-    assert not warnings_of(PettingZooEnv("simple_spread", parallel, max_cycles=3, **options))
-
-
-def test_an_observation_of_zeros_and_an_agent_that_never_joins_do_not_warn():
-    assert not warnings_of(PettingZooEnv(Together(absent=["a_1"], see=lambda agent, t: [0, 0])))
+    assert seen(in_api(parallel, see=missing(4), **script))[-1] == [0, 0]

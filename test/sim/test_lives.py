@@ -76,7 +76,6 @@ def test_an_env_that_never_retires_its_agents_still_ends():
 
 
 @pytest.mark.parametrize("observe", ["all", "acting"])
-@pytest.mark.filterwarnings("ignore:.*truncated without a last observation")
 def test_an_env_that_ignores_dead_steps(observe):
     class Deaf(InTurn):
         def step(self, action):
@@ -98,16 +97,6 @@ def test_a_parallel_env_that_never_removes_its_agents():
             return observations, {"a_0": 0} | rewards, {"a_0": True} | terminations, *rest
 
     assert returns(play(Hoarder(events={2: {"a_0": "terminate"}})), "a") == [2, 4]
-
-
-def test_a_reward_after_the_end_is_reported():
-    class Posthumous(Together):
-        def step(self, actions):
-            observations, _, *rest = super().step(actions)
-            return observations, {"a_0": 1, "a_1": 1}, *rest
-
-    with pytest.warns(UserWarning, match="'a_0' was paid 1 after it finished"):
-        assert returns(play(Posthumous(events={2: {"a_0": "terminate"}})), "a") == [2, 4]
 
 
 def test_a_retirement_may_pay_the_others():
@@ -247,9 +236,18 @@ def spoilt(place, value):
     return Spoilt()
 
 
-def test_rewards_under_unknown_ids_are_warned_of():
-    with pytest.warns(UserWarning, match="reward for 0 is left out"):
-        play(spoilt(1, {0: 1.0, 1: 1.0}))
+@pytest.mark.parametrize(
+    "rewards",
+    [{0: 1.0, 1: 1.0}, {"a_0": 1, "a_2": [0, 1]}, {"a_0": 1, "why": "luck"}, {"__all__": 1}, {"a_0": 1, "__all__": 3}],
+)
+def test_rewards_under_other_ids_are_refused(rewards):
+    with refused(ValueError, "the agents are ['a_0', 'a_1']"):
+        play(spoilt(1, rewards))
+
+
+@pytest.mark.parametrize("extra", [{"referee": 0}, {"referee": np.zeros(2)}, {"__all__": 4}, {"__all__": 2.0}])
+def test_zeros_and_summaries_under_other_ids_lose_nothing(extra):
+    assert returns(play(spoilt(1, {"a_0": 1, "a_1": 3} | extra)), "a") == [4, 12]
 
 
 @pytest.mark.parametrize(("place", "name"), [(0, "observations"), (1, "rewards"), (4, "infos")])

@@ -128,7 +128,6 @@ def test_one_number_fits_any_space_of_one_number(parallel, space, see):
 @both_apis
 @pytest.mark.parametrize("removes", [False, True])
 @pytest.mark.parametrize("flag", ["terminated", "truncated"])
-@pytest.mark.filterwarnings("ignore:.*truncated without a last observation")
 def test_all_as_the_only_flag(parallel, removes, flag):
     class Joint(Together):
         def step(self, actions):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from marlenv._warnings import Warner
 from marlenv.batched.arrays import ACTS, ALIVE, IS_TERMINATED, IS_TRUNCATED, PRESENT, TERMINATED, TRUNCATED, EnvArrays
 from marlenv.batched.compiled.copies import ARE_COMPILED, Copies, Copy, copy_rows
 from marlenv.batched.framer import Framer
@@ -15,21 +14,20 @@ from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 
 _MASK, _DONE, _HIDDEN, _NO_MOVES, _IN_VIEW = range(5)  # What is worked out for each agent.
-_STUCK, _PAID_LATE, _LATE_AGENT = range(3)  # The report of a call: an env's id, a flag and an agent's index.
 
 
 class CompiledFramer(Framer):
     """Writes the same frames as `Framer`, in a fraction of the calls."""
 
-    def __init__(self, arrays: EnvArrays, buffers: Buffers, warner: Warner) -> None:
-        super().__init__(arrays, buffers, warner)
+    def __init__(self, arrays: EnvArrays, buffers: Buffers, *_: object) -> None:
+        super().__init__(arrays, buffers)
         shape, options = arrays.flags.shape[1:], buffers.current.layout.options
         self._found, root = np.zeros((5, *shape), bool), np.zeros((4, shape[0]), bool)
         reward = arrays.reward.reshape(*shape, -1)
-        paid, self._report = np.zeros(reward.shape, np.float32), np.zeros(3, np.int64)
+        paid, self._stuck = np.zeros(reward.shape, np.float32), np.zeros(1, np.int64)
         legal, choices = arrays.legal.as_one_array()
         self._rules = (
-            *(arrays.flags, arrays.steps, arrays.turn, reward, legal, choices, self._found, root, paid, self._report),
+            *(arrays.flags, arrays.steps, arrays.turn, reward, legal, choices, self._found, root, paid, self._stuck),
             *(arrays.turn_based, self._observe_all, bool(options.done_on_any), options.max_episode_steps or -1),
         )
         by_group = {
@@ -84,11 +82,8 @@ class CompiledFramer(Framer):
     def show(self, ids: Array, index: Index, *, is_init: bool) -> Array:
         """See `Framer.show`."""
         ended = _frame(ids, index is ALL, is_init, self._showing.table, *self._rules)
-        stuck, paid_late, late_agent = self._report.tolist()
-        if stuck >= 0:
+        if (stuck := self._stuck.item()) >= 0:
             self._refuse_turn(self._arrays.turn[stuck], self._arrays.flags[ALIVE, stuck])
-        if paid_late:
-            self._warn_of_late_reward(late_agent)
         if self._arrays.extras.has_any:
             self._arrays.extras.show(ids, index, self._found[_IN_VIEW, index])
         return ended
@@ -124,7 +119,7 @@ def _frame(
     found: Array,
     root: Array,
     paid: Array,
-    report: Array,
+    stuck: Array,
     turn_based: bool,
     observe_all: bool,
     done_on_any: bool,
@@ -132,7 +127,7 @@ def _frame(
 ) -> Array:
     """Write the frames of these envs, and return those whose episode has ended. Names are as in `Standing`."""
     agents, ended, count = np.uint64(flags.shape[2]), np.empty(len(ids), np.intp), 0
-    report[_STUCK], report[_PAID_LATE] = -1, False
+    stuck[0] = -1  # The first env whose turn goes to no agent in the game.
     for signed in ids:
         env = np.uint64(signed)  # It spares each index the test for a negative one.
         steps[env] = 0 if is_init else steps[env] + 1
@@ -169,12 +164,9 @@ def _frame(
             found[_IN_VIEW, env, agent] = stays | left
             for part in range(np.uint64(reward.shape[2])):
                 amount = np.float32(0) if is_init else np.float32(reward[env, agent, part]) + np.float32(0)
-                if (was_terminated | was_truncated) and amount != 0:
-                    report[_LATE_AGENT] = report[_LATE_AGENT] if report[_PAID_LATE] else np.int64(agent)
-                    report[_PAID_LATE], amount = True, np.float32(0)
                 paid[env, agent, part] = amount
-        if turn_based & any_staying & (not any_asked) & (report[_STUCK] < 0):
-            report[_STUCK] = signed
+        if turn_based & any_staying & (not any_asked) & (stuck[0] < 0):
+            stuck[0] = signed
         root[0, env], root[1, env] = is_init, env_done
         root[2, env], root[3, env] = env_done & (not any_truncated), env_done & any_truncated
         ended[count] = signed
