@@ -16,14 +16,27 @@ from envs import Dice, Together, knockout
 from gymnasium import spaces
 
 import marlenv
-from marlenv import Collector, MarlGroupMapType, PettingZooEnv, VectorEnv
+from marlenv import Collector, MarlGroupMapType
+
+# With the default of the releases up to 0.3.
+PettingZooEnv, VectorEnv = (functools.partial(env, reseed=False) for env in (marlenv.PettingZooEnv, marlenv.VectorEnv))
 
 STORED = Path(__file__).parents[1] / "stored"
 MIXED = spaces.Dict(aim=spaces.Box(-1, 1, (2,)), keys=spaces.MultiDiscrete([2, 3]), on=spaces.MultiBinary(2))
 
 
+def released_keys(data):
+    """Steps, turns or a table of episodes, without the keys that came after 0.3."""
+    added = ["episode_step", "episode_seed", ("next", "episode_step"), ("next", "episode_seed")]
+    if "length" in data.keys():
+        added.append("truncated")
+    if isinstance(data.get("agent", None), torch.Tensor):
+        added.append("env_id")
+    return [(key, value) for key, value in data.items(True, True) if key not in added]
+
+
 def digest(*batches):
-    leaves = [(str(key), value) for batch in batches for key, value in batch.items(True, True)]
+    leaves = [(str(key), value) for batch in batches for key, value in released_keys(batch)]
     parts = (f"{key}{value.dtype}{list(value.shape)}".encode() + value.numpy().tobytes() for key, value in leaves)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 

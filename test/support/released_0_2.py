@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from batched_envs import Frail, Race, Sticks
 from envs import levels
-from released import STORED, counting, digest, long
+from released import STORED, PettingZooEnv, VectorEnv, counting, digest, long
 from saved import Counting, rounded
 from tensordict import TensorDict
 
@@ -24,8 +24,6 @@ from marlenv import (
     EpisodeStats,
     League,
     MarlGroupMapType,
-    PettingZooEnv,
-    VectorEnv,
     agent_sequences,
     evaluate,
     gae,

@@ -6,10 +6,10 @@ This script writes the file of the format that the marlenv on the path has, unle
 import torch
 from batched_envs import Race
 from envs import levels
-from released import STORED, digest
+from released import STORED, PettingZooEnv, VectorEnv, digest
 
 import marlenv
-from marlenv import AgentTransitions, Collector, EpisodeStats, League, PettingZooEnv, VectorEnv
+from marlenv import AgentTransitions, Collector, EpisodeStats, League
 
 GAMES = {
     "plain": lambda: PettingZooEnv("connect_four_v3", seed=1),
