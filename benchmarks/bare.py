@@ -45,20 +45,20 @@ def actions(space, rng):
     return drawn_ahead(lambda: rng.uniform(space.low, space.high, (AHEAD, *space.shape)).astype(space.dtype))
 
 
-def moves(env, reseed=False):
+def moves(env):
     """Yields after each move or joint step, for ever. A finished game is reset at once, without its dead steps."""
-    rng, seeds = np.random.default_rng(), itertools.count() if reseed else itertools.repeat(None)
+    rng = np.random.default_rng()
     if isinstance(env, pettingzoo.ParallelEnv):
         choices = {agent: actions(env.action_space(agent), rng) for agent in env.possible_agents}
         while True:
-            env.reset(seed=next(seeds))
+            env.reset()
             while env.agents:
                 env.step({agent: next(choices[agent]) for agent in env.agents})
                 yield
     noise = drawn_ahead(lambda: rng.random(AHEAD).tolist())
     game = env.unwrapped  # Each wrapper slows a read of the flags, so marlenv reads them here too.
     while True:
-        env.reset(seed=next(seeds))
+        env.reset()
         while not (game.terminations[agent := game.agent_selection] or game.truncations[agent]):
             legal = env.observe(agent)["action_mask"].nonzero()[0]
             env.step(int(legal[int(next(noise) * len(legal))]))
@@ -66,8 +66,8 @@ def moves(env, reseed=False):
 
 
 @contextlib.contextmanager
-def in_process(task, num_envs=1, reseed=False):
-    games = [moves(make(task), reseed) for _ in range(num_envs)]
+def in_process(task, num_envs=1):
+    games = [moves(make(task)) for _ in range(num_envs)]
 
     def run(steps):
         for _ in range(steps):

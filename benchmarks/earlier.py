@@ -18,6 +18,11 @@ def cases():
 
     for task, envs in (("tictactoe", 64), ("connect_four", 512), ("simple_spread", 512), ("connect_four", 4096)):
         yield "`Collector` with the MLP, twin", task, envs, (play.collector, twin(task, envs), play.MLP(task), 32)
+    for task, envs in (("simple_spread", 64), ("leduc_holdem", 512), ("texas_holdem_no_limit", 512), ("hanabi", 256)):
+        yield "`Collector` with the MLP, twin", task, envs, (play.collector, twin(task, envs), play.MLP(task), 32)
+    for task in ("tictactoe", "simple_spread", "leduc_holdem", "texas_holdem_no_limit"):
+        contender = (play.collector, functools.partial(play.ours, task, 64), play.MLP(task), 32)
+        yield "`Collector` with the MLP, plain", task, 64, contender
     contender = (play.expanding, twin("connect_four", 8192), 128)
     yield "`snapshot`, `restore` and `step` of 128", "connect_four", 8192, contender
     for name in ("EpisodeStats", "gae"):

@@ -24,7 +24,7 @@ SUITES = {
     for suite in (
         *(wrapping.single, wrapping.many, wrapping.by_id, wrapping.asynchronous),
         *(wrapping.interop, wrapping.start_up, wrapping.growth),
-        *(twins.twins, twins.with_policy, twins.cards, twins.blocks, twins.first_step, twins.snapshots),
+        *(twins.twins, twins.with_policy, twins.cards, twins.seeds, twins.blocks, twins.first_step, twins.snapshots),
         *(learning.league, learning.credit, learning.whole, search.search),
         *(scaling.on_processes, scaling.on_ray, scaling.lag, scaling.sleeping),
     )

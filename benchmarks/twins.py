@@ -146,32 +146,40 @@ def with_policy(args):
 
 
 def cards(args):
-    """The games with hidden information on one core: at random, with a seed for each episode, and with the MLP."""
-    at_random, reseeded, with_mlp = [], [], []
+    """The games with hidden information on one core: at random, and with the MLP."""
+    at_random, with_mlp = [], []
     for task in (task for task in args.tasks or CARDS if task in CARDS):
         (envs, steps, names), shares = CARDS[task], []
         make_env, names = functools.partial(play.ours, task, envs, twin=True), names if PEERS_PYTHON else []
-        ours = {
-            "bare": bare.in_process(task),
-            "twin": play.going_on(make_env, steps),
-            "bare, reseeded": bare.in_process(task, reseed=True),
-            "reseeded": play.going_on(functools.partial(make_env, reseed=True), steps),
-        }
+        ours = {"bare": bare.in_process(task), "twin": play.going_on(make_env, steps)}
         with one_core():
             times = race(ours | {name: peer(name, task) for name in names}, args.rounds)
             theirs = {name: peer(name, task, envs, playing=peers.with_mlp) for name in names}
             mlps = race({"twin": timed_policy(make_env, play.MLP(task), shares)} | theirs, args.rounds)
-        for rows, twin, plain in ((at_random, "twin", "bare"), (reseeded, "reseeded", "bare, reseeded")):
-            rows.append([task, envs, rate(times, plain), rate(times, twin), speedup(times, twin, plain, ",.0f")])
-        at_random[-1].append(against(times, "twin", names))
-        reseeded[-1].append(speedup(times, "reseeded", "bare", ",.0f"))
+        rates = rate(times, "bare"), rate(times, "twin")
+        at_random.append([task, envs, *rates, speedup(times, "twin", "bare", ",.0f"), against(times, "twin", names)])
         share = spread(shares[-args.rounds :], ".0%")
         with_mlp.append([task, envs, rate(mlps, "twin"), share, against(mlps, "twin", names)])
     header = ["task", "envs", "plain loop, steps a second", "twin, steps a second", "times as fast"]
     print_table("Twins with hidden information", [*header, "times as fast as the peer"], at_random)
-    print_table("With a seed for each episode", [*header, "times as fast as the plain loop without seeds"], reseeded)
     header = ["task", "envs", "twin, steps a second", "the policy's share of the time", "times as fast as the peer"]
     print_table("`Collector` with an MLP", header, with_mlp)
+
+
+def seeds(args):
+    """What a seed for each episode costs a `Collector` with the MLP, on one core."""
+    rows = []
+    for task in args.tasks or [*WITH_POLICY, *CARDS]:
+        policy, row = play.MLP(task), [task]
+        for envs, twin in (64, True), (512, True), (64, False):
+            make_env = functools.partial(play.ours, task, envs, twin=twin)
+            entries = {
+                one: play.collector(functools.partial(make_env, reseed=one), policy, 32) for one in (True, False)
+            }
+            with one_core():
+                row.append(speedup(race(entries, args.rounds), True, False))
+        rows.append(row)
+    print_table("Speed as a share of that with `reseed=False`", ["task", "64 twins", "512 twins", "64 plain"], rows)
 
 
 class Idle(marlenv.BatchedEnv):
@@ -231,7 +239,8 @@ def snapshots(args):
     steps = spread([ratio / 4096 for ratio in times["restore"].over(times["step"])])
     # One episode without end, so that the seed makes no difference but the recording.
     crowds = {
-        seed: play.going_on(functools.partial(marlenv.PettingZooEnv, bare.Crowd, seed=seed), 1000) for seed in (0, None)
+        seed: play.going_on(functools.partial(marlenv.PettingZooEnv, bare.Crowd, seed=seed, reseed=False), 1000)
+        for seed in (0, None)
     }
     times = race(crowds | {"tictactoe": play.going_on(lambda: play.ours("tictactoe"), 1000)}, 5 * args.rounds, 0.05)
     rounds = zip(*(times[name].rounds for name in (0, None, "tictactoe")), strict=True)

@@ -1,5 +1,6 @@
 """The sim of a batched env: it hands the env its arrays, calls it, and has its frames written."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,15 +32,17 @@ class BatchedSim:
         vars(env).update(self.arrays.attributes)
         # The env may have data of that name.
         self._has_on_seed = callable(env.on_seed) and getattr(type(env), "on_seed", None) is not BatchedEnv.on_seed
+        self._seed_generators = _quickest_seeding(env)
         self.unseeded = np.ones(self.arrays.num_envs, bool)
 
     def seed(self, ids: Array, seeds: Array | None) -> None:
         """Give a new generator to each env that has a seed."""
-        if seeds is not None and (given := seeds != NO_SEED).any():
-            self._env.rng[ids[given]] = pcg.seeded(seeds[given])
-            if self._has_on_seed:
-                self._run("on_seed", ids[given], seeds[given])
-                self.unseeded[ids[given]] = False
+        if seeds is None:
+            return
+        (_seed_generators if seeds.dtype == object else self._seed_generators)(self._env.rng, ids, seeds)
+        if self._has_on_seed and len(seeded := ids[given := seeds != NO_SEED]):
+            self._run("on_seed", seeded, seeds[given])
+            self.unseeded[seeded] = False
 
     def reset(self, ids: Array, options: Any) -> None:
         """Start new episodes."""
@@ -72,6 +75,19 @@ class BatchedSim:
                 f"{type(self._env).__name__}.{method} returned a {type(result).__name__}, which marlenv would not "
                 "read. Return nothing, and write into self.observation, self.reward and the other arrays."
             )
+
+
+def _seed_generators(generators: Array, ids: Array, seeds: Array) -> None:
+    given = seeds != NO_SEED
+    generators[ids[given]] = pcg.seeded(seeds[given])
+
+
+def _quickest_seeding(env: BatchedEnv) -> Callable[[Array, Array, Array], None]:
+    if not declaration_of(env).compiled:
+        return _seed_generators
+    from marlenv.batched.compiled.seeding import seed_generators
+
+    return seed_generators
 
 
 def _framer_for(env: BatchedEnv, arrays: EnvArrays) -> type[Framer]:

@@ -16,27 +16,31 @@ MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 HAS_SPARE = np.uint64(1 << 32)
 LOW_HALF = np.uint64(0xFFFFFFFF)
 
-_TIMES_HIGH, _TIMES_LOW = map(np.uint64, divmod(MULTIPLIER, 1 << 64))
 _1, _11, _32, _58, _63 = map(np.uint64, (1, 11, 32, 58, 63))
-_FEW = 12  # Up to this many, NumPy's own seeding is quicker.
+
+FEW = 12
+"""Up to this many envs, a generator of NumPy's own for each is quicker."""
+
+# The constants of NumPy's `SeedSequence`: a first value and a multiplier for each of its two hashes, and two to mix.
+ABSORBING, EMITTING, MIXING = (0x43B0D7E5, 0x931E8875), (0x8B51F9DD, 0x58F38DED), (0xCA01F9DD, 0x4973F715)
 
 
 def hashed(entropy: Sequence[Array], count: int) -> list[Array]:
     """What `SeedSequence(entropy).generate_state(count)` gives, where each word is an array over envs."""
-    absorb, emit = _hasher(0x43B0D7E5, 0x931E8875), _hasher(0x8B51F9DD, 0x58F38DED)
+    absorb, emit = _hasher(*ABSORBING), _hasher(*EMITTING)
     words = [word.astype(np.uint32) for word in entropy] + [np.zeros(1, np.uint32)] * (4 - len(entropy))
     pool = [absorb(word) for word in words[:4]]
     for source in range(len(words)):
         for target in range(4):
             if source != target:
                 stirred = absorb(pool[source] if source < 4 else words[source])
-                pool[target] = _folded(np.uint32(0xCA01F9DD) * pool[target] - np.uint32(0x4973F715) * stirred)
+                pool[target] = _folded(np.uint32(MIXING[0]) * pool[target] - np.uint32(MIXING[1]) * stirred)
     return [emit(pool[index % 4]) for index in range(count)]
 
 
 def seeded(seeds: Array, spawn_key: tuple[int, ...] = ()) -> Array:
     """A generator for each seed, like `default_rng(SeedSequence(seed, spawn_key=spawn_key))`."""
-    if seeds.dtype == object or len(seeds) <= _FEW:
+    if seeds.dtype == object or len(seeds) <= FEW:
         sequences = (np.random.SeedSequence(seed, spawn_key=spawn_key) for seed in seeds.tolist())
         return np.array([row_of(np.random.PCG64(one)) for one in sequences], np.uint64).reshape(-1, WORDS)
     entropy = [seeds, seeds >> 32, *(np.array([word]) for word in (0, 0, *spawn_key))]
@@ -53,9 +57,21 @@ def row_of(generator: np.random.PCG64) -> list[int]:
     return [*divmod(state["state"], 1 << 64), *divmod(state["inc"], 1 << 64), 0]
 
 
+def skipped(generators: Array, counts: Array) -> Array:
+    """These generators after so many 64-bit draws each, like `PCG64.advance`. They must hold no spare draw."""
+    high, low, step_high, step_low, spare = generators.T
+    jump_high, jump_low, times = step_high, step_low, MULTIPLIER
+    while counts.any():  # Two jumps of one length make a jump of twice that, with its own multiplier and increment.
+        moved, odd = _advanced(high, low, jump_high, jump_low, times), counts & 1 == 1
+        high, low = np.where(odd, moved[0], high), np.where(odd, moved[1], low)
+        jump_high, jump_low = _advanced(jump_high, jump_low, jump_high, jump_low, times)
+        times, counts = times * times % (1 << 128), counts >> 1
+    return np.stack([high, low, step_high, step_low, spare], 1)
+
+
 def uniform(generators: Array, ids: Array, count: int) -> Array:
     """`[len(ids), count]` draws from [0, 1), like `Generator.random`."""
-    return (_raw(generators, ids, count) >> _11) * 2.0**-53
+    return (raw(generators, ids, count) >> _11) * 2.0**-53
 
 
 def below(generators: Array, ids: Array, limits: Array) -> Array:
@@ -83,31 +99,35 @@ def _half(generators: Array, ids: Array) -> Array:
     """32 bits for each env: its spare ones, or else the lower half of a new draw."""
     half: Array = generators[ids, SPARE]
     lacking = half == 0
-    raw = _raw(generators, ids[lacking], 1)[:, 0]
-    half[lacking] = raw
+    bits = raw(generators, ids[lacking], 1)[:, 0]
+    half[lacking] = bits
     generators[ids, SPARE] = 0
-    generators[ids[lacking], SPARE] = raw >> _32 | HAS_SPARE
+    generators[ids[lacking], SPARE] = bits >> _32 | HAS_SPARE
     return half & LOW_HALF
 
 
-def _raw(generators: Array, ids: Array, count: int) -> Array:
+def raw(generators: Array, ids: Array, count: int) -> Array:
+    """`[len(ids), count]` draws of 64 bits, like `PCG64.random_raw`."""
     high, low, step_high, step_low, _ = generators.take(ids, 0).T.copy()
-    raw = np.empty((len(ids), count), np.uint64)
-    for column in raw.T:
+    bits = np.empty((len(ids), count), np.uint64)
+    for column in bits.T:
         high, low = _advanced(high, low, step_high, step_low)
         mixed, turn = high ^ low, high >> _58
         column[...] = mixed >> turn | mixed << (-turn & _63)
     generators[ids, HIGH], generators[ids, LOW] = high, low
-    return raw
+    return bits
 
 
-def _advanced(high: Array, low: Array, step_high: Array, step_low: Array) -> tuple[Array, Array]:
-    """`state * MULTIPLIER + increment`, in 128 bits."""
+def _advanced(
+    high: Array, low: Array, step_high: Array, step_low: Array, times: int = MULTIPLIER
+) -> tuple[Array, Array]:
+    """`state * times + increment`, in 128 bits."""
+    times_high, times_low = map(np.uint64, divmod(times, 1 << 64))
     upper, lower = low >> _32, low & LOW_HALF
-    middle = upper * (_TIMES_LOW & LOW_HALF) + (lower * (_TIMES_LOW & LOW_HALF) >> _32)
-    other = lower * (_TIMES_LOW >> _32) + (middle & LOW_HALF)
-    carry = upper * (_TIMES_LOW >> _32) + (middle >> _32) + (other >> _32)
-    return _sum(high * _TIMES_LOW + low * _TIMES_HIGH + carry, low * _TIMES_LOW, step_high, step_low)
+    middle = upper * (times_low & LOW_HALF) + (lower * (times_low & LOW_HALF) >> _32)
+    other = lower * (times_low >> _32) + (middle & LOW_HALF)
+    carry = upper * (times_low >> _32) + (middle >> _32) + (other >> _32)
+    return _sum(high * times_low + low * times_high + carry, low * times_low, step_high, step_low)
 
 
 def _sum(high: Array, low: Array, other_high: Array, other_low: Array) -> tuple[Array, Array]:

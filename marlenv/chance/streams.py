@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.chance.seeds import SEED_LIMIT, as_seeds, fresh_seeds, replaced, stream
+from marlenv.chance import pcg
+from marlenv.chance.seeds import NO_SEED, as_seeds, fresh_seeds, replaced, stream
 from marlenv.layout.leaves import Array
 
 _AHEAD_DRAWS = 64
@@ -62,13 +63,11 @@ class Streams:
 class UniformStreams(Streams):
     """Gives `width` numbers from [0, 1) at a draw. NumPy makes many draws ahead, with one call for each env."""
 
-    _dtype: Any = np.float64
-
     def __init__(self, num_envs: int, purpose: int, width: int) -> None:
         super().__init__(num_envs, purpose)
         self._width = width
         self._depth = int(np.clip(_AHEAD_BYTES // max(1, num_envs * width * 8), 1, _AHEAD_DRAWS))
-        self._ahead = np.empty((num_envs * self._depth, width), self._dtype)
+        self._ahead = np.empty((num_envs * self._depth, width))
         self._ends = np.arange(1, num_envs + 1) * self._depth  # Where each env's share of `_ahead` ends.
         self._drawn = np.zeros(num_envs, np.int64)
         self._generators = np.full(num_envs, None)
@@ -107,7 +106,7 @@ class UniformStreams(Streams):
         for place, env_id in enumerate(ids.tolist()):
             if generators[place] is None:
                 generators[place] = stream(int(self._seeds[env_id]), self._purpose)
-                self._skip(generators[place], int(self._taken[env_id]))
+                generators[place].bit_generator.advance(int(self._taken[env_id]) * self._width)
             self._fill(generators[place], shares[env_id])
         self._drawn[ids] += self._depth
         self._generators[ids] = generators
@@ -115,24 +114,45 @@ class UniformStreams(Streams):
     def _moved(self, ids: Array) -> None:
         self._generators[ids], self._drawn[ids] = None, self._taken[ids]
 
-    def _skip(self, generator: Any, draws: int) -> None:
-        generator.bit_generator.advance(draws * self._width)
-
     def _fill(self, generator: np.random.Generator, share: Array) -> None:
         generator.random(out=share)
 
 
-class SeedStreams(UniformStreams):
-    """Gives one seed at a draw."""
-
-    _dtype = np.int64
+class SeedStreams(Streams):
+    """Gives one seed at a draw: what `integers(SEED_LIMIT)` gives, which is the top 31 bits of half a 64-bit draw."""
 
     def __init__(self, num_envs: int, purpose: int) -> None:
-        super().__init__(num_envs, purpose, 1)
+        super().__init__(num_envs, purpose)
+        self._depth = depth = 2 * int(np.clip(_AHEAD_BYTES // (8 * num_envs), 1, _AHEAD_DRAWS // 2))
+        # Each env's seeds from `_firsts` on, and then NO_SEED.
+        self._ahead = np.full((num_envs, depth + 1), NO_SEED, np.int32)
+        self._firsts = np.zeros(num_envs, np.int64)
 
-    def _skip(self, generator: Any, draws: int) -> None:
-        generator.bit_generator.advance(draws // 2)  # A seed takes half of a 64-bit word.
-        generator.integers(SEED_LIMIT, size=draws % 2)
+    def take(self, ids: Array) -> Array:
+        """The next seed of each of these envs."""
+        taken = self._taken[ids]
+        # After an interrupted `seed`, a position can lie outside the table, on either side.
+        places = np.minimum((taken - self._firsts[ids]).view(np.uint64), self._depth)
+        seeds: Array = self._ahead[ids, places]
+        if seeds.min(initial=0) == NO_SEED:
+            self._refill(ids[seeds == NO_SEED])
+            return self.take(ids)
+        self._taken[ids] = taken + 1
+        return seeds
 
-    def _fill(self, generator: np.random.Generator, share: Array) -> None:
-        share[...] = generator.integers(SEED_LIMIT, size=share.shape)
+    def _refill(self, ids: Array) -> None:
+        words = self._depth // 2
+        if len(self._taken) > pcg.FEW:  # A pass for all that will soon need one costs little more than one for these.
+            ids = np.union1d(ids, np.flatnonzero(self._taken - self._firsts >= words))
+        skips = self._taken[ids] // 2
+        if len(ids) > pcg.FEW:
+            generators = pcg.skipped(pcg.seeded(self._seeds[ids], (self._purpose,)), skips)
+            bits = pcg.raw(generators, np.arange(len(ids)), words)
+        else:
+            own = (stream(int(seed), self._purpose).bit_generator for seed in self._seeds[ids])
+            bits = np.array([one.advance(int(skip)).random_raw(words) for one, skip in zip(own, skips, strict=True)])  # type: ignore[attr-defined]
+        self._ahead[ids], self._firsts[ids] = NO_SEED, 2 * skips  # Emptied first, in case of an interrupt.
+        self._ahead[ids, :-1] = bits.astype("<u8").view("<u4") >> 1
+
+    def _moved(self, ids: Array) -> None:
+        self._ahead[ids], self._firsts[ids] = NO_SEED, self._taken[ids]

@@ -146,7 +146,7 @@ class Pool(ABC):
         self.settings.load_state_dict(state, games)
         self.catch_up(ids)  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
         self.sampler.load_state_dict(state["actions"])
-        self.starts.load_state_dict(state["starts"])
+        self.starts.load_state_dict(state["starts"], state["actions"]["seeds"])
 
     def has_game(self, ids: Array) -> Array:
         """Whether each env is in an episode, or at the end of one."""

@@ -23,6 +23,7 @@ class Starts:
         self._handed_out = np.zeros(num_envs, bool)  # A seed that is given while a step is under way is not.
         self._had_own_options = np.zeros(num_envs, bool)
         self._any_seed, self._any_own_options = reseed, False
+        self._all_derived = False  # Each env has a derived seed ready, as on nearly every step. Then little is to do.
         self._streams: dict[str, SeedStreams] = {}
         if restart:
             self._streams["restarts"] = SeedStreams(num_envs, RESTARTS)
@@ -37,23 +38,28 @@ class Starts:
 
     def restart_seeds(self, ids: Array) -> Array:
         """Seeds to build these envs again with."""
-        return self._streams["restarts"].take(ids)[:, 0].copy()
+        return self._streams["restarts"].take(ids).astype(np.int64)
 
     def seeds(self, ids: Array, rebuilt: Array | None = None) -> Array | None:
         """The seeds for these envs' next resets, or None if none has one. Those `rebuilt` get a new one."""
         if rebuilt is not None and len(needy := rebuilt[self._sources[rebuilt] < _FROM_USER]):
             self._replace(needy, self.restart_seeds(needy), _FROM_RESTART)
+        if self._all_derived:
+            return self._seeds.take(ids)
         if not self._any_seed:
             return None
         if "episodes" in self._streams and len(waiting := ids[self._seeds[ids] == NO_SEED]):
-            self._replace(waiting, self._streams["episodes"].take(waiting)[:, 0], _DERIVED)
+            self._replace(waiting, self._streams["episodes"].take(waiting), _DERIVED)
+            self._all_derived = not self._sources.any() and self._seeds.min() != NO_SEED
         self._handed_out[ids] = True
         return self._seeds[ids]
 
     def started(self, ids: Array, options: Any = None, *, automatic: bool) -> None:
         """Note that these envs were reset, with the seeds that were handed out and with `options`."""
-        if self._any_seed:
-            used = ids[self._handed_out[ids]]
+        if self._all_derived:
+            self._seeds[ids] = self._streams["episodes"].take(ids)
+        elif self._any_seed:
+            used = ids[self._handed_out[ids] | (self._sources[ids] == _DERIVED)]
             if "episodes" in self._streams and len(given := used[self._sources[used] != _DERIVED]):
                 self._streams["episodes"].seed(given, self._seeds[given])
             self._replace(used, np.array(NO_SEED), _DERIVED)
@@ -88,12 +94,14 @@ class Starts:
         streams = {name: streams.state_dict() for name, streams in self._streams.items()}
         return {"seeds": self._seeds.tolist(), "sources": self._sources.tolist(), "streams": streams}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go back to what `state_dict` gave."""
-        self._any_seed, self._handed_out[:] = True, False
+    def load_state_dict(self, state: dict[str, Any], seeds: list[int]) -> None:
+        """Go back to what `state_dict` gave, with whichever options. A stream that it lacks starts from `seeds`."""
+        self._any_seed, self._all_derived, self._handed_out[:] = True, False, False
         self._seeds, self._sources[:] = as_seeds(state["seeds"]), state["sources"]
-        for name in self._streams.keys() & state["streams"].keys():
-            self._streams[name].load_state_dict(state["streams"][name])
+        if "episodes" not in self._streams:
+            self._seeds[self._sources == _DERIVED] = NO_SEED
+        for name, streams in self._streams.items():
+            streams.load_state_dict(state["streams"].get(name, {"seeds": seeds, "taken": [0] * len(seeds)}))
 
     def rows(self, envs: slice) -> dict[str, Any]:
         """A copy of all that it holds for a run of envs."""
@@ -102,6 +110,7 @@ class Starts:
 
     def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
         """Take up what `rows` gave."""
+        self._all_derived = False
         seeds, self._sources[envs], self._handed_out[envs], self._had_own_options[envs] = rows["own"]
         self._seeds = replaced(self._seeds, np.arange(envs.start, envs.stop), seeds)
         self._any_seed = "episodes" in self._streams or bool(self._sources.any() or (self._seeds != NO_SEED).any())
@@ -110,6 +119,6 @@ class Starts:
             streams.set_rows(envs, rows[name])
 
     def _replace(self, ids: Array, seeds: Array, source: int) -> None:
-        self._any_seed = True
+        self._any_seed, self._all_derived = True, False
         self._seeds = replaced(self._seeds, ids, seeds)
         self._sources[ids], self._handed_out[ids] = source, False

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from marlenv import jit
+from marlenv.batched.compiled.seeding import seed_generators
 from marlenv.chance import pcg
 from marlenv.chance.seeds import as_seeds, seeds_for
 from marlenv.chance.streams import SeedStreams, UniformStreams
@@ -47,7 +48,7 @@ def test_only_the_later_of_two_equal_derived_seeds_is_drawn_again(root):
     ("make", "draw"),
     [
         (lambda: UniformStreams(3, 7, 2), lambda one: one.random(2)),
-        (lambda: SeedStreams(3, 7), lambda one: one.integers(2**31, size=1)),
+        (lambda: SeedStreams(3, 7), lambda one: one.integers(2**31)),
     ],
 )
 def test_drawing_ahead_changes_no_number_across_seeds_and_checkpoints(make, draw):
@@ -63,3 +64,27 @@ def test_drawing_ahead_changes_no_number_across_seeds_and_checkpoints(make, draw
             streams.load_state_dict(state)
         ids = everyone if step < 95 or 140 < step < 310 else chance.permutation(3)[: chance.integers(1, 4)]
         assert streams.take(ids).tolist() == [draw(generators[env_id]).tolist() for env_id in ids]
+
+
+def test_compiled_seeding_is_numpys_and_skips_envs_without_a_seed():
+    rows, ids = np.ones((len(SEEDS) + 1, pcg.WORDS), np.uint64), np.arange(len(SEEDS) + 1)[::-1].copy()
+    seed_generators(rows, ids, np.array([*SEEDS, -1]))
+    assert rows[ids].tolist() == [*(pcg.row_of(np.random.PCG64(seed)) for seed in SEEDS), [1] * pcg.WORDS]
+
+
+def test_skipping_draws_is_numpys():
+    counts = np.array([0, 1, 2, 3, 2**40 + 5, *range(100, 120)])
+    expected = [
+        pcg.row_of(np.random.PCG64(seed).advance(int(count))) for seed, count in zip(SEEDS, counts, strict=True)
+    ]
+    assert pcg.skipped(pcg.seeded(as_seeds(SEEDS)), counts).tolist() == expected
+
+
+def test_many_envs_that_draw_seeds_at_their_own_pace_get_numpys():
+    streams, generators, chance = SeedStreams(len(SEEDS), 7), [numpys(seed, 7) for seed in SEEDS], numpys(0)
+    streams.seed(np.arange(len(SEEDS)), as_seeds(SEEDS))
+    for step in range(400):
+        if step == 211:
+            streams.load_state_dict(streams.state_dict())
+        ids = np.flatnonzero(chance.random(len(SEEDS)) < np.linspace(0.1, 1, len(SEEDS)))
+        assert streams.take(ids).tolist() == [generators[env_id].integers(2**31) for env_id in ids]

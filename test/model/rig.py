@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 
+import numpy as np
 import psutil
 import torch
 from helpers import eventually
@@ -114,6 +115,10 @@ def frames_in(td):
     views = td["a", "observation"].long()
     assert (views[:, 0] == views[:, 1]).all(), "The agents see different games."
     frames = [Frame(*view) for view in views[:, 0].tolist()]
+    failed = td.get("failed", torch.zeros(len(td), 1, dtype=torch.bool))[:, 0]
+    assert torch.equal(td["episode_step"], views[:, 0, 0] + failed)
+    for seed, frame in zip(td["episode_seed"].tolist(), frames, strict=True):
+        assert seed == -1 or np.random.default_rng(seed).integers(2**31) == frame.deal
     if "reward" not in td["a"].keys():
         assert td["is_init"][:, 0].tolist() == [frame.time == 0 for frame in frames]
     return frames
