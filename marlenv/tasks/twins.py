@@ -1,14 +1,13 @@
 """Finding the twin that a name such as `"fast/tictactoe_v3"` asks for."""
 
-import contextlib
 import importlib
 import inspect
+import re
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError, MissingPackageError
-from marlenv._warnings import show
 from marlenv.fast import RULES_FROM, TWINS
 from marlenv.tasks import catalog
 
@@ -36,7 +35,8 @@ def find_twin(
     except ImportError as error:
         raise catalog.find(plain).missing(error) from error
 
-    _warn_of_differences(wanted, plain)
+    _require_same_version(wanted, plain)
+    _require_same_rules(plain)
     factory = (joint or aec) if parallel is None else joint if parallel else aec
     if factory is None:
         raise ArgumentError(f"Task {task!r} has no {'Parallel' if parallel else 'AEC'} form.{plain_instead(plain)}")
@@ -52,24 +52,36 @@ def find_twin(
     return plain, factory, given
 
 
-def _warn_of_differences(wanted: str, plain: str) -> None:
-    """Warn if the name without `fast/` plays by other rules here than its twin."""
-    with contextlib.suppress(MarlEnvError):  # Then the name means no plain task.
-        if wanted != plain and (installed := catalog.find(wanted).name) != plain:
-            show(
-                plain,
-                f"{PREFIX + wanted!r} is the twin of {plain!r}, but {wanted!r} means {installed!r} with the packages "
-                f"installed here, so their data may differ. Ask for {PREFIX + plain!r} if you mean that version.",
+def _require_same_version(wanted: str, plain: str) -> None:
+    """Refuse a name that, without `fast/`, means another version of the task here."""
+    try:
+        installed = plain if wanted == plain else catalog.find(wanted).name
+    except MarlEnvError:  # The name means no plain task, so there is none to differ from.
+        return
+    if installed != plain:
+        raise ArgumentError(
+            f"{PREFIX + wanted!r} is the twin of {plain!r}, but {wanted!r} means {installed!r} with the packages "
+            f"installed here, so their data may differ. Ask for {PREFIX + plain!r} or for {installed!r}."
+        )
+
+
+def _require_same_rules(plain: str) -> None:
+    """Refuse a twin whose plain task takes other rules from a package that is installed here."""
+    for package, oldest, difference in RULES_FROM.get(plain, ()):
+        try:
+            version = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+        if _release(version) < _release(oldest):
+            raise MissingPackageError(
+                f"{PREFIX + plain!r} has the rules of {package} {oldest}, but {package} {version} is installed, so it "
+                f"would differ from {plain!r} on {difference}. Use that plain task, or run: "
+                f"pip install '{package}>={oldest}'"
             )
-    if plain in RULES_FROM:
-        package, major, difference = RULES_FROM[plain]
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            if int((version := metadata.version(package)).partition(".")[0]) < major:
-                show(
-                    plain,
-                    f"{PREFIX + plain!r} has the rules of {package} {major}, but {package} {version} is installed, "
-                    f"so it differs from {plain!r} on {difference}. Run: pip install '{package}>={major}'",
-                )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def plain_instead(plain: str) -> str:

@@ -1,6 +1,4 @@
-"""What a twin refuses or warns of, since it could not give its task's data."""
-
-import warnings
+"""What a twin refuses, since it could not give its task's data."""
 
 import pettingzoo
 import pytest
@@ -52,19 +50,30 @@ def test_a_size_beyond_memory_is_refused_by_name(task, name):
         VectorEnv(f"fast/{task}", 1, **{name: 10**12})
 
 
-def test_a_name_that_means_another_version_here_is_warned_of(monkeypatch):
-    with warnings.catch_warnings(action="error"):
-        recipes.resolve("fast/go", None, {})
+def test_a_name_that_means_another_version_here_is_refused(monkeypatch):
+    assert recipes.resolve("fast/go", None, {}).name == "fast/go_v6"
     monkeypatch.setattr(pettingzoo, "aec_registry", {"classic/go-v99": None}, raising=False)
-    with pytest.warns(UserWarning, match="'go' means 'go_v99'"):
+    with refused(ValueError, "'go' means 'go_v99'", "Ask for 'fast/go_v6'"):
         recipes.resolve("fast/go", None, {})
-    with warnings.catch_warnings(action="error"):
-        recipes.resolve("fast/go_v6", None, {})
+    assert recipes.resolve("fast/go_v6", None, {}).name == "fast/go_v6"
 
 
-def test_an_older_chess_is_warned_of(tmp_path, monkeypatch):
-    (tmp_path / "chess-1.11.2.dist-info").mkdir()
-    (tmp_path / "chess-1.11.2.dist-info/METADATA").write_text("Name: chess\nVersion: 1.11.2\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.warns(UserWarning, match="chess 1.11.2 .* fiftieth move"):
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Put the record of a package's release ahead of the real one."""
+
+    def record(package, version):
+        (folder := tmp_path / version / f"{package}-{version}.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(folder.parent)
+
+    return record
+
+
+def test_a_twin_is_refused_if_its_task_has_other_rules_here(install):
+    install("chess", "1.11.2")
+    with refused(ImportError, "chess 1.11.2", "fiftieth move", "pip install 'chess>=2'"):
         recipes.resolve("fast/chess_v6", None, {})
+    assert recipes.resolve("fast/go_v6", None, {}).name == "fast/go_v6"
+    install("chess", "10.0.0")
+    assert recipes.resolve("fast/chess_v6", None, {}).name == "fast/chess_v6"
