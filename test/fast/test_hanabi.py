@@ -1,4 +1,4 @@
-"""Plain Hanabi forgets its generator at a reset without a seed, so the comparisons pass `reseed=True`."""
+"""Plain Hanabi forgets its generator at a reset without a seed, so the comparisons never pass `reseed=False`."""
 
 import math
 import pickle
@@ -8,6 +8,7 @@ import pettingzoo
 import pytest
 import torch
 from helpers import refused, run_python
+from scipy.stats import chisquare
 from twins import ENVS, LONG, assert_bits_equal, compare, draw_options
 
 from marlenv import PettingZooEnv, VectorEnv
@@ -74,7 +75,7 @@ def playing(env, strategy):
 def assert_plain_repeats(data, seed, task=NAME, **arguments):
     """Give the plain task the actions of a twin's rollout, and require the same data."""
     actions = iter(data["player", "action"].unbind(1))
-    with VectorEnv(task, len(data), seed=seed, reseed=True, **arguments) as env:
+    with VectorEnv(task, len(data), seed=seed, **arguments) as env:
         plain = env.rollout(
             data.shape[1], lambda td: td.set(("player", "action"), next(actions)), break_when_any_done=False
         )
@@ -83,7 +84,7 @@ def assert_plain_repeats(data, seed, task=NAME, **arguments):
 
 def play(strategy, seed, **arguments):
     """One game, which must be the same in both envs."""
-    with VectorEnv(TWIN, 1, seed=seed, reseed=True, **arguments) as env:
+    with VectorEnv(TWIN, 1, seed=seed, **arguments) as env:
         data = env.rollout(200, playing(env, strategy))
     assert_plain_repeats(data, seed, **arguments)
     return data[0]
@@ -104,14 +105,14 @@ def endings(data):
 
 @pytest.mark.parametrize("skilled", [False, True], ids=["random play", "good play"])
 def test_it_equals_the_plain_task(skilled):
-    """`prove` cannot be used: its first round does not reseed, and its seeds are too large for OpenSpiel."""
+    """`prove` cannot be used: some of its rounds do not reseed, and its seeds are too large for OpenSpiel."""
     steps = 200 if LONG else 75 if skilled else 30
     rounds, ended = -(-LONG // (2 * steps * ENVS)) if LONG else 3 if skilled else 6, 0
     for index in range(rounds):
         rng = np.random.default_rng([index, skilled])
         seed, arguments = int(rng.integers(2**31)), draw_arguments(rng) if index % 8 else {}
         if skilled:
-            with VectorEnv(TWIN, ENVS, seed=seed, reseed=True, **arguments) as env:
+            with VectorEnv(TWIN, ENVS, seed=seed, **arguments) as env:
                 data = env.rollout(steps, playing(env, expert), break_when_any_done=False)
             assert_plain_repeats(data, seed, **arguments)
         else:
@@ -123,7 +124,7 @@ def test_it_equals_the_plain_task(skilled):
 
 @pytest.mark.parametrize("observation_type", ["minimal", "card_knowledge", "seer"])
 def test_each_observation_type_equals_the_plain_one(observation_type):
-    compare(NAME, 15, num_envs=2, reseed=True, players=3, observation_type=observation_type, random_start_player=False)
+    compare(NAME, 15, num_envs=2, players=3, observation_type=observation_type, random_start_player=False)
 
 
 def test_a_draw_rounds_as_numpy_does():
@@ -218,7 +219,7 @@ class Uncut(pettingzoo.utils.BaseWrapper):
 
 def test_the_cut_costs_a_slow_game_points_unless_it_is_lifted():
     cut = play(expert, 109)
-    with VectorEnv(TWIN, 1, seed=109, reseed=True) as env:
+    with VectorEnv(TWIN, 1, seed=109) as env:
         env.set_attr("max_game_length", math.inf)
         whole = env.rollout(200, playing(env, expert))
     assert_plain_repeats(whole, 109, Uncut)
@@ -227,15 +228,23 @@ def test_the_cut_costs_a_slow_game_points_unless_it_is_lifted():
 
 
 def test_without_reseeding_the_first_game_is_the_plain_one_and_later_ones_repeat():
-    assert_bits_equal(*(PettingZooEnv(task, seed=5).rollout(100) for task in (TWIN, NAME)))
-    one, other = (VectorEnv(TWIN, 1, seed=5).rollout(100, break_when_any_done=False) for _ in range(2))
+    assert_bits_equal(*(PettingZooEnv(task, seed=5, reseed=False).rollout(100) for task in (TWIN, NAME)))
+    one, other = (VectorEnv(TWIN, 1, seed=5, reseed=False).rollout(100, break_when_any_done=False) for _ in range(2))
     assert_bits_equal(one, other)
     starts = one[SEEN][one["is_init"][..., 0]]
     assert len(starts.unique(dim=0)) == len(starts) > 3
 
 
+@pytest.mark.parametrize("task", [TWIN, NAME])
+def test_a_seeded_run_repeats(task):
+    one, other = (VectorEnv(task, 2, seed=0).rollout(60, break_when_any_done=False) for _ in range(2))
+    assert_bits_equal(one, other)
+    starts = one[SEEN][one["is_init"][..., 0]]
+    assert len(starts.unique(dim=0)) == len(starts) > 4
+
+
 def test_workers_give_the_same_data():
-    with VectorEnv(TWIN, 3, seed=2, reseed=True, num_workers=2, players=3) as env:
+    with VectorEnv(TWIN, 3, seed=2, num_workers=2, players=3) as env:
         assert_plain_repeats(env.rollout(20, break_when_any_done=False), 2, players=3)
 
 
@@ -253,6 +262,18 @@ def test_a_restored_game_goes_on_alike_and_a_seed_changes_only_the_cards_to_come
     assert_bits_equal(branches, go_on(15, seed=7))
     assert (branches[:, 0][SEEN] == game[0, 20][SEEN]).all()
     assert len(torch.cat([branches[:, -1][SEEN], game[:, 34][SEEN]]).unique(dim=0)) == 3
+
+
+def test_after_restoring_with_a_seed_each_card_of_the_deck_is_as_likely_to_come_next():
+    game, branches = PettingZooEnv(TWIN, seed=0), VectorEnv(TWIN, 3000)
+    game.reset()
+    deck, hands = game.unwrapped.deck[0], game.unwrapped.hands[0]
+    td = branches.restore(game.snapshot(), seed=1)
+    assert (np.stack(branches.get_attr("hands")) == hands).all()
+    branches.step(td.set(("player", "action"), torch.full((3000, 2), PLAY)))
+    counts = np.bincount(np.stack(branches.get_attr("hands"))[:, 0, -1] @ [5, 1], minlength=25)
+    assert not counts[deck == 0].any()
+    assert chisquare(counts[deck > 0], deck[deck > 0] / deck.sum() * 3000).pvalue > 1e-4
 
 
 BUILD_ALONE = f"""

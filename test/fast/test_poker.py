@@ -1,11 +1,14 @@
 """The twins of the three pokers, against their tasks. The ranking of hands is in `test_poker_hands.py`."""
 
+import hashlib
+
 import numpy as np
 import pytest
 import torch
 from helpers import refused, run_python, through_a_file
 from rlcard.games.base import Card
 from rlcard.utils import seeding
+from scipy.stats import chisquare
 from twins import ENVS, LONG, assert_bits_equal, compare, prove
 
 from marlenv import PettingZooEnv, VectorEnv
@@ -15,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")  # The pla
 
 LEDUC, LIMIT, NO_LIMIT = "leduc_holdem_v4", "texas_holdem_v4", "texas_holdem_no_limit_v6"
 pokers = pytest.mark.parametrize("task", [LEDUC, LIMIT, NO_LIMIT])
+either_way = pytest.mark.parametrize("reseed", [True, False])
 
 
 def rollout(env, steps=12, policy=None, start=None):
@@ -168,6 +172,12 @@ def test_the_generator_is_rlcards_past_its_first_words():
             assert twister.pick(generators, np.uint64(game), choices) == theirs.randint(choices)
 
 
+def test_a_key_is_the_start_of_a_sha_512_for_any_number_of_digits():
+    seeds = [10**power + offset for power in range(20) for offset in (-1, 0)] + [2**64 - 1, 1234567890987654321]
+    expected = [hashlib.sha512(str(seed).encode()).digest()[:8] for seed in seeds]
+    assert [key.tobytes() for key in twister.keys_of(np.array(seeds, object))] == expected
+
+
 def test_a_key_whose_high_word_is_zero_has_one_word():
     generators, deck = twister.UNSEEDED[None].copy(), np.zeros((1, 52), np.uint8)
     twister.seed(generators, np.arange(1), np.array([[7, 0]], np.uint32))
@@ -175,18 +185,20 @@ def test_a_key_whose_high_word_is_zero_has_one_word():
     assert deck[0].tolist() == np.random.RandomState([7]).permutation(52).tolist()
 
 
-def test_seeds_for_some_envs_and_of_any_size():
+@either_way
+def test_seeds_for_some_envs_and_of_any_size(reseed):
     def data(name):
-        env = VectorEnv(name, len(SEEDS), seed=SEEDS, num_players=4)
+        env = VectorEnv(name, len(SEEDS), seed=SEEDS, num_players=4, reseed=reseed)
         return torch.cat([rollout(env), rollout(env, start=env.reset(seed=[None, 8, None, 9, 0]))], 1)
 
     assert_bits_equal(data(f"fast/{NO_LIMIT}"), data(NO_LIMIT))
 
 
 @pokers
-def test_games_without_a_seed_differ(task):
+@either_way
+def test_games_without_a_seed_differ(task, reseed):
     def decks():
-        env = VectorEnv(f"fast/{task}", 200)
+        env = VectorEnv(f"fast/{task}", 200, reseed=reseed)
         env.reset()
         return [bytes(deck) for deck in env.get_attr("deck")]
 
@@ -195,8 +207,15 @@ def test_games_without_a_seed_differ(task):
 
 
 def test_in_workers_with_a_seed_for_each_hand():
-    with VectorEnv(f"fast/{NO_LIMIT}", 3, num_workers=2, seed=5, reseed=True) as twin:
-        assert_bits_equal(rollout(twin), rollout(VectorEnv(NO_LIMIT, 3, seed=5, reseed=True)))
+    with VectorEnv(f"fast/{NO_LIMIT}", 3, num_workers=2, seed=5) as twin:
+        assert_bits_equal(rollout(twin), rollout(VectorEnv(NO_LIMIT, 3, seed=5)))
+
+
+@pytest.mark.parametrize("task", [NO_LIMIT, f"fast/{NO_LIMIT}"])
+def test_each_seat_opens_some_hands_without_a_limit(task):
+    data = rollout(PettingZooEnv(task, seed=0, num_players=3), 200)
+    opened = data["player", "mask"][data["is_init"][:, 0]].sum(0)
+    assert opened.min() > opened.sum() / 6
 
 
 def call_or_check(td):
@@ -206,23 +225,81 @@ def call_or_check(td):
 
 
 @pokers
-def test_a_snapshot_holds_the_hand_and_those_to_come(task):
-    env, other = VectorEnv(f"fast/{task}", 4, seed=1), VectorEnv(f"fast/{task}", 4)
+def test_without_reseeding_a_snapshot_holds_the_hand_and_those_to_come(task):
+    env, other = (VectorEnv(f"fast/{task}", 4, seed=seed, reseed=False) for seed in (1, None))
     rollout(env, 5)
     saved = through_a_file(env.snapshot())
     assert_bits_equal(*(rollout(one, 30, call_or_check, one.restore(saved)) for one in (env, other)))
 
 
 @pytest.mark.parametrize(("task", "arguments"), [(LEDUC, {}), (LIMIT, {}), (NO_LIMIT, {"num_players": 3})])
-def test_restoring_with_a_seed_finishes_the_hand_and_deals_the_next_as_that_seed_does(task, arguments):
-    twin, plain = (VectorEnv(name, 6, seed=1, **arguments) for name in (f"fast/{task}", task))
+def test_without_reseeding_the_hands_after_a_restored_one_are_those_of_its_seed(task, arguments):
+    twin, plain = (VectorEnv(name, 6, seed=1, reseed=False, **arguments) for name in (f"fast/{task}", task))
     twin.reset()
     saved = twin.snapshot()
     as_it_was = twin.rollout(50, call_or_check, tensordict=twin.restore(saved))
     length = as_it_was.shape[1]
     seeded = rollout(twin, 3 * length, call_or_check, twin.restore(saved, seed=9))
-    assert_bits_equal(seeded[:, :length], as_it_was)
-    assert_bits_equal(seeded[:, length:], rollout(plain, 2 * length, call_or_check, plain.reset(seed=9)))
+    assert torch.equal(seeded[:, :length]["player", "mask"], as_it_was["player", "mask"])
+    expected = rollout(plain, 2 * length, call_or_check, plain.reset(seed=9))
+    assert_bits_equal(
+        *(one.exclude("episode_seed", ("next", "episode_seed")) for one in (seeded[:, length:], expected))
+    )
+
+
+def branch(task, moves, count, **arguments):
+    """A hand after so many calls and checks, and envs to restore it into."""
+    game, branches = PettingZooEnv(f"fast/{task}", seed=4, **arguments), VectorEnv(f"fast/{task}", count, **arguments)
+    td = game.reset()
+    for _ in range(moves):
+        td = game.step_and_maybe_reset(call_or_check(td))[1]
+    return game, branches
+
+
+def decks_of(env):
+    """Each env's cards, in the order in which they are dealt."""
+    return np.stack(env.get_attr("deck"))[:, ::-1]
+
+
+@pytest.mark.parametrize(
+    ("task", "players", "moves", "dealt"),
+    [
+        (LEDUC, None, 0, 2),
+        (LEDUC, None, 2, 3),
+        *((task, 2, *stage) for task in (LIMIT, NO_LIMIT) for stage in [(1, 4), (2, 7), (4, 8), (6, 9)]),
+        (LIMIT, 23, 0, 46),
+        (NO_LIMIT, 5, 5, 13),
+    ],
+)
+def test_restoring_with_a_seed_shuffles_the_cards_that_are_not_yet_dealt(task, players, moves, dealt):
+    game, branches = branch(task, moves, 2000, **({"num_players": players} if players else {}))
+    real, saved = game.unwrapped.deck[0, ::-1], through_a_file(game.snapshot())
+    shown = branches.restore(saved)["player"].clone()
+    assert (decks_of(branches) == real).all()
+    assert_bits_equal(branches.restore(saved, seed=1)["player"], shown)
+    decks = decks_of(branches)
+    assert (decks[:, :dealt] == real[:dealt]).all()
+    assert (np.sort(decks) == np.arange(len(real))).all()
+    for place in dealt, dealt + 1, -1:
+        counts = np.bincount(decks[:, place], minlength=len(real))[real[dealt:]]
+        assert chisquare(counts).pvalue > 1e-4
+    for seed, is_same in (1, True), (2, False):
+        branches.restore(saved, seed=seed)
+        assert np.array_equal(decks_of(branches), decks) == is_same
+
+
+@pokers
+def test_branches_are_shown_new_cards_that_owe_nothing_to_the_real_ones(task):
+    game, branches = branch(task, 0, 50)
+
+    def last_sights():
+        data = branches.rollout(9, call_or_check, tensordict=branches.restore(game.snapshot(), seed=1))
+        return data["next", "player", "observation", "observation"][:, -1]
+
+    sights, undealt = last_sights(), game.unwrapped.deck[0][: -2 if task == LEDUC else -4]
+    assert len(sights.unique(dim=0)) > 1
+    undealt[:] = undealt[::-1].copy()
+    assert torch.equal(last_sights(), sights)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,24 @@
 """What limit and no-limit Texas hold'em share: who holds and sees which cards, and who wins the pots."""
 
+import numpy as np
+
 from marlenv._errors import ArgumentError, require_count
 from marlenv.fast.poker.hands import CARDS, NOTHING, strength
-from marlenv.fast.poker.table import blank, dealt, highest, is_uncontested
+from marlenv.fast.poker.table import Poker, blank, dealt, highest, is_uncontested
 from marlenv.fast.poker.twister import pick
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
 ROUNDS, BOARD = 4, 5
 MAX_PLAYERS = (CARDS - BOARD) // 2
+_ON_BOARD = np.array([0, 3, 4, BOARD, BOARD])  # By the number of rounds that are over.
+
+
+class Holdem(Poker):
+    """A poker in which each player holds two cards, and five more are turned up for all."""
+
+    def _cards_dealt(self, ids: Array) -> Array:
+        return _ON_BOARD.take(self.round[ids], mode="clip") + 2 * len(self.chips[0])
 
 
 def require_players(num_players: object) -> int:
@@ -27,7 +37,7 @@ def card_of(deck: Array, game: int, players: int, seat: int, which: int) -> int:
 @kernel
 def show_cards(deck: Array, observation: Array, game: int, rounds_over: int) -> None:
     """Show each player its own cards and the board so far, and nothing else. Quirk: it cannot tell which are which."""
-    players, on_board = observation.shape[1], min(2 + rounds_over, BOARD) if rounds_over else 0
+    players, on_board = observation.shape[1], _ON_BOARD[min(max(rounds_over, 0), ROUNDS)]
     for seat in range(players):
         blank(observation, game, seat)
         for which in range(2 + on_board):

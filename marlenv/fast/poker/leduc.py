@@ -37,6 +37,9 @@ class Leduc(Poker):
         """Call, raise, fold or check."""
         _step(ids.view(np.uintp), self.action, self.reward, self.terminated, self.raises, *self._table())
 
+    def _cards_dealt(self, ids: Array) -> Array:
+        return np.where(self.round[ids] > 0, PLAYERS + 1, PLAYERS)
+
 
 env = Leduc
 

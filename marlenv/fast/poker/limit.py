@@ -8,8 +8,8 @@ from gymnasium import spaces
 from marlenv.fast.duel import is_legal
 from marlenv.fast.poker.betting import ACTIONS, RAISE, bet, offer_bets
 from marlenv.fast.poker.hands import CARDS
-from marlenv.fast.poker.holdem import BOARD, ROUNDS, require_players, share_pots, show_cards, winners
-from marlenv.fast.poker.table import BIG_BLIND, Poker, end_hand, forfeit, is_uncontested, post_blinds
+from marlenv.fast.poker.holdem import BOARD, ROUNDS, Holdem, require_players, share_pots, show_cards, winners
+from marlenv.fast.poker.table import BIG_BLIND, end_hand, forfeit, is_uncontested, post_blinds
 from marlenv.fast.poker.twister import pick, shuffle
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
@@ -17,7 +17,7 @@ from marlenv.layout.leaves import Array
 MAX_RAISES = 4
 
 
-class LimitHoldem(Poker):
+class LimitHoldem(Holdem):
     """Limit Texas hold'em. Nothing is drawn, so `screen_height` has no effect.
 
     Attributes:

@@ -7,9 +7,8 @@ from gymnasium import spaces
 
 from marlenv.fast.duel import is_legal
 from marlenv.fast.poker.hands import CARDS
-from marlenv.fast.poker.holdem import BOARD, ROUNDS, require_players, share_pots, show_cards, winners
+from marlenv.fast.poker.holdem import BOARD, ROUNDS, Holdem, require_players, share_pots, show_cards, winners
 from marlenv.fast.poker.table import (
-    Poker,
     end_hand,
     forfeit,
     highest,
@@ -29,7 +28,7 @@ STACK = 100
 NOBODY = -1
 
 
-class NoLimitHoldem(Poker):
+class NoLimitHoldem(Holdem):
     """No-limit Texas hold'em. Nothing is drawn, so `screen_height` has no effect.
 
     Attributes:

@@ -3,6 +3,7 @@
 The kernels take whole arrays and the number of one game, since a slice costs more than these rules do.
 """
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from gymnasium import spaces
 
 from marlenv.fast.poker import twister
 from marlenv.fast.twin import Twin
-from marlenv.jit import kernel
+from marlenv.jit import kernel, shuffle
 from marlenv.layout.leaves import Array
 
 SMALL_BLIND, BIG_BLIND = 1, 2
@@ -62,8 +63,14 @@ class Poker(Twin):
         )
 
     def on_seed(self, ids: Array, seeds: Array) -> None:
-        """Give these games the generator that RLCard makes of each seed."""
+        """Give these games the generator that RLCard makes of each seed, and a hand in progress new cards to come."""
         twister.seed(self.twister, ids, twister.keys_of(seeds))
+        if len(playing := ids[~self.terminated[ids, 0]]):
+            shuffle_undealt(playing, self.rng, self.deck, self._cards_dealt(playing))
+
+    @abstractmethod
+    def _cards_dealt(self, ids: Array) -> Array:
+        """For each of these games, how many cards the players hold or have been shown."""
 
     def _table(self) -> tuple[Array, ...]:
         """The arrays that every poker's `reset` and `step` write, in the order in which their kernels take them."""
@@ -75,6 +82,24 @@ class Poker(Twin):
 def dealt(deck: Array, game: int, place: int) -> int:
     """The card that is dealt after `place` others."""
     return int(deck[game, deck.shape[1] - 1 - place])
+
+
+@kernel
+def shuffle_undealt(ids: Array, rng: Array, deck: Array, cards_dealt: Array) -> None:
+    """Shuffle the cards that are yet to be dealt. They are sorted first, so their old order has no part in the new one.
+
+    It draws from `rng`, which leaves RLCard's generator to deal the next hand as it would after a reset with that seed.
+    """
+    is_undealt = np.empty(deck.shape[1], np.bool_)
+    for row, game in enumerate(ids):
+        is_undealt[:] = True
+        for place in range(cards_dealt[row]):
+            is_undealt[dealt(deck, game, place) % len(is_undealt)] = False
+        count = 0
+        for card in range(len(is_undealt)):
+            if is_undealt[card]:
+                deck[game, count], count = card, count + 1
+        shuffle(rng[game], deck[game, :count])
 
 
 @kernel

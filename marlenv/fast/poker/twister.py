@@ -4,12 +4,12 @@ A game's generator is a row of `twister`: its 624 words, and then the place of t
 until it has a seed.
 """
 
-import hashlib
 import itertools
 from typing import Any
 
 import numpy as np
 
+from marlenv.fast.poker import sha512
 from marlenv.jit import kernel
 from marlenv.layout.leaves import Array
 
@@ -17,7 +17,10 @@ WORDS = PLACE = 624
 UNSEEDED = np.zeros(WORDS + 1, np.uint32)
 
 _PARTNER = 397  # How far ahead the word lies that a twist mixes in.
+_WITH_KEY, _WITHOUT_KEY = 1664525, 1566083941  # The multipliers of the two rounds of seeding.
 _LANES = 64  # How many generators are seeded side by side.
+_VECTOR = 32  # Lanes are used in multiples of this, since one that is left over costs more than a whole vector.
+_STRIP = 16  # How many words of each lane are copied out at a time, so that they stay in the cache. It divides 624.
 _BEFORE_KEY = np.array(
     [*itertools.accumulate(range(1, WORDS), lambda a, i: ((a ^ a >> 30) * 1812433253 + i) % 2**32, initial=19650218)],
     np.uint32,
@@ -26,8 +29,8 @@ _BEFORE_KEY = np.array(
 
 def keys_of(seeds: Array) -> Array:
     """Two words for each seed: the start of the SHA-512 of its digits. RLCard drops all but a seed's lowest 64 bits."""
-    digests = b"".join([hashlib.sha512(b"%d" % (seed % 2**64)).digest() for seed in seeds.tolist()])
-    return np.frombuffer(digests, np.uint32).reshape(len(seeds), 16)[:, :2].copy()
+    numbers = (seeds % 2**64 if seeds.dtype == object else seeds).astype(np.uint64)
+    return sha512.first_words(numbers).byteswap().view(np.uint32).reshape(len(seeds), 2)
 
 
 @kernel
@@ -37,29 +40,49 @@ def seed(twister: Array, ids: Array, keys: Array) -> None:
     Each word depends on the one before, so one generator would keep the processor waiting. Many are made at once, one
     in each column of `words`, which compiles to vector instructions.
     """
-    words, stirs = np.empty((WORDS, _LANES), np.uint32), np.empty((2, _LANES), np.uint32)
-    latest = np.empty(_LANES, np.uint32)
+    words, stirs = np.empty((WORDS, _LANES), np.uint32), np.zeros((2, _LANES), np.uint32)
     for first in range(0, len(ids), _LANES):
-        lanes = min(_LANES, len(ids) - first)
-        for lane in range(lanes):
+        games = ids[first : first + _LANES]
+        for lane in range(len(games)):
             low, high = keys[first + lane, 0], keys[first + lane, 1]
             # RLCard leaves out a high word of 0, and a key of one word is stirred in on every step.
             stirs[0, lane], stirs[1, lane] = low, high + np.uint32(1) if high else low
-            latest[lane] = _BEFORE_KEY[0]
-        for place in range(WORDS):
-            for lane in range(lanes):
-                words[place, lane] = _BEFORE_KEY[place]
-        for step in range(2 * WORDS - 1):  # Round and round words 1 to 623: first with the key, and then without.
-            row, parity = np.uint64(1 + step % (WORDS - 1)), np.uint64(step & 1)
-            multiplier = np.uint32(1664525 if step < WORDS else 1566083941)
-            for lane in range(lanes):
-                mixed = words[row, lane] ^ np.uint32((latest[lane] ^ latest[lane] >> np.uint32(30)) * multiplier)
-                latest[lane] = words[row, lane] = mixed + stirs[parity, lane] if step < WORDS else mixed - row
+        _stir(words, stirs, len(games) + -len(games) % _VECTOR)
+        _hand_out(words.reshape(-1), twister, games)
+
+
+@kernel
+def _stir(words: Array, stirs: Array, lanes: int) -> None:
+    """Go twice round words 1 to 623 of each lane: first with its key, and then without. Word 1 ends each round."""
+    latest = np.full(_LANES, _BEFORE_KEY[0], np.uint32)
+    for step in range(WORDS - 1):
+        row, parity, start = np.uint64(1 + step), np.uint64(step & 1), _BEFORE_KEY[1 + step]
         for lane in range(lanes):
-            game = np.uint64(ids[first + lane])
-            twister[game, 0], twister[game, PLACE] = 1 << 31, 0
-            for place in range(1, WORDS):
-                twister[game, place] = words[place, lane]
+            latest[lane] = words[row, lane] = (start ^ _spread(latest[lane], _WITH_KEY)) + stirs[parity, lane]
+    for lane in range(lanes):
+        latest[lane] = words[1, lane] = (words[1, lane] ^ _spread(latest[lane], _WITH_KEY)) + stirs[1, lane]
+    for place in range(2, WORDS + 1):
+        row = np.uint64(place if place < WORDS else 1)
+        for lane in range(lanes):
+            latest[lane] = words[row, lane] = (words[row, lane] ^ _spread(latest[lane], _WITHOUT_KEY)) - np.uint32(row)
+
+
+@kernel
+def _spread(word: Any, multiplier: int) -> Any:
+    return np.uint32(np.uint32(word ^ word >> np.uint32(30)) * np.uint32(multiplier))
+
+
+@kernel
+def _hand_out(words: Array, twister: Array, games: Array) -> None:
+    """Copy each lane of the flattened words to its game."""
+    for strip in range(0, WORDS, _STRIP):
+        for lane in range(len(games)):
+            game = np.uint64(games[lane])
+            for offset in range(_STRIP):
+                place = np.uint64(strip + offset)
+                twister[game, place] = words[place * np.uint64(_LANES) + np.uint64(lane)]
+    for game in games:
+        twister[game, 0], twister[game, PLACE] = 1 << 31, 0
 
 
 @kernel
