@@ -6,6 +6,7 @@ import numpy as np
 
 from marlenv.batched.declaration import Declaration
 from marlenv.batched.extras import Extras
+from marlenv.batched.latest import Latest
 from marlenv.batched.links import AgentArrays
 from marlenv.batched.moves import Actions, LegalActions
 from marlenv.chance import pcg
@@ -36,6 +37,7 @@ class EnvArrays:
         shape, seen = (self.num_envs, len(layout.roster.agents)), layout.observation_spaces
         observations = AgentArrays(layout, self.num_envs, seen, lambda agent: layout.describe(seen[agent], ""))
         self.observations = observations.links(frames.arrays, "observation")
+        self.latest = Latest(frames)
         self.actions = Actions(frames, self.num_envs)
         self.legal = LegalActions(frames, self.num_envs, declaration.has_action_mask)
         self.extras = Extras(frames, self.num_envs, declaration)
@@ -54,6 +56,7 @@ class EnvArrays:
             *((one, 1) for one in (*raised.values(), *self.legal.authors.arrays.values(), *self.extras.masks.values())),
             *((frames.arrays[key], 0) for key in layout.with_role(Role.FAILED)),
             *self.legal.firsts,
+            *((one, 0) for one in self.latest.arrays.values()),
         ]
 
         own = {name: np.repeat(first[None], self.num_envs, 0) for name, first in declaration.arrays.items()}
@@ -68,7 +71,7 @@ class EnvArrays:
         self.attributes |= self.extras.attributes | cleared | raised | own
 
         self.game: Arrays = {(name,): array for name, array in (own | cleared | raised).items()}
-        self.game |= self.extras.values | self.extras.masks
+        self.game |= self.extras.values | self.extras.masks | self.latest.arrays
         for name, arrays in (("observation", observations.arrays), ("action_mask", self.legal.authors.arrays)):
             self.game |= {(name, *key): array for key, array in arrays.items()}
         lives = zip(("alive", "terminated", "truncated", "steps"), (*self.flags[ALIVE:], self.steps), strict=True)

@@ -12,6 +12,7 @@ from marlenv.layout.leaves import FIXED_SIZE, MASK, Array, Key, Space, parts
 from marlenv.layout.options import Agent, Options
 from marlenv.layout.survey import Roster, Survey
 from marlenv.layout.values import brief
+from marlenv.sim.masks import is_joint
 
 UNDECLARED = {
     "action_mask": "Declare it with has_action_mask=True. Only discrete actions have one.",
@@ -26,6 +27,7 @@ class Declaration:
     """The arguments of `BatchedEnv.__init__`. `taken` holds the names that an array cannot have."""
 
     restorable = True  # For envs that version 0.2 pickled.
+    joint_masks: frozenset[Agent] = frozenset()
 
     def __init__(
         self,
@@ -51,12 +53,15 @@ class Declaration:
         self.state_space = None if state_space is None else _fixed("state_space", state_space)
         self.turn_based, self.compiled = require_flag("turn_based", turn_based), require_flag("compiled", compiled)
         self.restorable = require_flag("restorable", restorable)
-        self.has_action_mask = require_flag("has_action_mask", has_action_mask) or any(
-            isinstance(space, spaces.Dict) and MASK in space.spaces for space in self.observation_spaces.values()
-        )
         arrays, info_spaces = _by_name("arrays", arrays), _by_name("info_spaces", info_spaces)
         self.arrays = {name: _first_value(name, value, taken) for name, value in arrays.items()}
         self.infos = declared_slots({name: kind for name, kind in info_spaces.items() if name is not None})
+        self.has_action_mask = require_flag("has_action_mask", has_action_mask)
+        if not has_action_mask:
+            self.joint_masks = frozenset(filter(self._has_joint_mask, self.agents))
+            self.has_action_mask = any(
+                self._observed_mask(agent) is not None for agent in self.agents if agent not in self.joint_masks
+            )
         self.root_infos = declared_slots(_by_name("info_spaces[None]", info_spaces.get(None)))
         for key, slot in (*self.infos.items(), *self.root_infos.items()):
             _fixed(f"info {'.'.join(key)!r}", slot.space)
@@ -81,15 +86,28 @@ class Declaration:
             self.action_spaces,
             self.state_space if options.return_state else None,
             reward_sizes={agent: size for agent in self.agents for size in self.reward_shape if size > 1},
+            joint_masks=set(self.joint_masks),
             batched=True,
             compiled=self.compiled,
             arrays=frozenset(self.arrays),
             restorable=self.restorable,
         )
-        survey = Survey(roster, set(self.agents) if self.has_action_mask else set())
+        survey = Survey(roster, set(self.agents) - self.joint_masks if self.has_action_mask else set())
         if options.info_spaces is not False:
             survey.declared, survey.declared_at_root = self.infos, self.root_infos
+        elif self.joint_masks and (MASK,) in self.infos:
+            survey.declared = {(MASK,): self.infos[(MASK,)]}
         return survey
+
+    def _observed_mask(self, agent: Agent) -> Space | None:
+        space = self.observation_spaces[agent]
+        return space.spaces.get(MASK) if isinstance(space, spaces.Dict) else None
+
+    def _has_joint_mask(self, agent: Agent) -> bool:
+        mask = self._observed_mask(agent)
+        if mask is None and (MASK,) in self.infos:
+            mask = self.infos[(MASK,)].space
+        return mask is not None and mask.shape is not None and is_joint(mask.shape, self.action_spaces[agent])
 
     def _by_agent(self, name: str, given: Any) -> dict[Agent, Space]:
         if isinstance(given, spaces.Space) or not isinstance(given, Mapping):

@@ -89,7 +89,7 @@ class Extras:
     def _is_kept(self, key: Key, slot: Slot, slots: Slots) -> bool:
         """Whether the layout has a place for an info, which it has unless infos are off."""
         if self._frames.layout.options.info_spaces is False:
-            return False
+            return key in slots  # A joint mask is.
         if key not in slots or slots[key].space != slot.space:
             raise ArgumentError(
                 f"The env declares the info {'.'.join(key)!r} as {slot.space}, and info_spaces= says otherwise. "

@@ -70,6 +70,7 @@ class Framer:
         in_view = standing.playing | standing.left
         observed = in_view if self._observe_all else asked | standing.left
         can_move = self._display(ids, index, observed, (asked | standing.just_truncated) & observed, in_view)
+        arrays.latest.follow(ids, observed, standing.just_truncated)
         self._write("alive", index, standing.alive)
         self._write("mask", index, asked & standing.alive & can_move)
         return ids[standing.env_done.nonzero()]

@@ -57,7 +57,7 @@ class LegalActions:
         self.firsts = [(frames.arrays[mask_key(key)], own) for key, own in layout.choices.items()]
 
         def masks_of(agent: Agent) -> Leaves:
-            discrete = layout.discrete_actions(agent) if declared else {}
+            discrete = layout.discrete_actions(agent) if declared and layout.reads_mask(agent) else {}
             return {key: Leaf.flag(*leaf.choices().shape) for key, leaf in discrete.items()}
 
         own_spaces = layout.roster.action_spaces

@@ -25,9 +25,13 @@ class RankingSampler(NumpySampler):
 
     @staticmethod
     def suits(layout: Layout) -> bool:
-        """Whether the actions are few, and all indices."""
+        """Whether the actions are few, all indices, and masked part by part."""
         all_indices = all(leaf.kind == "discrete" for leaf in layout.actions.values())
-        return all_indices and 0 < sum(choices.size for choices in layout.choices.values()) <= _FEW
+        return (
+            all_indices
+            and not layout.joint_masks
+            and 0 < sum(choices.size for choices in layout.choices.values()) <= _FEW
+        )
 
     def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
         """See `Sampler.draw`."""

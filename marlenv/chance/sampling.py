@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from marlenv.chance.joint import JointDraw
 from marlenv.chance.seeds import ACTIONS
 from marlenv.chance.streams import Streams, UniformStreams
 from marlenv.layout.layout import Layout, mask_key
@@ -37,12 +38,17 @@ class NumpySampler(UniformStreams, Sampler):
             (key, mask_key(key), slice(start, end), shapes[key], make_draw(leaf))
             for (key, leaf), (start, end) in zip(layout.actions.items(), itertools.pairwise(ends), strict=True)
         ]
+        self._joint = [JointDraw(layout, agent) for agent in layout.joint_masks]
 
     def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
         """See `Sampler.draw`."""
         noise = self.take(ids)
         for key, mask, columns, shape, draw in self._parts:
             actions[key][...] = draw(noise[:, columns].reshape(len(ids), *shape), masks.get(mask))
+        if self._joint:
+            by_leaf = {key: noise[:, columns].reshape(len(ids), *shape) for key, _, columns, shape, _ in self._parts}
+            for redraw in self._joint:
+                redraw(by_leaf, masks, actions)
 
 
 def noise_shapes(layout: Layout) -> dict[Key, tuple[int, ...]]:

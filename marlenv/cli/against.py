@@ -98,8 +98,8 @@ class Comparison:
         if actions is not None:
             chosen = ", ".join(f"{name!r}: {action}" for name, action in actions[row].items())
             lines.append(f"The actions on that step were {{{chosen}}}.")
-        elif self._episodes[row] and not self._settings.get("reseed"):
-            lines.append("That episode had no seed. If a task forgets its generator at such a reset, add reseed=True.")
+        elif self._episodes[row] and not self._settings.get("reseed", True):
+            lines.append("That episode had no seed. If a task then forgets its generator, leave reseed=False out.")
         if rest := [name for name in places if name != key and found[name][row].any()]:
             lines.append(f"They also differ there in {', '.join(map(str, rest))}.")
         return "\n".join(lines)

@@ -29,7 +29,9 @@ class Inspection:
 
     def __init__(self, task: Task, env: Any, options: Options, seeds: list[int], findings: Findings) -> None:
         self._task, self._env, self._options, self._findings = task, env, options, findings
-        self._seeds = [*seeds, None]  # The last goes on from the one before.
+        self._seeds: list[int | None] = (
+            [*seeds] if options.reseed else [*seeds, None]
+        )  # That one goes on from the one before.
         self._blindness: Blindness | None = None
         self._left_out: dict[Key, str] = {}
         self._infos: dict[Key, list[Any]] = {}
@@ -50,18 +52,18 @@ class Inspection:
         self._advise_on_infos()
         for seed, one, other in zip(self._seeds, first, second, strict=True):
             difference = first_difference(one, other)
-            if difference and seed is not None:
+            if difference and seed is None:
+                self._findings.add_note(
+                    "reseed",
+                    "A reset without a seed forgets the env's generator, so with reseed=False only a run's first "
+                    "episode repeats. Keep the generator when `seed` is None, or leave that option out.",
+                )
+            elif difference:
                 self._findings.faults["seed"] = (
                     f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. "
                     "In reset, make a generator from `seed` when it is not None, and draw everything from that."
                 )
                 break
-            if difference:
-                self._findings.add_note(
-                    "reseed",
-                    "A reset without a seed forgets the env's generator, so only a run's first episode repeats. "
-                    "Keep the generator when `seed` is None, or pass reseed=True.",
-                )
         if "seed" in self._findings.faults:  # Then no episode repeats, whatever came before it.
             self._findings.faults.pop("leftovers", None)
 
@@ -118,7 +120,9 @@ class Inspection:
 
     def _check_leftovers(self, player: RandomPlayer, traces: list[Trace]) -> None:
         """Play each episode again after another past, which ends in an episode that is broken off."""
-        for count, (seed, trace) in enumerate(zip(self._seeds[:-1], traces, strict=False), 2):
+        for count, (seed, trace) in enumerate(zip(self._seeds, traces, strict=True), 2):
+            if seed is None:
+                return
             list(itertools.islice(self._frames(player, seed), count))
             if difference := first_difference(trace, list(self._frames(player, seed))):
                 self._findings.faults["leftovers"] = (

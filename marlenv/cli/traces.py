@@ -7,7 +7,9 @@ import zlib
 import numpy as np
 
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Arrays, Key
+from marlenv.layout.leaves import Arrays, Key, Role
+
+_UNCOMPARED = (Role.INFO, Role.INFO_MASK, Role.ENV_ID, Role.EPISODE)
 
 Trace = list[dict[Key, int]]
 """For each frame, a checksum of each leaf."""
@@ -15,7 +17,7 @@ Trace = list[dict[Key, int]]
 
 def checksums(layout: Layout, views: Arrays) -> dict[Key, int]:
     """One entry of a trace. Infos are left out, since they may hold such things as the time."""
-    keys = [key for key in (*layout.inputs, *layout.rewards) if {"info", "info_mask", "env_id"}.isdisjoint(key[:2])]
+    keys = [key for key, leaf in (layout.inputs | layout.rewards).items() if leaf.role not in _UNCOMPARED]
     return {key: zlib.crc32(views[key].tobytes()) for key in keys}
 
 

@@ -65,6 +65,13 @@ def form_of(value: Any) -> Form | None:
     return array.shape, _FLOAT
 
 
+def type_of(value: Any) -> type:
+    """The type to give a stored value back in: one of Python's or NumPy's own, which any process can unpickle."""
+    if isinstance(value, np.generic):
+        return value.dtype.type
+    return next((kind for kind in (bool, int, float, list, tuple) if isinstance(value, kind)), np.ndarray)
+
+
 def learn(forms: Forms, info: Any) -> None:
     """Add the keys of one info dict to `forms`."""
     merge(forms, ((key, form_of(value)) for key, value in walk(info)))

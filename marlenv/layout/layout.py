@@ -58,6 +58,7 @@ class Layout:
         rewards: The reward leaves.
         inputs: What a policy is shown: the frame without rewards and without hidden masks.
         choices: For each discrete action leaf, the values that each agent has.
+        joint_masks: For each agent that has one, the leaf that holds it and its unpadded shape.
         blank: The first bytes of a row as each step starts.
         frame_size: The bytes of a row that a sim writes.
     """
@@ -71,6 +72,8 @@ class Layout:
         self.observation_spaces = {agent: self._observed_space(agent) for agent in roster.agents}
         self.groups = make_groups(roster.agents, options.group_map, lambda members: bool(self._pad(members)))
         self.info_slots, self.root_info_slots = self._assign_info_slots(survey)
+        self.info_types = survey.info_types
+        self.joint_masks = self._place_joint_masks()
         self.choices: Arrays = {}
 
         self._unplaced: Leaves = {}
@@ -113,6 +116,10 @@ class Layout:
     def with_role(self, *roles: Role) -> Leaves:
         """The leaves that have one of these roles."""
         return {key: leaf for key, leaf in self.leaves.items() if leaf.role in roles}
+
+    def mask_keys(self) -> list[Key]:
+        """The leaves that say which actions are legal."""
+        return [*self.with_role(Role.LEGAL), *dict.fromkeys(key for key, _ in self.joint_masks.values())]
 
     def by_group(self, values: Mapping[Key, Value]) -> dict[str, dict[Key, Value]]:
         """The entries of each group, by the rest of their keys."""
@@ -200,6 +207,17 @@ class Layout:
         if isinstance(space, spaces.Dict) and MASK in space.spaces and self.reads_mask(agent):
             return spaces.Dict([(name, part) for name, part in space.spaces.items() if name != MASK])
         return space
+
+    def _place_joint_masks(self) -> dict[Agent, tuple[Key, tuple[int, ...]]]:
+        found: dict[Agent, tuple[Key, tuple[int, ...]]] = {}
+        for group, members in self.groups.items():
+            for agent in filter(self.discrete_actions, self.roster.joint_masks.intersection(members)):
+                space = self.observation_spaces[agent]
+                if isinstance(space, spaces.Dict) and MASK in space.spaces:
+                    found[agent] = (group, "observation", MASK), space[MASK].shape or ()
+                elif slot := self.info_slots[group].get((MASK,)):
+                    found[agent] = (group, "info", MASK), slot.space.shape or ()
+        return found
 
     def _spaces_of(self, agent: Agent) -> str:
         return f"{agent!r} (observes {self.observation_spaces[agent]}, acts in {self.roster.action_spaces[agent]})"

@@ -7,7 +7,7 @@ from typing import Any
 from marlenv._errors import ArgumentError
 from marlenv.layout import info_keys
 from marlenv.layout.info_keys import Forms, Slots
-from marlenv.layout.leaves import Space
+from marlenv.layout.leaves import Key, Space
 from marlenv.layout.options import Agent
 
 
@@ -51,7 +51,11 @@ class Roster:
 
 @dataclass
 class Survey:
-    """A roster, the agents that were given an action mask, the info keys seen so far, and those it declares."""
+    """A roster, the agents that were given an action mask, the info keys seen so far, and those it declares.
+
+    Attributes:
+        info_types: The type in which the env gave each of its agents' infos.
+    """
 
     roster: Roster
     masked: set[Agent] = field(default_factory=set)
@@ -59,12 +63,15 @@ class Survey:
     seen_at_root: Forms = field(default_factory=dict)
     declared: Slots = field(default_factory=dict)
     declared_at_root: Slots = field(default_factory=dict)
+    info_types: dict[Key, type] = field(default_factory=dict)
 
     def learn(self, infos: Mapping[Any, Any]) -> None:
         """Add the keys of one `infos` dict."""
         for name, info in infos.items():
             if name in self.roster.action_spaces:
                 info_keys.learn(self.seen.setdefault(name, {}), info)
+                for key, value in info_keys.walk(info):
+                    self._learn_type(key, info_keys.type_of(value))
             else:
                 info_keys.learn(self.seen_at_root, {name: info})
 
@@ -74,3 +81,9 @@ class Survey:
         for agent, forms in other.seen.items():
             info_keys.merge(self.seen.setdefault(agent, {}), forms.items())
         info_keys.merge(self.seen_at_root, other.seen_at_root.items())
+        for key, kind in other.info_types.items():
+            self._learn_type(key, kind)
+
+    def _learn_type(self, key: Key, kind: type) -> None:
+        if self.info_types.get(key, int) is int:  # A float often starts as a plain 0.
+            self.info_types[key] = kind

@@ -8,7 +8,7 @@ import numpy as np
 from marlenv._errors import EnvDataError
 from marlenv._warnings import Warner
 from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import MASK, Arrays, under
+from marlenv.layout.leaves import MASK, Arrays, Space, under
 from marlenv.layout.options import Agent
 from marlenv.layout.readers import make_reader
 from marlenv.layout.values import Misfit, as_number, as_vector
@@ -44,13 +44,6 @@ class AgentRow:
         action_space = layout.roster.action_spaces[self.agent]
         discrete = layout.discrete_actions(self.agent)
         masked = layout.reads_mask(self.agent)
-        if discrete and not masked and layout.options.use_action_mask:
-            warner.warn(
-                "joint mask",
-                f"The mask of {self.agent!r} is over combinations of action parts, so it stays where the env put "
-                "it. The key 'action_mask' allows everything, and random actions may be illegal. "
-                "Apply the env's mask in your policy, and pass use_action_mask=False.",
-            )
         self._is_keyed = "observation" in getattr(layout.observation_spaces[self.agent], "spaces", ())
         self._unpacks = False  # Its space has turned out to describe only the "observation" beside a mask.
         observation = under(views, "observation")
@@ -71,6 +64,24 @@ class AgentRow:
         self.write_info: Writer | None = None
         if layout.options.info_spaces is not False:
             self.write_info = InfoWriter(layout.info_slots[group], views, warner, at_root=False, skip_mask=masked)
+        if self.agent in layout.joint_masks and layout.joint_masks[self.agent][0][1] == "info":
+            self.write_info = self._keeping_mask(layout.info_slots[group][(MASK,)].space, views)
+
+    def _keeping_mask(self, space: Space, views: Arrays) -> Writer:
+        """A writer of infos that holds on to a joint mask: it is kept where infos are off, and never left out."""
+        write_all, write_mask = self.write_info, make_writer(space, under(views, "info", MASK))
+
+        def write(info: Any) -> None:
+            if (mask := mask_in(info)) is not None:
+                try:
+                    write_mask(mask)
+                except Misfit as misfit:
+                    raise EnvDataError(f"Agent {self.agent!r} was given {misfit.explain(MASK)}.") from None
+                views["info_mask", MASK][...] = True
+            if write_all is not None:
+                write_all(info)
+
+        return write
 
     def action(self) -> Any:
         """The action to send: the one in the row, or the first if the agent has no legal one."""

@@ -19,7 +19,7 @@ from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.infos import InfoWriter
 from marlenv.sim.spaces import outline
-from marlenv.sim.survey import require_dict
+from marlenv.sim.survey import note_large_seed, require_dict
 
 ALL = "__all__"
 """The key under which some envs flag every agent at once."""
@@ -68,7 +68,11 @@ class Sim(ABC):
         self._clear()
         for own in self._agent_rows.values():
             own.forget()
-        self._start(seed, options)
+        try:
+            self._start(seed, options)
+        except Exception as error:
+            note_large_seed(error, seed)
+            raise
         if not self._live:
             raise EnvDataError("The env has no live agent after reset. Its reset must fill `agents`.")
         self._is_init[0] = True

@@ -9,6 +9,8 @@ from typing import Any
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, EnvDataError
+from marlenv.chance.seeds import SEED_LIMIT
+from marlenv.layout import info_keys
 from marlenv.layout.groups import named_groups
 from marlenv.layout.leaves import MASK, Space
 from marlenv.layout.options import Agent, ByAgent, Options
@@ -73,6 +75,12 @@ def require_dict(value: Any, name: str) -> ByAgent:
     return value
 
 
+def note_large_seed(error: Exception, seed: int | None) -> None:
+    """Add to the error of a reset that its seed may be the cause, if it is one that some envs cannot take."""
+    if seed is not None and seed >= SEED_LIMIT:
+        error.add_note(f"The seed was {seed}. Some envs, such as Hanabi, take only seeds below 2**31.")
+
+
 def _first_reset(env: Any, seed: int | None) -> Any:
     try:
         return env.reset(seed=seed, options=None)
@@ -88,6 +96,7 @@ def _first_reset(env: Any, seed: int | None) -> Any:
                 "If it needs some, give them defaults in its reset or in a wrapper, and then choose "
                 "those of later resets with env.set_options(options)."
             ) from error
+        note_large_seed(error, seed)
         raise
 
 
@@ -175,8 +184,19 @@ def _find_masks(survey: Survey, observations: ByAgent, infos: ByAgent) -> None:
             survey.masked.add(agent)
             continue
         roster.joint_masks.add(agent)
-        if is_packed(observations.get(model)) and "observation" not in getattr(space, "spaces", ()):
-            roster.observation_spaces[agent] = spaces.Dict({"observation": space, MASK: space_like(shown[model])})
+        if not (isinstance(space, spaces.Dict) and MASK in space.spaces):
+            _make_room_for_mask(survey, agent, shown[model], observations.get(model))
+
+
+def _make_room_for_mask(survey: Survey, agent: Agent, mask: Any, observation: Any) -> None:
+    """Keep a joint mask that the agent's space does not name, in the place where the env gives it."""
+    space = survey.roster.observation_spaces[agent]
+    if mask_in(observation) is None:
+        info_keys.learn(survey.seen.setdefault(agent, {}), {MASK: mask})
+        return
+    named = getattr(space, "spaces", {})
+    rest = {"observation": space} if is_packed(observation) and "observation" not in named else named
+    survey.roster.observation_spaces[agent] = spaces.Dict({**rest, MASK: space_like(mask)})
 
 
 def _state_space(env: Any) -> Space:

@@ -139,6 +139,14 @@ def test_uneven_teammates(acted, group_map, parallel):
     assert_equal_in_spaces(observed, acted, parallel, True, group_map=group_map, categorical_actions=parallel)
 
 
+@pytest.mark.parametrize("cut", [{"max_episode_steps": 1}, {"max_episode_steps": 4}, {"done_on_any": True}])
+def test_a_waiting_agent_shows_its_latest_observation_at_a_cut(cut):
+    make = functools.partial(knockout, see=lambda agent, t: [t + 1, 0])
+    data = assert_equal_data(make, observe="acting", **cut)["next"][0]
+    last = data["p", "observation"][data["done"][:, 0]][0, :, 0].tolist()
+    assert last == {1: [1, 2, 0], 4: [5, 4, 0], None: [3, 2, 3]}[cut.get("max_episode_steps")]
+
+
 class Napping(Together):
     """a_1 is not observed on odd steps, and so sits out the next."""
 
@@ -148,8 +156,7 @@ class Napping(Together):
         return {agent: seen for agent, seen in observations.items() if agent == "a_0" or self.t % 2 == 0}, *rest
 
 
-@pytest.mark.parametrize("limit", [None, 3])
-@pytest.mark.filterwarnings("ignore:.*truncated without a last observation")
+@pytest.mark.parametrize("limit", [None, 2])
 def test_an_agent_sits_out(limit):
     assert assert_equal_data(Napping, max_episode_steps=limit)["a", "mask"][0, :3, 1].tolist() == [True, False, True]
 

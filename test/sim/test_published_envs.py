@@ -61,29 +61,6 @@ def test_with_no_observation_space_the_first_observations_imply_one(parallel):
 
 
 @both_apis
-@pytest.mark.parametrize(
-    "moves",
-    [
-        spaces.Dict(square=THREE, heading=spaces.Discrete(4)),
-        spaces.Tuple((THREE, spaces.Discrete(4))),
-        spaces.MultiDiscrete([3, 4]),
-    ],
-)
-@pytest.mark.parametrize("place", ["declared", "beside", "info"])
-def test_a_joint_mask_stays_where_it_is(parallel, moves, place):
-    mask = np.eye(3, 4, dtype=np.int8)
-    stage = {"see": lambda agent, t: {"observation": [t, t], "action_mask": mask}}
-    if place == "declared":
-        stage["observation_space"] = spaces.Dict(observation=PAIR, action_mask=spaces.MultiBinary((3, 4)))
-    elif place == "info":
-        stage = {"tell": lambda agent, t: {"action_mask": mask}}
-    data = play(in_api(parallel, action_space=moves, **stage), use_action_mask=False)
-    assert (acted(data, "info" if place == "info" else "observation", "action_mask").numpy() == mask).all()
-    with pytest.warns(UserWarning, match="combinations"):
-        play(in_api(parallel, action_space=moves, **stage))
-
-
-@both_apis
 def test_group_map_names_everyone_when_reset_rewrites_possible_agents(parallel):
     class Crowd(Together if parallel else InTurn):
         def start(self, seed, options, absent):

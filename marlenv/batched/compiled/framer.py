@@ -7,13 +7,14 @@ import numpy as np
 from marlenv.batched.arrays import ACTS, ALIVE, IS_TERMINATED, IS_TRUNCATED, PRESENT, TERMINATED, TRUNCATED, EnvArrays
 from marlenv.batched.compiled.copies import ARE_COMPILED, Copies, Copy, copy_rows
 from marlenv.batched.framer import Framer
+from marlenv.batched.latest import Latest
 from marlenv.batched.links import Link
 from marlenv.batched.rows import ALL, Index
 from marlenv.jit import kernel
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 
-_MASK, _DONE, _HIDDEN, _NO_MOVES, _IN_VIEW = range(5)  # What is worked out for each agent.
+_MASK, _DONE, _HIDDEN, _NO_MOVES, _IN_VIEW, _OBSERVED, _REPEATED = range(7)  # What is worked out for each agent.
 
 
 class CompiledFramer(Framer):
@@ -22,7 +23,7 @@ class CompiledFramer(Framer):
     def __init__(self, arrays: EnvArrays, buffers: Buffers, *_: object) -> None:
         super().__init__(arrays, buffers)
         shape, options = arrays.flags.shape[1:], buffers.current.layout.options
-        self._found, root = np.zeros((5, *shape), bool), np.zeros((4, shape[0]), bool)
+        self._found, root = np.zeros((7, *shape), bool), np.zeros((4, shape[0]), bool)
         reward = arrays.reward.reshape(*shape, -1)
         paid, self._stuck = np.zeros(reward.shape, np.float32), np.zeros(1, np.int64)
         legal, choices = arrays.legal.as_one_array()
@@ -40,6 +41,7 @@ class CompiledFramer(Framer):
         self._showing = Copies(
             [
                 *(copy for link in arrays.observations for copy in _shown(link, self._found[_HIDDEN])),
+                *_followed(arrays.latest, self._found),
                 *(copy for link in arrays.legal.links for copy in _shown(link, self._found[_NO_MOVES])),
                 *((leaf, flags, None) for leaf, flags in zip(self._root.values(), root, strict=True)),
                 *(
@@ -95,6 +97,13 @@ def _shown(link: Link, hidden: Array) -> Iterator[Copy]:
     blank = np.full(leaf.shape[2:], link.blank, leaf.dtype)
     for place, agent in enumerate(range(link.agents.start, link.agents.stop)):
         yield leaf[:, place], blank, hidden[:, agent]
+
+
+def _followed(latest: Latest, found: Array) -> Iterator[Copy]:
+    for leaf, kept, agents in latest.pairs:
+        for place, agent in enumerate(range(agents.start, agents.stop)):
+            yield kept[:, place], leaf[:, place], found[_OBSERVED, :, agent]
+            yield leaf[:, place], kept[:, place], found[_REPEATED, :, agent]
 
 
 def _acting(link: Link, acts: Array) -> Iterator[Copy]:
@@ -162,9 +171,10 @@ def _frame(
             found[_MASK, env, agent], found[_DONE, env, agent] = asked & alive & can_move, is_terminated | is_truncated
             found[_HIDDEN, env, agent], found[_NO_MOVES, env, agent] = not observed, not (wants_moves & can_move)
             found[_IN_VIEW, env, agent] = stays | left
+            found[_OBSERVED, env, agent], found[_REPEATED, env, agent] = observed, cut & (not observed)
             for part in range(np.uint64(reward.shape[2])):
-                amount = np.float32(0) if is_init else np.float32(reward[env, agent, part]) + np.float32(0)
-                paid[env, agent, part] = amount
+                amount = np.float32(reward[env, agent, part]) + np.float32(0)  # Adding 0 turns -0 into 0.
+                paid[env, agent, part] = np.float32(0) if is_init else amount
         if turn_based & any_staying & (not any_asked) & (stuck[0] < 0):
             stuck[0] = signed
         root[0, env], root[1, env] = is_init, env_done

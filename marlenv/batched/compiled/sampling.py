@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from marlenv.chance import pcg
+from marlenv.chance.joint import JointDraw
 from marlenv.chance.sampling import Sampler, make_draw, noise_shapes
 from marlenv.chance.seeds import ACTIONS, stream
 from marlenv.jit import _advanced, kernel, random
@@ -19,8 +20,9 @@ class CompiledSampler(Sampler):
         super().__init__(num_envs, ACTIONS)
         shapes = noise_shapes(layout)
         self._width = sum(math.prod(shape) for shape in shapes.values())
+        self._joint = [JointDraw(layout, agent) for agent in layout.joint_masks]
         self._parts = [
-            (key, mask_key(key), shapes[key], None if leaf.kind == "discrete" else make_draw(leaf))
+            (key, mask_key(key), shapes[key], None if leaf.kind == "discrete" and not self._joint else make_draw(leaf))
             for key, leaf in layout.actions.items()
         ]
         self._generators = np.zeros((num_envs, pcg.WORDS), np.uint64)
@@ -30,13 +32,16 @@ class CompiledSampler(Sampler):
         """See `Sampler.draw`."""
         if self._any_stale:
             self._catch_up(np.flatnonzero(self._stale))
+        noise: Arrays = {}
         for key, mask, shape, draw in self._parts:
             if draw is None:
                 legal = np.ascontiguousarray(masks[mask]).reshape(len(ids), math.prod(shape[:-1]), shape[-1])
                 actions[key][...] = _pick(self._generators, ids, legal).reshape(actions[key].shape)
             else:
-                noise = _noise(self._generators, ids, math.prod(shape))
-                actions[key][...] = draw(noise.reshape(len(ids), *shape), masks.get(mask))
+                noise[key] = _noise(self._generators, ids, math.prod(shape)).reshape(len(ids), *shape)
+                actions[key][...] = draw(noise[key], masks.get(mask))
+        for redraw in self._joint:
+            redraw(noise, masks, actions)
         self._taken[ids] += 1
 
     def _moved(self, ids: Array) -> None:
