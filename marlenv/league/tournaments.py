@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -35,7 +34,8 @@ class TournamentResult:
         score: `[k, k]`: the row's share of the games against the column, where a draw counts a half. The diagonal
             is 0.5.
         elo: Bradley-Terry ratings on the Elo scale, with mean 0.
-        elo_error: The standard error of each rating.
+        elo_error: The standard error of each rating. A pair counts for it as two games if it played the same game
+            every time from each side, or if one side won all its games.
         returns_error: `[k, k]`: the standard error of each of `returns`. It is NaN after one game from each side.
     """
 
@@ -67,8 +67,7 @@ def tournament(
 ) -> TournamentResult:
     """Have every two policies play `episodes` games, half from each side. The higher mean return wins a game.
 
-    It warns if a pair plays the same game every time, if one side never wins, and if a policy wins more games
-    than another but earns less.
+    `score` and `elo` count wins, whatever their size. Where the size matters, as in poker, read `returns`.
 
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
@@ -98,9 +97,8 @@ def tournament(
                 bar.update(len(table))
             games = np.concatenate(played).astype(np.float64)
             returns[first, second] = np.stack([games[:, sides == side].mean(1) for side in range(2)], 1)
-            varied[first, second] = variety.found or half == 1
-    _warn(names, returns, varied)
-    return _result(names, returns)
+            varied[first, second] = variety.found
+    return _result(names, returns, varied)
 
 
 class _Variety:
@@ -142,31 +140,14 @@ def _require_contest(policies: Mapping[str, MemberPolicy], teams: int, layout: L
         raise ArgumentError("Vector rewards name no winner. Wrap the env so that it pays one number, or use evaluate.")
 
 
-def _warn(names: list[str], returns: Array, varied: Array) -> None:
-    pairs = itertools.combinations(range(len(names)), 2)
-    if same := [(names[one], names[other]) for one, other in pairs if not varied[one, other] | varied[other, one]]:
-        warnings.warn(
-            f"The pairs {same} played the same game every time from each side, so elo_error means nothing. "
-            "Let the policies sample their actions, or vary how the games start.",
-            stacklevel=3,
-        )
-    if not all((returns[..., side] > returns[..., 1 - side]).any() for side in range(2)):
-        warnings.warn(
-            "One side never wins, so score and elo say little about the policies. returns is the table to read.",
-            stacklevel=3,
-        )
-    leads, errors = _over_both_sides(returns[..., 0] - returns[..., 1], returns[..., 1] - returns[..., 0])
-    if len(odd := np.argwhere((leads > 2 * errors) & (_score(returns) < 0.5))):
-        warnings.warn(
-            f"In the pairs {[(names[one], names[other]) for one, other in odd]}, the first policy earns more but wins "
-            "fewer games, so score and elo rate it lower. If the size of a win matters, as in poker, read returns.",
-            stacklevel=3,
-        )
-
-
-def _result(names: list[str], returns: Array) -> TournamentResult:
+def _result(names: list[str], returns: Array, varied: Array) -> TournamentResult:
     half, first = returns.shape[2], _points(returns)
-    elo, errors = ratings(2 * half * _score(returns), half * (first.var(2) + first.var(2).T))
+    # If a pair repeats itself, or the side decides, further games tell nothing new. Its score is then as unsure as
+    # that of two tosses of a coin, each of which counts `half` times.
+    side_decides = np.isin(first.mean(2) + first.mean(2).T, (0, 2))
+    tells_nothing_new = (~(varied | varied.T) | side_decides) & (half > 1)
+    variances = np.where(tells_nothing_new, half**2 / 2, half * (first.var(2) + first.var(2).T))
+    elo, errors = ratings(2 * half * _score(returns), variances)
     means, mean_errors = _over_both_sides(returns[..., 0], returns[..., 1])
     tables = [torch.from_numpy(table).float() for table in (means, _score(returns), mean_errors)]
     elo_by_name, errors_by_name = (dict(zip(names, values.tolist(), strict=True)) for values in (elo, errors))

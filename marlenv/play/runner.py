@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDict
 
+from marlenv._errors import ArgumentError
 from marlenv._limits import require_room
+from marlenv.layout.layout import EPISODE_SEED, EPISODE_STEP
 from marlenv.layout.leaves import Array, Arrays
 from marlenv.play.actor import Actor
 from marlenv.play.modes import exploring
@@ -31,16 +33,8 @@ class Runner:
 
     def start_from(self, given: Tensors) -> None:
         """Take up the envs where they are. `given` is their latest input."""
-        driver = self._driver
-        arrays, index = driver.arrays, driver.everyone.index
-        if stale := [
-            key for key in driver.layout.inputs if key in given and not has_values(given[key], arrays[key][index])
-        ]:
-            driver.warner.warn(
-                "stale input",
-                f"The tensordict= given to rollout is not the env's latest input: they differ in {stale[0]}. The "
-                "rollout goes on from where the env is. To go back to an earlier point, use snapshot and restore.",
-            )
+        self._require_latest(given)
+        arrays = self._driver.arrays
         self.actor.begin({key: value for key, value in given.items() if key not in arrays and key[0] != "next"})
 
     def restart_finished(self) -> None:
@@ -90,6 +84,17 @@ class Runner:
         layout, total = self._driver.layout, steps * self._driver.num_envs
         advice = "Ask for fewer steps, or gather them in batches with a Collector."
         require_room(total * (layout.row_size + layout.frame_size), f"{total:,} steps", advice)
+
+    def _require_latest(self, given: Tensors) -> None:
+        """Refuse an input that is not the env's latest. It may have been cast, and may lack keys."""
+        driver, place = self._driver, (EPISODE_STEP, EPISODE_SEED)
+        for key in dict.fromkeys([*place, *driver.layout.inputs]):
+            if key in given and not has_values(given[key], driver.arrays[key][driver.everyone.index]):
+                if_edited = " If you changed that key, as by normalising, leave it out or use a key of your own."
+                raise ArgumentError(
+                    f"The tensordict= given to rollout is not the env's latest input: they differ in {key}. To go "
+                    f"back to an earlier point, use snapshot and restore.{'' if key in place else if_edited}"
+                )
 
     def _restart(self, tape: Tape, selection: Selection, step: Any, restarted: Array) -> None:
         tape.record_finals(selection, step, restarted)

@@ -108,24 +108,28 @@ def test_ratings_are_finite_for_one_that_never_loses(games):
     assert np.isfinite(errors).all()
 
 
+def coins_error(games):
+    """The standard error of the ratings of two equal policies after so many independent games."""
+    return ELO / math.sqrt(games)
+
+
 @pytest.mark.parametrize("num_envs", [1, 4])
-def test_a_pair_that_repeats_one_game_is_warned_of(num_envs):
-    with pytest.warns(UserWarning, match=r"pairs \[\('a', 'b'\)\] played the same game"):
-        tournament(VectorEnv("tictactoe_v3", num_envs), {"a": lowest, "b": lowest, "c": None}, episodes=16, seed=0)
+def test_a_pair_that_repeats_one_game_is_as_unsure_as_after_two(num_envs):
+    def draws(players):  # Both fill the board in this order, and nobody wins.
+        return players.set("action", (players["action_mask"] * torch.tensor([9, 8, 7, 5, 6, 4, 2, 3, 1])).argmax(-1))
+
+    result = tournament(VectorEnv("fast/tictactoe_v3", num_envs), {"a": draws, "b": draws}, episodes=40, seed=0)
+    assert result.elo_error["a"] == pytest.approx(coins_error(2), rel=0.05)
 
 
-def test_a_side_that_never_wins_is_warned_of():
-    env = VectorEnv("simple_tag_v4", 2, max_cycles=5)
-    with pytest.warns(UserWarning, match="returns is the table to read") as caught:
-        tournament(env, {"still": lowest, "idle": lowest}, episodes=4, seed=0)
-    assert not any("same game" in str(warning.message) for warning in caught)  # They start from other places.
+def test_a_pair_whose_games_the_side_decides_is_as_unsure_as_after_two():
+    env = VectorEnv(Together, 4, pay=lambda agent, t: float(agent == "a_0"))
+    result = tournament(env, {"a": None, "b": None}, episodes=40, seed=0)
+    assert result.elo_error["a"] == pytest.approx(coins_error(2), rel=0.05)
 
 
 def test_a_teams_return_is_the_mean_of_its_agents():
-    with pytest.warns(UserWarning, match="same game|never wins"):
-        result = tournament(
-            PettingZooEnv(knockout), {"a": None, "b": None}, episodes=2, teams=[["p_0"], ["p_1", "p_2"]]
-        )
+    result = tournament(PettingZooEnv(knockout), {"a": None, "b": None}, episodes=2, teams=[["p_0"], ["p_1", "p_2"]])
     assert result.returns.tolist() == [[0, -1], [-1, 0]]  # The mean of 1 and of (-1 - 5) / 2.
 
 
@@ -157,10 +161,10 @@ class Bets(BatchedEnv):
         self.reward[ids], self.terminated[ids] = np.stack([gain, -gain], 1), True
 
 
-def test_a_policy_that_earns_more_and_wins_less_gets_a_warning_and_returns_have_errors():
+def test_a_policy_may_earn_more_and_win_less_and_returns_have_errors():
     players = {"bold": lambda agents: agents.set("action", torch.ones_like(agents["agent"])), "shy": lowest}
-    with pytest.warns(UserWarning, match=r"\('bold', 'shy'\).*read returns"):
-        result = tournament(VectorEnv(Bets, 100), players, episodes=4000, seed=0)
+    result = tournament(VectorEnv(Bets, 100), players, episodes=4000, seed=0)
+    assert result.score[0, 1] < 0.5 < result.returns[0, 1]
     error = 11 * math.sqrt(0.8 * 0.2 / 4000)
     torch.testing.assert_close(result.returns_error, torch.tensor([[0, error], [error, 0]]), rtol=0.05, atol=0)
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from helpers import F, T, both_apis, refused
 
+from marlenv import League, VectorEnv, evaluate
 from marlenv.interop.gymnasium import AgentEnv, agent_envs
 
 
@@ -80,13 +81,56 @@ def test_reward_before_the_first_turn_goes_to_the_first_step():
     assert play(AgentEnv(InTurn(moves), "a_1")) == ([8, 4], "truncated")
 
 
-def test_games_without_a_turn_are_skipped_and_reported():
-    env = AgentEnv("leduc_holdem_v4", "player_1", seed=0)
-    infos = [env.reset()[1] for _ in range(60)]
-    assert 3 < sum(info["skipped_games"] for info in infos) < 40
-    assert all(info["skipped_reward"] > 0 for info in infos if info["skipped_games"])  # The other player folded.
-    with refused(RuntimeError, "no turn"):
-        AgentEnv(knockout, "p_2").reset()
+def liking(*scores):  # For call, raise, fold and check.
+    return lambda players: players.set("action", (players["action_mask"] * torch.tensor(scores)).argmax(-1))
+
+
+def test_the_mean_return_counts_the_games_that_the_agent_wins_without_a_move():
+    env, games = AgentEnv("leduc_holdem_v4", "player_0", liking(1, 1, 3, 2)), 60
+    returns = [sum(play(env, None if game else 0)[0]) for game in range(games)]
+    (match := League(liking(4, 3, 2, 1), learner_teams=[0])).add("folder", liking(1, 1, 3, 2))
+    table = evaluate(VectorEnv("leduc_holdem_v4", 1), match, episodes=games, seed=0)
+    assert returns == table["player", "return"][:, 0].tolist()
+    assert len(set(returns)) > 1
+
+
+@pytest.mark.parametrize("action", [0, "anything"])
+def test_a_game_without_a_turn_is_one_step_whose_action_is_ignored(action):
+    env = AgentEnv(knockout, "p_2")
+    for _ in range(2):
+        assert env.reset()[0] in env.observation_space
+        assert env.action_masks().all()
+        assert env.step(action)[1:4] == (-5, T, F)
+        with refused(RuntimeError, "reset"):
+            env.step(action)
+
+
+class Martyr(Together):
+    """a_0 dies on the first step. On the last, the env pays it 10."""
+
+    def __init__(self):
+        super().__init__(events={1: {"a_0": "terminate"}}, tell=lambda agent, t: {"t": t})
+
+    def step(self, actions):
+        seen, paid, *rest = super().step(actions)
+        return seen, paid | {"a_0": 10.0} if self.t == 4 else paid, *rest
+
+
+def test_the_last_step_has_the_agents_last_view_and_all_that_it_is_paid_afterwards():
+    env = AgentEnv(Martyr, "a_0")
+    env.reset()
+    observation, *rest = env.step(0)
+    assert (observation.tolist(), *rest) == ([1, 1], 11, T, F, {"t": 1})
+    results = in_threads(agent_envs(Martyr), lambda agent, env: play(env))
+    assert results == {"a_0": ([11], "terminated"), "a_1": ([1] * 4, "truncated")}
+
+
+def test_a_game_that_goes_on_for_ever_without_the_agent_is_an_error(monkeypatch):
+    monkeypatch.setattr("marlenv.interop.gymnasium._agent_env._LONGEST_WAIT", 50)
+    endless = {"events": {1: {"a_0": "terminate"}}, "length": 10**9}
+    with refused(RuntimeError, "without a turn for 'a_0'", "done_on_any"):
+        play(AgentEnv(Together, "a_0", **endless))
+    assert play(AgentEnv(Together, "a_0", done_on_any=True, **endless)) == ([1], "terminated")
 
 
 def test_an_agents_spaces_masks_and_infos_are_its_own():
@@ -119,14 +163,12 @@ def test_threads_go_on_when_an_agent_dies_early():
     assert results == {"a_0": [([1, 1], "terminated")] * 3, "a_1": [([1] * 4, "truncated")] * 3}
 
 
-def test_a_seat_that_never_gets_a_turn_holds_nobody_up():
+def test_a_seat_that_never_gets_a_turn_has_episodes_of_one_step():
     def drive(agent, env):
         with env:
             return [sum(play(env)[0]) for _ in range(3)]
 
-    results = in_threads(agent_envs(knockout), drive)
-    assert (results["p_0"], results["p_1"]) == ([1] * 3, [-1] * 3)
-    assert "was closed" in str(results["p_2"])
+    assert in_threads(agent_envs(knockout), drive) == {"p_0": [1] * 3, "p_1": [-1] * 3, "p_2": [-5] * 3}
 
 
 @both_apis
@@ -161,10 +203,11 @@ def test_a_thread_that_ends_without_closing_is_an_error_for_the_others():
         play(seats["a_0"])
 
 
-def test_an_agent_that_comes_back_gets_a_new_episode_in_the_same_game():
+def test_an_agent_that_comes_back_goes_on_with_its_episode():
     game = Together(events={1: {"a_1": "terminate"}, 2: {"a_1": "join"}})
-    results = in_threads(agent_envs(game), lambda agent, env: [play(env) for _ in range(1 + (agent == "a_1"))])
-    assert results == {"a_0": [([1] * 4, "truncated")], "a_1": [([1], "terminated"), ([1, 1], "truncated")]}
+    results = in_threads(agent_envs(game), lambda agent, env: play(env))
+    assert results == {"a_0": ([1] * 4, "truncated"), "a_1": ([1] * 3, "truncated")}
+    assert play(AgentEnv(game, "a_1")) == results["a_1"]
 
 
 @pytest.mark.parametrize(
@@ -183,9 +226,16 @@ def test_a_copy_is_a_fresh_env():
     assert play(pickle.loads(pickle.dumps(env)), seed=1) == play(env, seed=1)
 
 
-def test_a_seat_that_does_not_return_with_its_agent_is_an_error_for_the_others():
-    seats = agent_envs(Together(events={1: {"a_1": "terminate"}, 2: {"a_1": "join"}}))
-    assert "'a_1' came back" in str(in_threads(seats, lambda agent, env: play(env))["a_0"])
+def test_a_seed_gives_every_later_episode_a_seed_unless_a_pickle_is_from_before_that_default():
+    def seeds(env):
+        env.reset(seed=5), env.reset(), env.reset()
+        return env._game.env.unwrapped.seeds[-3:]
+
+    env, old = AgentEnv(Together, "a_0"), AgentEnv.__new__(AgentEnv)
+    old.__setstate__({"_ezpickle_args": (Together, "a_0", None), "_ezpickle_kwargs": {}})
+    assert seeds(old) == seeds(pickle.loads(pickle.dumps(old))) == [5, None, None]
+    assert seeds(env) == seeds(env) == seeds(pickle.loads(pickle.dumps(env)))
+    assert len({*seeds(env)} - {None}) == 3
 
 
 class Forgetful(torch.nn.Module):
@@ -209,7 +259,6 @@ def test_vector_rewards_are_summed_between_turns():
     game = InTurn([Move({"a_1": np.array([1.0, -t])}) for t in range(4)])
     game.reward_space = lambda agent: spaces.Box(-9, 9, (2,))
     env = AgentEnv(game, "a_1")
-    assert env.reset()[1]["skipped_reward"].tolist() == [0, 0]
     rewards, _ = play(env)
     assert [reward.tolist() for reward in rewards] == [[3, -3], [1, -3]]
     assert all(reward in env.reward_space for reward in rewards)

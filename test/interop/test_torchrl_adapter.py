@@ -209,16 +209,23 @@ def test_to_moves_the_data_with_the_specs(num_envs):
     assert env._source.device.type == "cpu"
 
 
-def test_keys_that_torchrls_collector_drops_get_a_warning():
+def test_keys_that_torchrls_collector_drops_are_refused():
     game = Together(
         observation_space=spaces.Dict(_own=PAIR, seen=PAIR),
         see=lambda agent, t: {"_own": [t, t], "seen": [t, t]},
         tell=lambda agent, t: {"_hint": t},
     )
-    with pytest.warns(UserWarning, match="'observation', '_own'.*'info', '_hint'") as caught:
-        env = to_torchrl(PettingZooEnv(game))
-    assert len(caught) == 1
-    assert list(collect(env, 2)["a", "observation"].keys()) == ["seen"]
+    with refused(ValueError, "'observation', '_own'", "'info', '_hint'", "Rename"):
+        to_torchrl(PettingZooEnv(game))
+
+
+@pytest.mark.parametrize("num_envs", [0, 3])
+def test_torchrls_collector_keeps_each_steps_place_in_its_episode(num_envs):
+    batch = collect(transformed(make("tictactoe", num_envs)), 60)
+    for side in batch, batch["next"]:
+        assert torch.equal(side["episode_step"], side["step_count"][..., 0])
+    episodes = torch.stack([batch["collector", "traj_ids"], batch["next", "episode_seed"]], -1).reshape(-1, 2)
+    assert len(episodes.unique(dim=0)) == len(batch["episode_seed"].unique()) == batch["is_init"].sum() > 3
 
 
 def test_vector_rewards_keep_their_shape():

@@ -65,6 +65,13 @@ def test_keys_specs_and_values_are_torchrls(make, options):
     check_env_specs(ours)
 
 
+def test_a_seed_gives_torchrls_later_episodes_too():
+    kinds = torchrl.envs.PettingZooWrapper, PettingZooWrapper
+    envs = [kind(simple_tag.parallel_env(), seed=3) for kind in kinds]
+    for _ in range(3):
+        assert torch.equal(*(env.reset()["agent", "observation"] for env in envs))
+
+
 def test_a_script_by_name_runs_after_changing_the_import():
     assert "classic/tictactoe_v3" in PettingZooEnv.available_envs
     env = PettingZooEnv(task="simple_spread_v4", parallel=True, N=2, device="cpu", continuous_actions=True)

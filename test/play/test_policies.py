@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from envs import Together
@@ -91,14 +92,50 @@ def test_a_policy_may_cast_its_input_or_change_it_only_to_choose_an_action(polic
     assert all(torch.equal(data["a", key], plain["a", key]) for key in ("observation", "action_mask"))
 
 
-def test_a_stale_input_gets_one_warning_and_the_latest_none():
+def test_a_stale_input_is_refused_and_the_latest_still_goes_on():
     env = PettingZooEnv("connect_four_v3", seed=0)
     data = env.rollout(4)
-    with warnings.catch_warnings(action="error"):
-        env.rollout(1, tensordict=step_mdp(data[-1]))
-    with pytest.warns(UserWarning, match="tensordict=") as caught:
-        rollouts = [env.rollout(1, tensordict=step_mdp(data[1])) for _ in range(2)]
-    assert (len(caught), rollouts[0]["player", "observation", "observation"][0, 0].sum()) == (1, 5)
+    for stale in (step_mdp(data[1]), step_mdp(data[1]).exclude("episode_step", "episode_seed")):
+        with refused(ValueError, "latest input", "snapshot"):
+            env.rollout(1, tensordict=stale)
+    assert env.rollout(1, tensordict=step_mdp(data[-1]))["player", "observation", "observation"][0, 0].sum() == 4
+
+
+def test_a_constant_observation_hides_no_stale_input():
+    env = PettingZooEnv(Together, see=lambda agent, t: np.zeros(2, np.float32))
+    first, second = env.rollout(2), env.rollout(2)
+    for stale, key in ((step_mdp(second[0]), "episode_step"), (step_mdp(first[1]), "episode_seed")):
+        with refused(ValueError, key):
+            env.rollout(1, tensordict=stale)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda td: td.float(),
+        lambda td: td.to(torch.bfloat16),
+        lambda td: td.exclude("episode_step", ("agent", "observation")),
+        lambda td: td.set(("agent", "normalised"), td["agent", "observation"] / 3 - 1),
+    ],
+)
+def test_the_latest_input_may_be_cast_cut_down_or_added_to(edit):
+    env = VectorEnv("simple_spread_v4", 2, seed=0)
+    latest = step_mdp(env.rollout(3)[:, -1])
+    data = env.rollout(1, tensordict=edit(latest.clone()).update(latest.select("env_id")))
+    assert torch.equal(data["agent", "observation"][:, 0], latest["agent", "observation"])
+
+
+@pytest.mark.parametrize("by_snapshot", [False, True])
+def test_an_input_from_another_branch_of_the_episode_is_refused(by_snapshot):
+    def pushing(action):
+        return {"agent": lambda agents: agents.set("action", torch.full(agents.shape, action))}
+
+    env = PettingZooEnv("simple_spread_v4")
+    start, snapshot = env.reset(seed=0), env.snapshot()
+    left = env.rollout(3, pushing(1), tensordict=start)
+    env.rollout(3, pushing(2), tensordict=env.restore(snapshot) if by_snapshot else env.reset(seed=0))
+    with refused(ValueError, "latest input", "observation"):
+        env.rollout(1, tensordict=step_mdp(left[-1]))
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,15 @@ from typing import Any
 
 from gymnasium.utils import EzPickle
 
+from marlenv._errors import EnvStateError
 from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
 from marlenv.interop.gymnasium._opponents import Opponents
 
+_LONGEST_WAIT = 100_000  # Steps of the game within one of the agent's. More would look like a hang.
+
 
 class AgentEnv(PlayerEnv, EzPickle):
-    """A `gymnasium.Env` for one agent of a game. A step plays on to its next turn.
+    """A `gymnasium.Env` for one agent of a game. A step plays on to its next turn, or to the end of the game.
 
     Its spaces are the agent's own, less any `"action_mask"`, which `action_masks()` gives instead.
 
@@ -24,36 +27,38 @@ class AgentEnv(PlayerEnv, EzPickle):
 
     def __init__(self, task: Any, agent: Any, opponents: Any = None, **options: Any) -> None:
         super().__init__(Game(task, options), agent)
-        EzPickle.__init__(self, task, agent, opponents, **options)
+        EzPickle.__init__(self, task, agent, opponents, **{"reseed": self._game.driver.layout.options.reseed} | options)
         self._opponents = Opponents(self._game, agent, opponents)
         self._opponents.reset(options.get("seed"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of 0.3 and before name reseed only if the user did, and its default was False.
+        super().__setstate__(state | {"_ezpickle_kwargs": {"reseed": False} | state["_ezpickle_kwargs"]})
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Play up to the agent's first turn. The seed covers the opponents.
 
-        Games that end sooner are skipped. `info["skipped_games"]` counts them, and
-        `info["skipped_reward"]` is what the agent earned in them.
+        A game that ends sooner is an episode of one step, whose action is ignored.
         """
         super().reset(seed=seed)
-        while True:
-            self._playing = False
-            self._game.reset(seed, options)
-            self._opponents.reset(seed)
-            self._play_on()
-            if self._playing:
-                return self._player.opening()
-            self._player.skip()
-            seed = None
+        self._playing = False
+        self._game.reset(seed, options)
+        self._opponents.reset(seed)
+        self._play_on()
+        self._playing = True
+        return self._player.opening()
 
     def step(self, action: Any) -> Outcome:
-        """Act, and play on until the agent acts again or finishes. The rewards are summed."""
+        """Act, and play on until the agent acts again or the game ends. The rewards are summed."""
         self._require_playing()
-        self._player.put(action)  # Refuse a bad action before the opponents draw theirs.
-        self._playing = False
-        self._opponents.act()
-        self._player.put(action)
-        self._game.step()
-        self._play_on()
+        if not self._game.is_over:
+            self._player.put(action)  # Refuse a bad action before the opponents draw theirs.
+            self._playing = False
+            self._opponents.act()
+            self._player.put(action)
+            self._game.step()
+            self._play_on()
+        self._playing = not self._game.is_over
         return self._player.outcome()
 
     def render(self) -> Any:
@@ -65,8 +70,13 @@ class AgentEnv(PlayerEnv, EzPickle):
         self._game.env.close()
 
     def _play_on(self) -> None:
-        player = self._player
-        while not (player.acts or player.done):
+        for _ in range(_LONGEST_WAIT):
+            if self._player.acts or self._game.is_over:
+                self._legal = self._player.legal()
+                return
             self._opponents.act()
             self._game.step()
-        self._playing, self._legal = player.acts, player.legal()
+        raise EnvStateError(
+            f"The game went on for {_LONGEST_WAIT:,} steps without a turn for {self._player.agent!r}. "
+            "If it has no end, pass max_episode_steps=, or done_on_any=True to end it when an agent finishes."
+        )

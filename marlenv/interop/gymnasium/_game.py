@@ -17,8 +17,6 @@ from marlenv.layout.readers import make_reader
 
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 
-_MAX_SKIPS = 1000
-
 
 class Game:
     """A `PettingZooEnv` and a `Player` for each of its agents."""
@@ -37,13 +35,18 @@ class Game:
         self.driver.pool.seed(seed, self.driver.everyone.ids)
         self.driver.pool.reset(self.driver.everyone.ids, options)
         for player in self.players.values():
-            player.reward.fill(0)
+            player.start()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the game has ended for every agent."""
+        return not self.driver.pool.all_ready()
 
     def step(self) -> None:
         """Step on the actions that the players have put."""
         self.driver.pool.step(self.driver.everyone.ids, autoreset=False)
         for player in self.players.values():
-            player.reward += player.views[("reward",)][: player.reward.size]
+            player.note_step()
 
 
 class Player:
@@ -68,17 +71,25 @@ class Player:
             ((MASK, *path), corner(leaf.choices().shape), leaf.choices())
             for path, leaf in layout.discrete_actions(self.agent).items()
         ]
-        self._skipped: list[Array] = []
+        self._ending: tuple[Any, dict[str, Any]] | None = None  # Its last observation and info, once it has finished.
 
     @property
     def acts(self) -> bool:
         """Whether the game waits for its action."""
         return bool(self.views[("mask",)])
 
-    @property
-    def done(self) -> bool:
-        """Whether it has finished."""
-        return bool(self.views[("done",)])
+    def start(self) -> None:
+        """Take note of a new game."""
+        self.reward.fill(0)
+        self._ending = None
+
+    def note_step(self) -> None:
+        """Take note of a step of the game. It may pay an agent that has finished, or bring it back."""
+        self.reward += self.views[("reward",)][: self.reward.size]
+        if not self.views[("done",)]:
+            self._ending = None
+        elif self._ending is None:
+            self._ending = self._observe(), self._info()
 
     def put(self, action: Any) -> None:
         """Choose an action from the agent's own space."""
@@ -96,27 +107,19 @@ class Player:
             self.views[key][...] = checked[self.index]
 
     def legal(self) -> Array:
-        """The masks of the action's discrete parts, end to end."""
+        """The masks of the action's discrete parts, end to end. They allow everything if it is not to act."""
         masks = [self.views[key][index][choices] for key, index, choices in self._own_choices]
-        return np.concatenate(masks) if masks else np.zeros(0, bool)
-
-    def skip(self) -> None:
-        """Note a game that ended before the agent's first turn."""
-        self._skipped.append(self._take_reward())
-        if len(self._skipped) >= _MAX_SKIPS:
-            self._skipped = []
-            raise EnvStateError(f"Agent {self.agent!r} got no turn in {_MAX_SKIPS} games. Choose one that acts.")
+        return np.concatenate(masks) | (not self.acts) if masks else np.zeros(0, bool)
 
     def opening(self) -> tuple[Any, dict[str, Any]]:
-        """What `reset` returns. The reward so far stays for the first step."""
-        skipped, self._skipped = self._skipped, []
-        earned = _as_paid(sum(skipped, np.zeros_like(self.reward)))
-        return self._observe(), self._info() | {"skipped_games": len(skipped), "skipped_reward": earned}
+        """What `reset` returns. The reward so far stays for the first step, and so does the info of a finished game."""
+        return (self._observe(), self._info()) if self._ending is None else (copy.deepcopy(self._ending[0]), {})
 
     def outcome(self) -> Outcome:
         """What `step` returns."""
         terminated, truncated = (bool(self.views[(flag,)]) for flag in ("terminated", "truncated"))
-        return self._observe(), _as_paid(self._take_reward()), terminated, truncated, self._info()
+        observation, info = self._ending or (self._observe(), {})
+        return observation, _as_paid(self._take_reward()), terminated, truncated, info | self._info()
 
     def _take_reward(self) -> Array:
         reward, self.reward = self.reward, np.zeros_like(self.reward)

@@ -20,11 +20,10 @@ _DOUBT = 10.0  # Seconds to wait for a call that may come, but more likely has b
 def agent_envs(task: Any, **options: Any) -> dict[Any, gymnasium.Env[Any, Any]]:
     """A `gymnasium.Env` with `action_masks()` for each agent, all over one shared game.
 
-    Drive each from its own thread. `reset` and `step` return when the agent's turn comes or it
-    finishes. The game restarts once every seat has called `reset`; a seat that calls it in
-    mid-game truncates the game for the others. An agent that comes back gets a new episode in the
-    same game. If the game raises, or needs a seat that is closed or whose thread has ended, the
-    others get an error.
+    Drive each from its own thread. `reset` and `step` return when the agent's turn comes or the
+    game ends. The game restarts once every seat has called `reset`; a seat that calls it in
+    mid-game truncates the game for the others. If the game raises, or needs a seat that is closed
+    or whose thread has ended, the others get an error.
 
     Args:
         task: As for `PettingZooEnv`.
@@ -79,23 +78,14 @@ class _Table:
                 yield f"no thread drives the seat of {seat.agent!r} any more.", _HANDOVER
             elif self._needs(seat) and seat.thread is threading.current_thread():
                 yield f"the thread that drove {seat.agent!r} waits for it. Give each seat its own thread.", _DOUBT
-            elif self._running and seat.is_back():
-                yield f"{seat.agent!r} came back, but its seat did not call reset to play on.", _DOUBT
 
     def _needs(self, seat: "_ThreadEnv") -> bool:
-        if self._running and not seat.is_back():
-            return seat.in_game and not seat.has_acted
-        return seat.reset_arguments is None
+        return seat.is_awaited if self._running else seat.reset_arguments is None
 
     def _advance(self) -> None:
         seats = self.seats.values()
         try:
             while self._error is None and not any(map(self._needs, seats)):
-                if self._running and (returning := [seat for seat in seats if seat.is_back()]):
-                    for seat in returning:
-                        seat.start()
-                        seat.hear()
-                    continue
                 if self._running:
                     self.game.step()
                 else:
@@ -103,7 +93,7 @@ class _Table:
                     self.game.reset(_first(seeds), _first(options))
                 for seat in seats:
                     seat.hear()
-                self._running = self.game.driver.pool.all_ready()
+                self._running = not self.game.is_over
         except Exception as error:
             self._fail(error)
             raise
@@ -118,9 +108,8 @@ class _ThreadEnv(PlayerEnv):
     """One agent's env.
 
     Attributes:
-        at_table: It has not finished the current game.
-        in_game: Its `reset` has returned, and its episode is not over.
-        has_acted: It is waiting in `step`.
+        in_game: Its `reset` has its answer, and the game is not over.
+        is_awaited: The game waits for its `step`.
         reset_arguments: The seed and options, while it waits in `reset` for the next game.
         answers: What its calls are to return. The game may be cut before it reads the first.
     """
@@ -128,7 +117,7 @@ class _ThreadEnv(PlayerEnv):
     def __init__(self, table: _Table, agent: Agent) -> None:
         super().__init__(table.game, agent)
         self._table, self.agent = table, agent
-        self.at_table = self.in_game = self.has_acted = self.closed = False
+        self.in_game = self.is_awaited = self.closed = False
         self.reset_arguments: tuple[Any, Any] | None = None
         self.answers: deque[Any] = deque()
         self._options: Any = None
@@ -147,12 +136,12 @@ class _ThreadEnv(PlayerEnv):
             return opening
 
     def step(self, action: Any) -> Outcome:
-        """Act, and wait until the agent acts again or finishes."""
+        """Act, and wait until the agent acts again or the game ends."""
         with self._table.lock:
             self._require_playing()
             if self.in_game and not self.closed:
                 self._player.put(action)
-                self.has_acted = True
+                self.is_awaited = False
             outcome: Outcome = self._table.wait(self)
             self._playing = not (outcome[2] or outcome[3])
             return outcome
@@ -170,37 +159,31 @@ class _ThreadEnv(PlayerEnv):
                 self._game.env.close()
             self._table.lock.notify_all()
 
-    def is_back(self) -> bool:
-        """Whether its agent has finished, come back and is to act. That takes a new episode."""
-        return self._player.acts and not self.at_table
-
     def start(self) -> tuple[Any, Any]:
         """Sit down for a new game. Returns the seed and options asked for."""
-        arguments, self.reset_arguments, self.at_table = self.reset_arguments or (None, None), None, True
+        arguments, self.reset_arguments = self.reset_arguments or (None, None), None
         self._options = arguments[1]
         return arguments
 
     def hear(self) -> None:
-        """Take note of a step or a reset of the game."""
-        player = self._player
-        if not self.at_table or not (player.acts or player.done):
+        """Take note of a step or a reset of the game. One that gave it no turn is an episode of one step."""
+        player, is_over = self._player, self._game.is_over
+        if not (player.acts or is_over):
             return
-        self.at_table, self.has_acted, self._legal = player.acts, False, player.legal()
-        if self.in_game:
-            self.answers.append(player.outcome())
-        elif player.acts:
+        if not self.in_game:
             self.answers.append(player.opening())
-        else:
-            player.skip()
-            self.reset_arguments = None, self._options
-        self.in_game = player.acts
+        if self.in_game or is_over:
+            self.answers.append(player.outcome())
+        self.in_game, self.is_awaited, self._legal = not is_over, not is_over, player.legal()
 
     def truncate(self) -> None:
-        """End the seat's game early."""
-        if self.in_game:
-            observation, reward, _, _, info = self._player.outcome()
-            self.answers.append((observation, reward, False, True, info))
-        elif self.at_table:
-            self._player.skip()
+        """End the seat's game early. If it has had neither a turn nor a reward, it waits for the next."""
+        player = self._player
+        if self.in_game or player.reward.any():
+            if not self.in_game:
+                self.answers.append(player.opening())
+            observation, reward, terminated, _, info = player.outcome()
+            self.answers.append((observation, reward, terminated, not terminated, info))
+        else:
             self.reset_arguments = None, self._options
-        self.at_table = self.in_game = self.has_acted = False
+        self.in_game = self.is_awaited = False

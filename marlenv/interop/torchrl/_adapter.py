@@ -8,8 +8,7 @@ import torch
 import torchrl.envs
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import ArgumentTypeError
-from marlenv._warnings import show
+from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.pickling import pickled_as
 from marlenv.env.specs import leaf_on
@@ -55,7 +54,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         leaves = {key: leaf for key, (leaf, _) in views.items()}
         self._conversions = {key: convert for key, (_, convert) in views.items() if convert}
         own = {key: layout.leaves[key] for key in views}
-        _warn_of_private_keys(own)
+        _refuse_private_keys(own)
         self._one_hot_views = {
             key: leaf.group
             for key, leaf in own.items()
@@ -180,15 +179,15 @@ def _remade(remake: Callable[[], Adapter], device: torch.device) -> Any:
     return remake().to(device)
 
 
-def _warn_of_private_keys(leaves: Leaves) -> None:
+def _refuse_private_keys(leaves: Leaves) -> None:
     private = [
         key
         for key, leaf in leaves.items()
         if leaf.role in (Role.OBSERVATION, Role.STATE, Role.INFO) and any(name.startswith("_") for name in key)
     ]
     if private:
-        show(
-            "private keys",
-            f"TorchRL's collectors drop every key with a name that starts with '_', so their batches will lack "
-            f"{private}. Rename these in the env, or collect with marlenv.Collector.",
+        raise ArgumentError(
+            f"TorchRL's collectors drop every key with a name that starts with '_', so their batches would lack "
+            f"{private}. Rename these in the env, or use marlenv's own envs and Collector. For an info, you can also "
+            "pass info_spaces=False."
         )

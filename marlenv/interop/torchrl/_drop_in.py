@@ -39,7 +39,8 @@ class PettingZooWrapper(Adapter):
         categorical_actions: Discrete actions are indices. If False, they are one-hot.
         seed: Resets the env with this seed now, as TorchRL does.
         done_on_any: The root flags are set as soon as any agent's are. By default, in Parallel.
-        **kwargs: `device`, `frame_skip=1`, and the other options of `marlenv.PettingZooEnv`.
+        **kwargs: `device`, `frame_skip=1`, and the other options of `marlenv.PettingZooEnv`. `reseed` is False
+            by default, so that a seed gives the episodes that it gives in TorchRL.
     """
 
     available_envs = _TaskNames()
@@ -77,7 +78,7 @@ class PettingZooWrapper(Adapter):
             categorical_actions=categorical_actions,
             seed=seed,
             device="cpu" if device is None else device,
-            **kwargs,
+            **{"reseed": False} | kwargs,
         )
         source.reset()
         layout = driver_of(source).layout
