@@ -23,7 +23,7 @@ def play(env, steps=12):
     "options",
     [
         {},
-        {"done_on_any": True, "reseed": True},
+        {"done_on_any": True, "reseed": False},
         {"max_episode_steps": 3, "categorical_actions": False},
         {"group_map": MarlGroupMapType.ONE_GROUP_PER_AGENT, "use_action_mask": False},
         {"group_map": {"back": ["runner_1", "runner_0"]}, "num_workers": 2},

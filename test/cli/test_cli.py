@@ -224,6 +224,18 @@ def test_check_notes_the_use_of_a_global_generator(capsys):
         assert ("global random generator" in capsys.readouterr().out) == noted
 
 
+class Forgetful(Dice):
+    def reset(self, seed=None, options=None):
+        self.rng = np.random.default_rng(seed)
+        return super().reset(seed, options)
+
+
+@pytest.mark.parametrize("words", [[], ["reseed=false"]], ids=str)
+def test_check_notes_a_forgotten_generator_only_where_resets_have_no_seed(words, capsys):
+    assert main(["check", "test_cli:Forgetful", *words]) == 0
+    assert ("forgets the env's generator" in capsys.readouterr().out) == bool(words)
+
+
 def test_the_info_spaces_that_check_prints_end_the_note(capsys):
     assert main(["check", "test_cli:late_infos"]) == 0
     declaration = re.search(r"info_spaces=\{.*", capsys.readouterr().out)[0]

@@ -87,7 +87,7 @@ def test_equal_tasks_agree(words, capsys):
     ],
 )
 def test_against_shows_the_first_difference(task, pattern, capsys):
-    assert main(["check", task, "--against", PLAIN]) == 1
+    assert main(["check", task, "--against", PLAIN, f"reseed={'SkipsADraw' not in task}"]) == 1
     output = capsys.readouterr().out
     assert re.search(pattern, output), output
     assert "gives the data" not in output

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from envs import PAIR, THREE, Together, in_api
 from gymnasium import spaces
 from helpers import assert_same, both_apis, refused
@@ -117,3 +118,12 @@ def test_a_batched_env_draws_the_same_actions(place, compiled):
     plain = VectorEnv(lambda: game(place=place), 3, seed=0).rollout(4)
     ours = VectorEnv(Batched, 3, seed=0, place=place, compiled=compiled, info_spaces=False).rollout(4)
     assert_same(ours.select(("a", "action")), plain.select(("a", "action")))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_group_without_a_policy_plays_legally(num_workers):
+    groups = {"ours": ["a_0"], "theirs": ["a_1"]}
+    with VectorEnv(game, 4, num_workers=num_workers, group_map=groups, seed=0) as env:
+        data = env.rollout(4, {"ours": lambda ours: ours.set("action", torch.zeros(4, 1, 2, dtype=torch.int64))})
+    for t, actions in enumerate(data["theirs", "action"][:, :, 0].numpy().swapaxes(0, 1)):
+        assert mask_at(t)[*actions.T].all()

@@ -230,9 +230,12 @@ def assert_replays(data, groups, bare, seed, *, one_hot=False, limit=None, done_
     for row in data.unbind(0):
         assert row["is_init"].item() == over
         if over:
-            seen, flags, steps, paid = loop.reset(None if episodes else seed), {}, 0, defaultdict(float)
+            seed = row["episode_seed"].item() if episodes else seed
+            seen, flags, steps, paid = loop.reset(None if seed == -1 else seed), {}, 0, defaultdict(float)
             interrupted = False
         assert_frame(row, groups, loop, seen, flags, first=not (episodes or steps))
+        for frame, count in (row, steps), (row["next"], steps + 1):
+            assert (frame["episode_seed"].item(), frame["episode_step"].item()) == (seed, count)
         actions = {}
         for agent, (group, index) in places.items():
             if agent in seen and seen[agent].acts:
