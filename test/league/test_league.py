@@ -350,7 +350,7 @@ def test_a_rewound_league_warns_and_does_not_keep_its_opponents_future_state():
 
 
 def test_a_policy_finds_its_own_game_by_env_id_in_rollouts_evaluations_and_tournaments():
-    env, nodes, calls = VectorEnv("tictactoe_v3", 3, seed=0, reseed=True), VectorEnv("tictactoe_v3", 3), []
+    env, nodes, calls = VectorEnv("tictactoe_v3", 3, seed=0), VectorEnv("tictactoe_v3", 3), []
 
     def searching(agents):
         rows = torch.arange(len(agents))

@@ -121,9 +121,7 @@ def test_kept_state_resumes_and_an_ordinary_key_does_not_come_back(place, option
         return policy(agents).set("logits", agents["observation"])
 
     policy = noisy()
-    first, second = (
-        Collector(VectorEnv(together, 2, reseed=True), place(forgetful), frames_per_batch=4, **options) for _ in "12"
-    )
+    first, second = (Collector(VectorEnv(together, 2), place(forgetful), frames_per_batch=4, **options) for _ in "12")
     assert "logits" not in next(iter(first))["next", "a"].keys()
     second.load_state_dict(through_a_file(first.state_dict()))
     assert_same(*(torch.manual_seed(0) and next(iter(one)) for one in (first, second)))

@@ -53,7 +53,7 @@ def sampling(agents):
 @pytest.mark.parametrize(
     ("task", "group", "num_envs", "workers", "options"),
     [
-        ("tictactoe_v3", "player", 5, 2, {"reseed": True}),
+        ("tictactoe_v3", "player", 5, 2, {}),
         ("fast/simple_tag_v4", "adversary", 301, 2, {"max_cycles": 9, "return_state": True}),
     ],
 )
@@ -145,6 +145,15 @@ def test_batches_stay_valid_after_later_ones_a_fork_and_close():
         assert os.waitpid(child, 0)[1] == 0
     assert all(map(torch.equal, kept, copies))
     assert (len(places), kept[0][0, :, 0].tolist()) == (1, [1, 2, 3, 0, 1, 2, 3, 0, 1])
+
+
+def test_a_leagues_policy_gets_the_global_state():
+    def critic(agents):
+        return sampling(agents).set("seen", agents["state"])
+
+    with VectorEnv("simple_spread_v4", 2, num_workers=1, return_state=True) as env:
+        batch = next(iter(collect(env, League(critic))))
+    assert torch.equal(batch["agent", "seen"][:, :, 0], batch["state"])
 
 
 def by_a_module(agents):

@@ -155,6 +155,11 @@ class PlayerEnv(gymnasium.Env[Any, Any]):
         """The legal actions as a bool array. The parts of a MultiDiscrete lie end to end."""
         if not self._legal.size:
             raise ArgumentError(f"Only discrete actions have masks, and the action space is {self.action_space}.")
+        if joint := self._game.driver.layout.joint_masks.get(self._player.agent):
+            raise ArgumentError(
+                "The env gives a joint mask, which a mask for each part of the action cannot express. "
+                f"Read 'action_mask' from the {joint[0][1]}, or wrap the env so that its action is one Discrete."
+            )
         return self._legal.copy()
 
     def _require_playing(self) -> None:

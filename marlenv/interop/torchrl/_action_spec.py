@@ -68,7 +68,8 @@ class ActionSpec(Composite):  # type: ignore[misc]
         drawn = {key: spec.rand() for key, spec in specs.items() if shape is None or key not in sources}
         if shape is None:
             legal = on_cpu(driver, driver.mask_keys) | legal
-        if shape is not None or not all(
+        from_stream = shape is not None or driver.layout.joint_masks  # `_is_legal` looks at one part at a time.
+        if from_stream or not all(
             _is_legal(drawn[key], specs[key], legal.get(mask_key(source))) for key, source in sources.items()
         ):
             actions = driver.random_actions(driver.everyone, legal)

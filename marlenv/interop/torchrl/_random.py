@@ -7,7 +7,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.data import OneHot
 
+from marlenv._errors import ArgumentError
 from marlenv.layout.layout import mask_key
+from marlenv.layout.leaves import MASK
 
 
 class LegalRandomPolicy(TensorDictModuleBase):
@@ -28,6 +30,12 @@ class LegalRandomPolicy(TensorDictModuleBase):
             (key, spec.clone(), mask_key(key) if mask_key(key) in observed else None)
             for key, spec in env.full_action_spec.items(True, True)
         ]
+        for key, spec, _ in self._actions:  # Any other mask has been moved out of these two places.
+            if not spec.dtype.is_floating_point and observed & {(key[0], "observation", MASK), (key[0], "info", MASK)}:
+                raise ArgumentError(
+                    f"Group {key[0]!r} has a joint mask, which LegalRandomPolicy cannot keep to. Give no policy: "
+                    "to_torchrl(env) draws legal actions by itself."
+                )
         self.in_keys = [mask for _, _, mask in self._actions if mask]
         self.out_keys = [key for key, _, _ in self._actions]
 
