@@ -47,7 +47,7 @@ def assert_loss_is_as_before_the_batch(task, group, steps, **options):
     """A worker that a policy kills in mid-batch, against one that is killed between two batches."""
     with (
         VectorEnv(task, 4, num_workers=2, on_failure="restart", seed=0, **options) as env,
-        VectorEnv(task, 4, num_workers=2, on_failure="restart", seed=0, reseed=options.get("reseed", False)) as plain,
+        VectorEnv(task, 4, num_workers=2, on_failure="restart", seed=0, reseed=options.get("reseed", True)) as plain,
     ):
         doomed, calls, marker = [], [], Marker()
 
