@@ -8,7 +8,6 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvAttributeError, EnvDataError
 from marlenv._limits import require_room
-from marlenv._warnings import Warner
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.games import Games
 from marlenv.batched.sim import BatchedSim
@@ -31,10 +30,10 @@ class BatchedBlock:
         neighbours: How many envs share this machine's memory.
     """
 
-    def __init__(self, env: BatchedEnv, size: int, neighbours: int, options: Options, warner: Warner) -> None:
+    def __init__(self, env: BatchedEnv, size: int, neighbours: int, options: Options) -> None:
         if "num_envs" in vars(env):
             raise ArgumentError(f"This {type(env).__name__} is in use. The task must make a new one each call.")
-        self._env, self._declaration, self._warner = env, declaration_of(env), warner
+        self._env, self._declaration = env, declaration_of(env)
         self._survey = self._declaration.survey(options)
         each = sum(first.nbytes for first in self._declaration.arrays.values())
         each += Buffers.size(Layout(self._survey, options), 1) * 3 // 2  # The env's own arrays are a third frame.
@@ -52,7 +51,7 @@ class BatchedBlock:
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         if not hasattr(self, "_sim"):
-            sim = BatchedSim(self._env, buffers, self._warner)
+            sim = BatchedSim(self._env, buffers)
             self._games, self._sim = Games(sim, buffers.current), sim
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
@@ -110,6 +109,7 @@ class BatchedBlock:
         return self._games.take_afresh(ids) if afresh and self._was_reached else self._games.take(ids)
 
     def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
+        entries = self._sim.arrays.latest.completed(entries)
         entries.require_forms(self._games.forms, "The snapshot")
         if shared is not None:
             self._attributes.become(shared)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvDataError
-from marlenv._warnings import Warner
 from marlenv.batched.arrays import EnvArrays
 from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.batched.framer import Framer
@@ -25,10 +24,10 @@ class BatchedSim:
         unseeded: The envs whose own generator, if they keep one, has had neither a seed nor a saved game.
     """
 
-    def __init__(self, env: BatchedEnv, buffers: Buffers, warner: Warner) -> None:
+    def __init__(self, env: BatchedEnv, buffers: Buffers) -> None:
         self._env, self.arrays = env, EnvArrays(declaration_of(env), buffers.current)
         self._everyone = np.arange(self.arrays.num_envs)
-        self.framer = _framer_for(env, self.arrays)(self.arrays, buffers, warner)
+        self.framer = _framer_for(env, self.arrays)(self.arrays, buffers)
         vars(env).update(self.arrays.attributes)
         # The env may have data of that name.
         self._has_on_seed = callable(env.on_seed) and getattr(type(env), "on_seed", None) is not BatchedEnv.on_seed

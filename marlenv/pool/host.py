@@ -52,7 +52,7 @@ class Host:
                 self.block = SimBlock(envs, neighbours, options, self._warner, self._on_error)
             elif all(task is tasks[0] or task == tasks[0] for task in tasks):
                 with tasks[0].refusing():
-                    self.block = BatchedBlock(first, len(envs), neighbours, options, self._warner)
+                    self.block = BatchedBlock(first, len(envs), neighbours, options)
             else:
                 raise ArgumentError("One batched env holds all the envs, so give one task and not a list of them.")
         return self.block.build(ids, makers, seeds)

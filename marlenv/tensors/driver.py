@@ -40,7 +40,7 @@ class Driver(Generic[PoolType]):
         self.group_sizes = {group: len(members) for group, members in self.layout.groups.items()}
         self.group_inputs = self.layout.by_group(self.layout.inputs)
         self.group_actions = self.layout.by_group(self.layout.actions)
-        self.mask_keys = list(self.layout.with_role(Role.LEGAL))
+        self.mask_keys = self.layout.mask_keys()
         self.acting_keys = list(self.layout.with_role(Role.ACTS))
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
         self.state_keys: set[Key] = set()
