@@ -1,8 +1,9 @@
 """What blocks save of their games."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
@@ -42,10 +43,24 @@ class Entries:
         return self if len(self) == 1 else Entries({key: array[places] for key, array in self.arrays.items()})
 
 
-def pickled(value: Any) -> bytes:
+class OwnPickle(bytes):
+    """A pickle that is safe to read, since this process made or checked it. It is written to a file as plain bytes."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if int(protocol) < 3:  # As pickle itself writes bytes then, and as `torch.load` takes them.
+            return codecs.encode, (self.decode("latin1"), "latin1")
+        return bytes, (bytes(self),)
+
+
+def pickled(value: Any) -> OwnPickle:
     """Reset options or `set_attr` values, as they are stored."""
     try:
-        return dumps(value)
+        return OwnPickle(dumps(value))
     except Exception as error:
         raise EnvStateError(
             f"Reset options and set_attr values are saved as pickles, but: {error}. Give values that can be pickled."

@@ -7,13 +7,15 @@ from typing import Any, NoReturn, cast
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
 from marlenv.collect import checkpoint
 from marlenv.collect.progress import Progress
+from marlenv.collect.usage import usage_of
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.play.actor import PolicyLike, make_actor, policies_in
+from marlenv.play.modes import exploring
 from marlenv.play.runner import Runner
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
@@ -28,6 +30,7 @@ class Collector(HoldsEnv):
 
     A batch is played by the policy as it is when the batch starts, so new weights need no call. A loop can `break` at
     any time. The env stays yours to close. If something else steps or resets it, the next batch starts with a reset.
+    `evaluate` and `tournament` do not disturb it. The collectors of one env never give two episodes the same number.
 
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
@@ -80,6 +83,8 @@ class Collector(HoldsEnv):
         self._runner.require_room(self._steps)
         self._progress = Progress(current=np.zeros(num_envs, np.int64))
         self._resumes = False  # The next iterator goes on from the batches that are counted.
+        self._policy, self._usage = policy, usage_of(self._driver)
+        self._usage.collectors.add(self)
 
     def __len__(self) -> int:
         """The number of batches."""
@@ -108,7 +113,7 @@ class Collector(HoldsEnv):
         The policy's weights and torch's generator are yours to save.
 
         Args:
-            games: Save the games in progress too. A PettingZoo env needs `reseed=True` for that.
+            games: Save the games in progress too.
         """
         # A signal handler or the policy itself may ask in the middle of another call, when no env can answer.
         pool, games = self._driver.pool, require_flag("games", games)
@@ -117,21 +122,26 @@ class Collector(HoldsEnv):
         with pool.claim():
             return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress.settled(), games)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True, trusted: bool = False) -> None:
         """Go back to a `state_dict`. The next iterator yields the batches that were left then.
 
-        The env may have another seed, device, backend or number of workers. Load only files that you trust.
+        The env may have another seed, device, backend, `reseed` or number of workers. A refusal changes nothing.
 
         Args:
             state_dict: What `state_dict` returned.
             games: Restore its games too. If False, every env starts a new episode, and all else goes on.
+            trusted: Load reset options and `set_attr` values of any kind from a file, as for `restore`.
         """
-        games, saved = require_flag("games", games), checkpoint.Checkpoint(state_dict, self._driver, self._steps)
+        games, trusted = require_flag("games", games), require_flag("trusted", trusted)
+        saved = checkpoint.Checkpoint(state_dict, self._driver, self._steps, games, trusted)
         with self._driver.pool.claim():
             self._driver.pool.require_idle(self._driver.everyone.ids)
-            self._runner.actor.load_state_dict(saved.actor)
-            self._progress, self._resumes = saved.progress, True
-            self._progress = saved.put_into(self._driver.pool, games)
+            progress = saved.put_into(self._driver.pool, self._runner.actor)
+            self._progress, self._resumes, self._usage.episodes = progress, True, progress.episodes
+
+    def _is_finished(self) -> bool:
+        """Whether its latest loop has had all its batches."""
+        return self._progress.batches == self._batches
 
     def _iterate(self, done: int) -> Iterator[TensorDict]:
         while self._batches is None or done < self._batches:
@@ -149,13 +159,15 @@ class Collector(HoldsEnv):
                 raise cast(Exception, batch)
             if self._lag and len(self._progress.ahead) < 2 and number != self._batches:
                 self._start()
-            progress, ids = self._progress.after(to_array(batch["is_init"]).reshape(-1, self._steps))
+            progress = replace(self._progress, episodes=max(self._progress.episodes, self._usage.episodes))
+            progress, ids = progress.after(to_array(batch["is_init"]).reshape(-1, self._steps))
             ids = ids.reshape(batch.batch_size)
             if "collector" in self._driver.group_sizes:  # A group of that name has a row for each agent.
                 ids = ids[..., None].repeat(self._driver.group_sizes["collector"], -1)
             batch.set(("collector", "traj_ids"), torch.from_numpy(ids))
             moves = progress.moves if progress.ahead else pool.moves
-            self._progress = replace(progress, batches=number, moves=moves, ahead=progress.ahead[1:])
+            progress = replace(progress, batches=number, moves=moves, ahead=progress.ahead[1:])
+            self._progress, self._usage.episodes = progress, progress.episodes
             return batch
 
     def _collect(self) -> TensorDict | Exception | None:
@@ -174,7 +186,7 @@ class Collector(HoldsEnv):
             runner.restart_finished()
         else:
             runner.start()
-        with torch.no_grad(), set_interaction_type(self._exploration):
+        with torch.no_grad(), exploring(self._exploration):
             if self._asynchronous and isinstance(pool, VectorPool):
                 return runner.run_apart(pool, self._steps)
             return runner.run(self._steps, until_done=False)

@@ -13,13 +13,16 @@ from tensordict.utils import NestedKey
 from tqdm import tqdm
 
 from marlenv._errors import WorkerError, require_count
+from marlenv.collect.aside import eval_mode, set_aside
 from marlenv.collect.collector import Collector
+from marlenv.collect.usage import usage_of
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.layout.leaves import Array
 from marlenv.layout.values import name_envs
 from marlenv.learn.episodes import EpisodeStats
 from marlenv.play.actor import ActorMaker, PolicyLike, make_actor, policies_in
 from marlenv.play.generators import OwnGenerators
+from marlenv.play.modes import scoring
 from marlenv.tensors.flat import to_array
 
 _BATCH_STEPS, _BATCH_BYTES = 32, 64 << 20  # The most that is played between two looks at the count.
@@ -40,13 +43,16 @@ def evaluate(
     Each env plays a share that is fixed beforehand. Taking the first episodes to end would favour short ones.
     The table is ordered by env and time. On a terminal, a bar shows the progress.
 
+    Modules play in eval mode. If a `Collector` is using the env, it goes on afterwards as if nothing had happened. An
+    env whose games cannot be put back is then refused.
+
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
         policy: As for `rollout`.
         episodes: The number of episodes.
         exploration_type: As for `Collector`.
         keep: As for `EpisodeStats`.
-        seed: Seeds the env, a league's lineups, and torch for the length of the evaluation.
+        seed: Seeds the env, a league's lineups and torch, all for the length of the evaluation.
     """
     episodes, tables = require_count("episodes", episodes), []
     with seeded(env, [policy], seed), progress_bar(episodes) as bar:
@@ -86,17 +92,18 @@ def play_shares(
 
 @contextlib.contextmanager
 def seeded(env: EnvBase, policies: list[PolicyLike], seed: int | None) -> Iterator[None]:
-    """Seed an env and the lineups of leagues in it, and torch until the block ends. None seeds nothing."""
-    if seed is None:
-        yield
-        return
-    driver, seed = driver_of(env), require_count("seed", seed, minimum=0)
-    with driver.pool.claim():
-        for policy in policies:
-            if isinstance(policy, ActorMaker):
-                make_actor(driver, policy).seed(seed)
-        env.set_seed(seed)
-    with OwnGenerators(seed, driver.device, (part for policy in policies for part in policies_in(policy))).in_use():
+    """Have an env to oneself, with the policies in eval mode. `seed` seeds it, leagues' lineups and torch meanwhile."""
+    driver, seed = driver_of(env), None if seed is None else require_count("seed", seed, minimum=0)
+    with driver.pool.claim(), eval_mode(policies), scoring(), contextlib.ExitStack() as stack:
+        actors = [make_actor(driver, policy) for policy in policies if isinstance(policy, ActorMaker)]
+        for actor in actors if usage_of(driver).collectors else ():
+            stack.enter_context(actor.set_aside())
+        if (seed := stack.enter_context(set_aside(driver, policies, seed))) is not None:
+            for actor in actors:
+                actor.seed(seed)
+            driver.pool.seed(seed, driver.everyone.ids)
+            parts = (part for policy in policies for part in policies_in(policy))
+            stack.enter_context(OwnGenerators(seed, driver.device, parts).in_use())
         yield
 
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
 from marlenv.chance.seeds import SeedLike
 from marlenv.env import dicts
-from marlenv.env.pickling import pickled_as, with_options
+from marlenv.env.pickling import pickled_as, with_settings
 from marlenv.env.specs import CompositeSpec
 from marlenv.env.summary import spec_of, summary
 from marlenv.layout.leaves import Array, Role
@@ -32,7 +32,7 @@ class EnvBase:
 
     def __init__(self, driver: Driver[Pool], seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
         self._driver, self._remake, self._seed = driver, remake, seed
-        self._options = driver.pool.settings.options  # They outlast `close`, for pickling.
+        self._settings = driver.pool.settings  # They outlast `close`, for pickling.
         driver.pool.seed(seed, driver.everyone.ids, first=True)
 
     @property
@@ -181,7 +181,7 @@ class EnvBase:
             return runner.run(steps, until_done=until_done)
 
     def snapshot(self, ids: Ids = None) -> Snapshot:
-        """Save the games in progress. A PettingZoo env's episode needs a seed for that, as `reseed=True` gives.
+        """Save the games in progress.
 
         Args:
             ids: The envs of a `VectorEnv` to save, in this order. An id may be repeated. By default all.
@@ -189,7 +189,9 @@ class EnvBase:
         with self._driver.pool.claim():
             return take_snapshot(self._driver, self._select(ids, distinct=False).ids)
 
-    def restore(self, snapshot: Snapshot, ids: Ids = None, seed: SeedLike = None) -> TensorDict:
+    def restore(
+        self, snapshot: Snapshot, ids: Ids = None, seed: SeedLike = None, *, trusted: bool = False
+    ) -> TensorDict:
         """Put envs into saved games, and return the inputs to go on from.
 
         Args:
@@ -198,11 +200,14 @@ class EnvBase:
             ids: The envs of a `VectorEnv` to restore. Only their rows are returned, in this order.
             seed: Gives each game of a batched env the generator that `reset(seed=)` would give its env, so that
                 branches meet different chance. It does not seed `rand_action`. A PettingZoo env refuses it.
+            trusted: Load reset options and `set_attr` values of any kind from a file, which can run its code. Plain
+                data, NumPy arrays and tensors need no trust, and nor does a snapshot that this process made.
         """
         driver = self._driver
         with driver.pool.claim():
             selection = self._select(ids)
-            driver.pool.restore(selection.ids, entries_for(driver, snapshot, len(selection.ids)), seed)
+            entries = entries_for(driver, snapshot, len(selection.ids), require_flag("trusted", trusted))
+            driver.pool.restore(selection.ids, entries, seed)
             return driver.nest(driver.inputs(selection), selection.batch_size)
 
     def set_actions(
@@ -220,15 +225,17 @@ class EnvBase:
             tensordict.set(key, action if selection.batch_size else action[0])
         return tensordict
 
-    def by_agent(self, tensordict: TensorDictBase, name: str) -> Any:
+    def by_agent(self, tensordict: TensorDictBase, name: str | tuple[str, ...]) -> Any:
         """One key of every group as `{agent: value}`, or a list of such dicts for a batch.
 
         Observations and actions come back as values of the agent's own space, without padding.
         Actions are given only for the agents whose `mask` is True.
+        Infos come back as the env gave them, and only those that it gave.
 
         Args:
             tensordict: An input, or the `"next"` of a step.
-            name: A key inside the groups, such as `"observation"`, `"action"`, `"reward"` or `"done"`.
+            name: A key inside the groups, such as `"observation"`, `"action"`, `"reward"` or `"done"`, or a nested
+                one, such as `("info", "score")`.
         """
         require_tensordict(tensordict, "The first argument of by_agent")
         return dicts.decode(self._driver.layout, tensordict, name)
@@ -245,8 +252,7 @@ class EnvBase:
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = partial(self._remake, seed=self._seed)
-        has_options = self._options.is_set(self._driver.everyone.ids).any()
-        return pickled_as(partial(with_options, make, self._options.values.tolist()) if has_options else make)
+        return pickled_as(partial(with_settings, make, self._settings.briefing(self._driver.everyone.ids)))
 
     def __repr__(self) -> str:
         return summary(type(self).__name__, self._driver)

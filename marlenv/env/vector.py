@@ -1,7 +1,6 @@
 """`VectorEnv`: many envs as one batch."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -90,6 +89,7 @@ class VectorEnv(EnvBase):
             raise ArgumentError(f"on_failure must be 'raise' or 'restart', not {on_failure!r}.")
         require_seconds("worker_timeout", worker_timeout, may_be_zero=False)
         options = Options.take_from(kwargs)
+        remake = functools.partial(remake, **vars(options))  # A pickle keeps them, should a default change.
         tasks = _recipes(task, num_envs, parallel, recipes.task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, np.arange(num_envs), num_envs)
         pool = VectorPool.build(
@@ -214,9 +214,7 @@ def _backend(
         raise ArgumentError("actor_options is for Ray actors. Pass backend='ray', or leave it out.")
     if not num_workers:
         if name == "ray":
-            warnings.warn(
-                "With num_workers=0, backend='ray' runs the envs in this process. Pass num_workers.", stacklevel=3
-            )
+            raise ArgumentError("backend='ray' needs workers. Pass num_workers, or leave backend out.")
         return InlineBackend()
     if name == "process":
         return ProcessBackend(num_workers)

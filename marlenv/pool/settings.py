@@ -73,6 +73,9 @@ class Settings:
     def read(self, entries: Entries) -> list[tuple[Any, Told]]:
         """The `set_attr` values of saved games, each with the places of the games that have them."""
         column = with_column(entries).arrays[COLUMN]
+        if ("episode",) in entries.arrays:
+            pairs = zip(column, entries.arrays[("episode",)], strict=True)
+            column = objects(stored or pickled(last_values(episode)) for stored, episode in pairs)
         if (column == column[:1]).all():
             return [(slice(None), self._unpickled(column[0]))]
         places: dict[bytes, list[int]] = {}
@@ -135,11 +138,8 @@ class Settings:
 
 
 def with_column(entries: Entries) -> Entries:
-    """Saved games with their `COLUMN`. Format 1 has the values of a PettingZoo env in its episode alone."""
-    if COLUMN in entries.arrays:
-        return entries
-    column = objects(pickled(last_values(episode)) for episode in entries.arrays[("episode",)])
-    return Entries(entries.arrays | {COLUMN: column})
+    """Saved games with their `COLUMN`. It has None for a PettingZoo game of format 1, whose episode has the values."""
+    return entries if COLUMN in entries.arrays else Entries(entries.arrays | {COLUMN: np.full(len(entries), None)})
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -10,9 +10,9 @@ import torch
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.tensors.flat import as_bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-_SEALS = {1: "outline", 2: "checksum"}  # The key of each version's checksum.
+_SEALS = {1: "outline", 2: "checksum", 3: "checksum"}  # The key of each version's checksum.
 _PLAIN = {bool, int, float, str, type(None)}
 
 

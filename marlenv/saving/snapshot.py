@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, SnapshotIndexError
+from marlenv.batched.games import with_episode_keys
 from marlenv.block.entries import Entries
 from marlenv.layout.leaves import Array
 from marlenv.pool.base import Pool
@@ -15,6 +16,7 @@ from marlenv.pool.settings import with_column
 from marlenv.pool.values import objects
 from marlenv.saving.description import describe, require_same_env
 from marlenv.saving.format import stamp, unstamp
+from marlenv.saving.trust import own_entries
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import to_array
 
@@ -22,7 +24,7 @@ from marlenv.tensors.flat import to_array
 class Snapshot:
     """Games in progress, with their future chance events. `env.snapshot()` makes one, and `env.restore` takes it.
 
-    It never changes, and goes through `torch.save` and `torch.load`. Restore only files that you trust.
+    It never changes, and goes through `torch.save` and `torch.load`.
     """
 
     __module__ = "marlenv"  # Files name the class, so they get the name that will stay.
@@ -66,6 +68,14 @@ class Snapshot:
         env, entries = self._games
         return {"_state": stamp("Snapshot", {"env": env, **stored_entries(entries)})}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._state = state.get("_state", {})  # A file must not set what is worked out by checking it.
+
+    @cached_property
+    def _plain_entries(self) -> Entries:
+        """Its games, if reading them runs no code from a file."""
+        return own_entries(self._games[1], trusted=False)
+
     @cached_property
     def _games(self) -> tuple[dict[str, str], Entries]:
         """The description of its env, and its games. One from a file is checked here, on its first use."""
@@ -78,10 +88,10 @@ torch.serialization.add_safe_globals([Snapshot])
 
 def take_snapshot(driver: Driver[Pool], ids: Array) -> Snapshot:
     """The games of these envs."""
-    return _make(describe(driver), driver.pool.snapshot(ids, afresh=True))
+    return _make(describe(driver), own_entries(driver.pool.snapshot(ids, afresh=True), trusted=True))
 
 
-def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int) -> Entries:
+def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int, trusted: bool) -> Entries:
     """The games of a snapshot, if they can go into `count` of these envs."""
     if not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"restore takes what env.snapshot() returned, not a {type(snapshot).__name__}.")
@@ -92,7 +102,7 @@ def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int) -> Entries
             f"The snapshot has {len(entries)} games, for {count} envs. Give one for each env, or one for all, "
             "as in snapshot[0]."
         )
-    return entries
+    return own_entries(entries, trusted) if trusted else snapshot._plain_entries
 
 
 def stored_entries(entries: Entries) -> dict[str, Any]:
@@ -109,7 +119,8 @@ def stored_entries(entries: Entries) -> dict[str, Any]:
 def loaded_entries(fields: Mapping[str, Any]) -> Entries:
     """The games that `stored_entries` was given."""
     arrays = {key: objects(one) if isinstance(one, list) else to_array(one) for key, one in fields["entries"].items()}
-    return Entries(arrays | {key: arrays[key].view(f"u{arrays[key].itemsize}") for key in fields.get("unsigned", ())})
+    unsigned = {key: arrays[key].view(f"u{arrays[key].itemsize}") for key in fields.get("unsigned", ())}
+    return with_episode_keys(Entries(arrays | unsigned))
 
 
 def _make(env: dict[str, str], entries: Entries) -> Snapshot:

@@ -24,7 +24,7 @@ _UNCHECKED = (Role.INFO, Role.INFO_MASK, Role.ENV_ID, Role.FAILED, Role.EPISODE,
 _NO_EPISODE = "The env has no episode to save: it was not reset, or was restarted since. Call reset() first."
 _NO_SEED = (
     "A PettingZoo env is saved as the seed and the actions of its episode, and this episode has no seed. "
-    "Build the env with reseed=True, which gives every episode one."
+    "Leave out reseed=False, or pass reseed=True, so that every episode gets one."
 )
 _TOO_LONG = (
     f"The actions of this episode take more than {MAX_ACTION_BYTES >> 20} MiB, so they are no longer recorded and it "
@@ -36,7 +36,7 @@ class Recorder:
     """Resets and steps a sim, and records each episode that has a seed."""
 
     def __init__(self, sim: Sim, layout: Layout, row: Array, attributes: Attributes) -> None:
-        self._sim, self._layout, self._row, self._attributes = sim, layout, row, attributes
+        self._sim, self._layout, self._attributes = sim, layout, attributes
         self._actions = [
             (layout.view(key, row, layout.offsets[key]), leaf.kind == "one_hot") for key, leaf in layout.actions.items()
         ]
@@ -106,7 +106,7 @@ class Recorder:
             ended = self.step()
 
     def _checksums(self) -> dict[Key, int]:
-        views = self._layout.views(self._row)
+        views = self._layout.views(self._sim.comparable_row())
         checksums = {
             key: zlib.crc32(views[key].data) for key, leaf in self._layout.leaves.items() if leaf.role not in _UNCHECKED
         }

@@ -151,6 +151,17 @@ def test_attributes_belong_to_the_layer_that_defines_them(num_workers):
         assert venv.get_attr("length", 0) == [5]
 
 
+def test_ray_without_workers_is_refused():
+    with refused(ValueError, "num_workers"):
+        VectorEnv("rps_v2", 2, backend="ray")
+
+
+@pytest.mark.parametrize(("options", "reseed"), [({}, True), ({"reseed": False}, False)])
+def test_a_pickle_keeps_reseed(options, reseed):
+    env = pickle.loads(pickle.dumps(VectorEnv("rps_v2", 2, **options)))
+    assert (env.reset()["episode_seed"] >= 0).tolist() == [reseed] * 2
+
+
 def test_render_shows_the_chosen_env():
     with VectorEnv("simple_spread", 2, num_workers=1, render_mode="rgb_array") as venv:
         venv.reset(seed=[0, 0])

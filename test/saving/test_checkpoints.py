@@ -21,7 +21,7 @@ both_kinds = pytest.mark.parametrize("task", [Clock, Paid])
 
 
 def collector_of(task, **options):
-    env = VectorEnv(task, 2, **{"reseed": task is Paid} | options)
+    env = VectorEnv(task, 2, **options)
     return env, Collector(env, frames_per_batch=6)
 
 
@@ -78,7 +78,7 @@ def test_a_restart_after_a_restore_has_the_settings_of_the_restored_game(task):
 
 
 def test_a_worker_that_died_before_a_state_was_loaded_changes_nothing_after_it():
-    env, collector = collector_of(Dice, num_workers=1, on_failure="restart", reseed=True, seed=0)
+    env, collector = collector_of(Dice, num_workers=1, on_failure="restart", seed=0)
     with env:
         next(iter(collector))
         state = collector.state_dict(games=False)
@@ -142,15 +142,14 @@ class Drifting(Dice):
 def test_games_that_cannot_be_restored_can_be_left_out_and_all_else_goes_on():
     def make():
         league = League(None, seed=0)
-        return league, Collector(
-            VectorEnv(Drifting, 2, seed=0, reseed=True), league, frames_per_batch=6, total_frames=36
-        )
+        return league, Collector(VectorEnv(Drifting, 2, seed=0), league, frames_per_batch=6, total_frames=36)
 
     (league, collector), (other_league, resumed) = make(), make()
     league.add("random", None)
     last = list(itertools.islice(collector, 3))[-1]
     with refused(RuntimeError, "games=False"):
         resumed.load_state_dict(collector.state_dict())
+    assert other_league.names == ["learner"]
     resumed.load_state_dict(collector.state_dict(), games=False)
     first, *rest = resumed
     assert (len(rest), other_league.names, bool(first["is_init"][:, 0].all())) == (2, ["learner", "random"], True)
@@ -158,6 +157,40 @@ def test_games_that_cannot_be_restored_can_be_left_out_and_all_else_goes_on():
         first["collector", "traj_ids"][:, 0].tolist()
         == (last["collector", "traj_ids"].max() + torch.tensor([1, 2])).tolist()
     )
+
+
+@pytest.mark.parametrize("fault", ["games", "league"])
+def test_a_load_that_is_refused_late_puts_everything_back(fault):
+    class Fickle(Paid):
+        def reset(self, seed=None, options=None):
+            if self.level == 20 and is_loading and fault == "games":
+                raise RuntimeError("Not today.")
+            return super().reset(seed, options)
+
+    is_loading, env = False, taught(Fickle)[0]
+    next(iter(source := Collector(env, League(None) if fault == "league" else None, frames_per_batch=6)))
+    collector, calm = (collector_of(Fickle, seed=1)[1] for _ in "12")
+    next(iter(collector)), next(iter(calm))
+    is_loading = True
+    with pytest.raises(MarlEnvError, match=r"Not today|League"):
+        collector.load_state_dict(source.state_dict())
+    for _ in range(3):
+        assert_same(next(iter(collector)), next(iter(calm)))
+
+
+def test_a_state_with_other_info_keys_is_refused():
+    with refused(ValueError, "info.won", "info_spaces="):
+        collector_of(Dice)[1].load_state_dict(collector_of(Dice, info_spaces={"won": bool})[1].state_dict())
+
+
+@pytest.mark.parametrize("reseed", [False, True])
+def test_a_state_loads_whichever_reseed_it_was_saved_with(reseed):
+    env, collector = collector_of("fast/simple_spread_v4", seed=0, reseed=reseed)
+    next(iter(collector))
+    other, resumed = collector_of("fast/simple_spread_v4", reseed=not reseed)
+    resumed.load_state_dict(through_a_file(collector.state_dict()))
+    assert_same(next(iter(resumed)), next(iter(collector)))
+    assert [bool((one.reset()["episode_seed"] >= 0).all()) for one in (env, other)] == [reseed, not reseed]
 
 
 @pytest.mark.parametrize("reseed", [False, True])
@@ -173,11 +206,8 @@ def test_episodes_after_a_state_without_games_repeat_no_earlier_ones_and_are_the
     assert len(set(openings)) == 8
 
 
-def test_saving_without_reseed_warns_while_it_still_works_and_then_names_both_ways_out():
-    collector = collector_of(Dice, seed=0)[1]
-    next(iter(collector))
-    with pytest.warns(UserWarning, match="reseed=True"):
-        collector.state_dict()
+def test_saving_an_episode_without_a_seed_names_both_ways_out():
+    collector = collector_of(Dice, seed=0, reseed=False)[1]
     list(itertools.islice(collector, 3))
     with refused(RuntimeError, "reseed=True", "games=False"):
         collector.state_dict()
@@ -186,6 +216,8 @@ def test_saving_without_reseed_warns_while_it_still_works_and_then_names_both_wa
 def test_an_env_that_is_not_restorable_saves_all_but_its_games():
     task = partial(Clock, restorable=False)
     env, collector = taught(task)
+    with refused(RuntimeError, "restorable=False", "games=False"):
+        collector.state_dict()
     next(iter(collector))
     with refused(RuntimeError, "restorable=False"):
         env.snapshot()
@@ -205,9 +237,9 @@ def test_equal_settings_in_another_order_are_equal():
 
 
 def test_a_state_for_another_list_of_tasks_is_refused():
-    one, same, other = (collector_of([partial(Dice, length=n) for n in (4, m)], reseed=True)[1] for m in (5, 5, 6))
+    one, same, other = (collector_of([partial(Dice, length=n) for n in (4, m)])[1] for m in (7, 7, 6))
     same.load_state_dict(one.state_dict())
-    with refused(ValueError, "length: 5", "length: 6"):
+    with refused(ValueError, "length: 7", "length: 6"):
         other.load_state_dict(one.state_dict())
 
 
@@ -260,7 +292,7 @@ def test_a_signal_handler_can_take_a_state_while_the_program_takes_one():
 
 
 def test_envs_restored_after_a_state_without_games_share_their_later_episodes():
-    env, collector = collector_of("fast/simple_spread_v4", seed=0)
+    env, collector = collector_of("fast/simple_spread_v4", seed=0, reseed=False)
     next(iter(collector))
     game = env.snapshot(0)
     collector.load_state_dict(collector.state_dict(games=False))

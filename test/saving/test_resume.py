@@ -55,7 +55,7 @@ def test_the_first_iterator_yields_what_was_left(task, reseed, done, asynchronou
 
 
 def test_a_collector_that_loads_its_own_state_keeps_its_count_without_reseed():
-    collector = Collector(VectorEnv(Dice, 3, seed=0), frames_per_batch=12, total_frames=72)
+    collector = Collector(VectorEnv(Dice, 3, seed=0, reseed=False), frames_per_batch=12, total_frames=72)
     next(iter(collector))
     collector.load_state_dict(collector.state_dict(games=False))
     assert len(list(collector)) == 5
@@ -63,7 +63,7 @@ def test_a_collector_that_loads_its_own_state_keeps_its_count_without_reseed():
 
 def test_a_state_can_be_taken_after_a_failed_step(tmp_path):
     def make():
-        env = VectorEnv(Dice, 2, reseed=True, on_failure="restart", at=2, once=tmp_path / "struck")
+        env = VectorEnv(Dice, 2, on_failure="restart", at=2, once=tmp_path / "struck")
         return Collector(env, frames_per_batch=4)
 
     collector, other = make(), make()
@@ -83,16 +83,16 @@ def cut_deep(state):
     [
         (Dice, 2, lambda state: state.pop("games"), "cut short"),
         (Dice, 2, cut_deep, "cut short"),
-        (Dice, 2, lambda state: state.update(format_version=3), "Upgrade"),
+        (Dice, 2, lambda state: state.update(format_version=4), "Upgrade"),
         (Dice, 4, lambda state: None, "num_envs"),
         (Race, 2, lambda state: None, "task"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused_before_anything_changes(task, num_envs, damage, word):
-    source = Collector(VectorEnv(Dice, 2, reseed=True), frames_per_batch=4)
+    source = Collector(VectorEnv(Dice, 2), frames_per_batch=4)
     next(iter(source))
     damage(state := source.state_dict())
-    collector, calm = (Collector(VectorEnv(task, num_envs, seed=0, reseed=True), frames_per_batch=4) for _ in range(2))
+    collector, calm = (Collector(VectorEnv(task, num_envs, seed=0), frames_per_batch=4) for _ in range(2))
     next(iter(collector)), next(iter(calm))
     with refused(ValueError, word):
         collector.load_state_dict(state)
@@ -120,7 +120,7 @@ def test_a_state_is_a_copy():
 
 
 def test_a_state_taken_after_the_env_was_used_for_something_else_keeps_its_settings():
-    env, other = VectorEnv(Dice, 2, seed=0, reseed=True), VectorEnv(Dice, 2, reseed=True)
+    env, other = VectorEnv(Dice, 2, seed=0), VectorEnv(Dice, 2)
     collector, resumed = (Collector(one, frames_per_batch=12) for one in (env, other))
     next(iter(collector))
     env.set_attr("length", 2)
@@ -130,7 +130,7 @@ def test_a_state_taken_after_the_env_was_used_for_something_else_keeps_its_setti
 
 
 def test_a_state_that_would_replay_the_first_episodes_is_refused():
-    env = VectorEnv(Dice, 2, seed=0)
+    env = VectorEnv(Dice, 2, seed=0, reseed=False)
     collector = Collector(env, frames_per_batch=12)
     next(iter(collector))
     env.rollout(1)
@@ -140,15 +140,14 @@ def test_a_state_that_would_replay_the_first_episodes_is_refused():
 
 def test_a_state_taken_after_an_error_does_not_replay_the_first_episodes(tmp_path):
     def make():
-        return Collector(VectorEnv(Dice, 2, seed=0, at=3, once=tmp_path / "struck"), frames_per_batch=4)
+        return Collector(VectorEnv(Dice, 2, seed=0, reseed=False, at=3, once=tmp_path / "struck"), frames_per_batch=4)
 
     collector, resumed = make(), make()
     batches = iter(collector)
     first = next(batches)
     with refused(RuntimeError, "fell off the table"):
         next(batches)
-    with pytest.warns(UserWarning, match="reseed=True"):
-        resumed.load_state_dict(collector.state_dict())
+    resumed.load_state_dict(collector.state_dict())
     unseeded = PettingZooEnv(Dice, seed=0).unwrapped.rng.random(2, "float32")  # What follows the building reset.
     seen = next(iter(resumed))["a", "observation"][0, 0, 0].tolist()
     assert seen not in (first["a", "observation"][0, 0, 0].tolist(), unseeded.tolist())

@@ -118,7 +118,8 @@ def test_a_seed_gives_restored_games_the_chance_that_a_reset_would(workers, comp
         assert first["a", "observation"][:, 0, 1].tolist() == [5, 6, 7, 8]
         saved, ids = through_a_file(env.snapshot([3, 0, 3])), [3, 0, 2]
         td = env.restore(saved, ids=ids, seed=[20, None, 21])
-        assert_same(games(td), games(first[[3, 0, 3]]))
+        assert_same(*(games(one).exclude("episode_seed") for one in (td, first[[3, 0, 3]])))
+        assert td["episode_seed"].tolist() == [-1, 5, -1]
         draws = [(20, 0), (5, 1), (21, 0)]
         assert rolled(env, td) == [[np.random.default_rng(seed).random(2)[at], seed] for seed, at in draws]
         wanted = VectorEnv(task, 4).reset(seed=9)["a", "observation"][ids, 0].tolist()
@@ -129,9 +130,10 @@ def test_a_seed_gives_restored_games_the_chance_that_a_reset_would(workers, comp
 
 
 def test_a_seed_for_restore_leaves_random_actions_and_reseeding_alone():
-    env, untouched = (VectorEnv(Race, 8, seed=0, reseed=True) for _ in range(2))
+    env, untouched = (VectorEnv(Race, 8, seed=0) for _ in range(2))
     env.reset()
-    assert_same(env.rand_action(env.restore(env.snapshot(), seed=4)), untouched.rand_action(untouched.reset()))
+    one, other = env.rand_action(env.restore(env.snapshot(), seed=4)), untouched.rand_action(untouched.reset())
+    assert_same(one.exclude("episode_seed"), other.exclude("episode_seed"))
     assert_same(env.reset(), untouched.reset())
 
 
@@ -149,10 +151,10 @@ def test_without_a_seed_on_seed_gets_a_random_one_for_the_first_reset_alone(num_
     def keys(td):
         return td["a", "observation"][:, 0, 1].tolist()
 
-    with VectorEnv(roller, 6, num_workers=num_workers) as env:
+    with VectorEnv(roller, 6, num_workers=num_workers, reseed=False) as env:
         first = keys(env.reset(seed=[7, None, None, None, None, None]))
         assert (first[0], len(set(first)), keys(env.reset())) == (7, 6, first)
-        resumed = VectorEnv(roller, 6)
+        resumed = VectorEnv(roller, 6, reseed=False)
         resumed.restore(env.snapshot())
         assert keys(resumed.reset()) == first
 

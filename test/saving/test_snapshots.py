@@ -33,7 +33,7 @@ def go_on(env, td, steps=12):
 
 @pytest.mark.parametrize(("name", "parallel"), [pair for pair in pairs() if not pair[0].startswith("knights")])
 def test_every_stock_task_plays_on_to_the_same_end_from_a_later_episode(name, parallel):
-    arguments = {"reseed": True, "max_episode_steps": 40, **SHORT.get(name.rpartition("_v")[0], {})}
+    arguments = {"max_episode_steps": 40, **SHORT.get(name.rpartition("_v")[0], {})}
     env = PettingZooEnv(name, parallel, seed=1, **arguments)
     env.rollout(40)
     while (start := env.rollout(2))["next", "done"].any():
@@ -50,8 +50,8 @@ def test_every_stock_task_plays_on_to_the_same_end_from_a_later_episode(name, pa
 @pytest.mark.parametrize(("workers", "others"), [(0, 2), (2, 0)])
 def test_games_go_across_backends_sizes_and_seeds_with_their_later_episodes(task, workers, others):
     with (
-        VectorEnv(task, 3, num_workers=workers, seed=0) as one,
-        VectorEnv(task, 4, num_workers=others, seed=9) as other,
+        VectorEnv(task, 3, num_workers=workers, seed=0, reseed=False) as one,
+        VectorEnv(task, 4, num_workers=others, seed=9, reseed=False) as other,
     ):
         td = step_mdp(one.rollout(1)[:, -1])
         snapshot, future = through_a_file(one.snapshot(ids=[2, 0, 1])), go_on(one, td)
@@ -59,14 +59,14 @@ def test_games_go_across_backends_sizes_and_seeds_with_their_later_episodes(task
         assert_same(go_on(other, other.restore(snapshot[[1, 2, 0, 0]])), future[[0, 1, 2, 2]])
         assert_same(go_on(other, other.restore(snapshot[1])), future[[0] * 4])
         assert other.restore(snapshot[:2], ids=[3, 1])["env_id"].tolist() == [3, 1]
-    single = PettingZooEnv(task)
+    single = PettingZooEnv(task, reseed=False)
     assert_same(go_on(single, single.restore(snapshot[0])), future[2])
     assert future["next", "done"].sum() >= 6
 
 
 @both_kinds
 def test_restoring_leaves_random_actions_and_reseeding_alone(task):
-    venv, untouched = (VectorEnv(task, 8, seed=0, reseed=True) for _ in range(2))
+    venv, untouched = (VectorEnv(task, 8, seed=0) for _ in range(2))
     venv.reset(), untouched.reset()
     td = venv.restore(venv.snapshot(ids=0))
     assert len(venv.rand_action(td)[*venv.group_map, "action"].unique(dim=0)) > 1
@@ -114,7 +114,7 @@ def test_a_batched_envs_settings_come_along_only_for_all_its_envs():
 
 
 def test_an_episode_without_a_seed_or_without_a_start_is_refused():
-    env = PettingZooEnv(Dice, seed=0)
+    env = PettingZooEnv(Dice, seed=0, reseed=False)
     with refused(RuntimeError, "reset"):
         env.snapshot()
     env.rollout(7, break_when_any_done=False)
