@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import MLP, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 from tqdm import tqdm
@@ -52,9 +53,7 @@ def learn_to_chase(batch):
     with torch.no_grad():
         critic(batch[CHASERS])
         critic(batch["next", CHASERS])
-    gae(batch, CHASERS, gamma=GAMMA, lmbda=0.9)
-    # TorchRL's losses know nothing of masks, so hand them the valid turns only.
-    turns = batch[CHASERS][batch[CHASERS, "valid"].squeeze(-1)]
+    turns = gae(batch, CHASERS, gamma=GAMMA, lmbda=0.9)[CHASERS].reshape(-1)
     for _ in range(4):
         for rows in torch.randperm(len(turns)).split(1200):
             losses = ppo_loss(turns[rows])
@@ -94,6 +93,7 @@ def learn_to_run(batch):
 
 
 @torch.no_grad()
+@set_exploration_type(ExplorationType.DETERMINISTIC)
 def evaluate(policies, episodes):
     """Each group's mean return. A group without a policy plays at random."""
     test_env.set_seed(10_000 + args.seed)

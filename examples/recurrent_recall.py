@@ -13,7 +13,7 @@ from gymnasium import spaces
 from torch import nn
 from tqdm import tqdm
 
-from marlenv import BatchedEnv, Collector, EpisodeStats, VectorEnv, agent_sequences, evaluate, gae
+from marlenv import AgentTransitions, BatchedEnv, Collector, EpisodeStats, VectorEnv, agent_sequences, evaluate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
@@ -74,12 +74,12 @@ class Player(nn.Module):
         return players.set("log_prob", choice.log_prob(players["action"]))
 
 
-def learn(player, optimizer, batch):
+def learn(player, optimizer, transitions, batch):
     after = batch["next", "player"]
     with torch.no_grad():
         after["state_value"] = player.think(after["observation"], after["memory"])[1]
     # Each sequence is consecutive turns of one player, so the cell can be run along it.
-    sequences = agent_sequences(gae(batch, "player", gamma=1.0, lmbda=0.9), "player", TURNS)
+    sequences = agent_sequences(transitions(batch), length=TURNS)
     for _ in range(4):
         memory, losses = sequences["memory"][:, 0], []
         for turns in sequences.unbind(1):
@@ -87,7 +87,7 @@ def learn(player, optimizer, batch):
             ratio, advantage = (choice.log_prob(turns["action"]) - turns["log_prob"]).exp(), turns["advantage"][:, 0]
             gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
             loss = (value - turns["value_target"])[:, 0].square() - gain - 0.01 * choice.entropy()
-            losses.append(loss[turns["valid"][:, 0]])  # It is False on padding too.
+            losses.append(loss[turns["filled"]])
         optimizer.zero_grad()
         torch.cat(losses).mean().backward()
         optimizer.step()
@@ -98,9 +98,10 @@ results = {}
 for name, remembers in (("with memory", True), ("without", False)):
     player, env = Player(remembers), VectorEnv(Recall, 256, seed=args.seed)
     optimizer, stats, curve = torch.optim.Adam(player.parameters(), 0.01), EpisodeStats(), []
+    transitions = AgentTransitions("player", gamma=1.0, lmbda=0.9)
     collector = Collector(env, {"player": player}, frames_per_batch=256 * 2 * TURNS, total_frames=args.frames)
     for index, batch in enumerate(tqdm(collector, desc=name, unit="batch"), start=1):
-        learn(player, optimizer, batch)
+        learn(player, optimizer, transitions, batch)
         curve.append((index * batch.numel() / 1000, stats(batch)["player", "return"].mean().item()))
     plt.plot(*zip(*curve, strict=True), label=name)
     results[name] = evaluate(env, {"player": player}, episodes=2000)["player", "return"].mean().item()

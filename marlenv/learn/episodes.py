@@ -8,19 +8,20 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
+from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.layout.leaves import Key
 from marlenv.learn.carry import Seam
 from marlenv.learn.flags import as_numbers, spread
 from marlenv.learn.guard import changes, reads
-from marlenv.learn.steps import NOT_COMPACT, GroupSteps, Steps, as_key, pick
+from marlenv.learn.kept import kept_leaves, last_given, where_given
+from marlenv.learn.order import ENV, SEED
+from marlenv.learn.steps import GroupSteps, Steps, as_key, pick
 from marlenv.learn.turns import sum_ahead
 from marlenv.saving.format import stamp, unstamp
 from marlenv.tensors.flat import Tensors, nest
 from marlenv.tensors.table import TensorTable
 
 _BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
-_OUTCOMES = {"observation", "state", "info", "info_mask", "alive", "done", "terminated", "truncated"}
 
 
 class EpisodeStats:
@@ -34,23 +35,23 @@ class EpisodeStats:
     | `group, "league", "policy"` and `"learner"` | `[episodes, n]` | who played each, if the batch has them |
     | `"length"` | `[episodes]` | the steps of the episode |
     | `"env_id"` | `[episodes]` | the env that played it |
+    | `"episode_seed"` | `[episodes]` | the seed of its reset, or -1 |
+    | `"truncated"` | `[episodes]` | whether it was stopped early, as by a time limit |
 
-    Episodes under way wait for the next batch. Those that end in a `"failed"` step are left out,
-    and so are those whose start was not seen or of which steps are seen to be missing.
+    A return includes what an agent is paid after it has finished. Episodes under way wait for the next batch. Those
+    that end in a `"failed"` step are left out, and so are those whose start was not seen. A batch that does not go on
+    from the last one is refused.
 
     Args:
-        keep: Keys whose value on an episode's last step is added, such as
-            `[("player", "info", "won")]`. Each is read under `"next"` where it exists there.
-        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
+        keep: Keys to add, such as `[("player", "info", "won")]`, each read under `"next"` where it exists there. An
+            info is as the env last gave it, an observation is the agent's last, and an action is the last that it
+            took. Any other key is read on the episode's last step.
     """
 
-    _check_order = True  # For pickles of version 0.2.
-
-    def __init__(self, *, keep: Iterable[NestedKey] = (), check_order: bool = True) -> None:
+    def __init__(self, *, keep: Iterable[NestedKey] = ()) -> None:
         if isinstance(keep, str) or not isinstance(keep, Iterable):
             raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
         self._keep = [as_key("Each key in keep", key) for key in keep]
-        self._check_order = require_flag("check_order", check_order)
         self.reset()
 
     def reset(self) -> None:
@@ -71,7 +72,7 @@ class EpisodeStats:
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)
-        seam = Seam.find(self._so_far, steps, None, self._check_order)
+        seam = Seam.find(self._so_far, steps)
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
         kept = self._kept(steps, amounts)
@@ -79,36 +80,34 @@ class EpisodeStats:
 
         sums = _Sums(starts, seam)
         totals = {key: sums.of(key, amount) for key, amount in amounts.items()}
-        seam.leave(self._so_far, {key: pick(total, sums.last, 1) for key, total in totals.items()})
+        latest = {
+            key: last_given(steps, seam, key, value, given, sums.ends)
+            for key, value in kept.items()
+            if (given := where_given(steps, key)) is not None
+        }
+        carried = totals | {("next", *key): value for key, value in latest.items()}
+        seam.leave(self._so_far, {key: pick(value, sums.last, 1) for key, value in carried.items()})
 
         whole = pick(done & ~steps.flag("next", "failed")[..., 0], sums.ends, 2) & (totals.pop(_BEGUN) > 0)
         finished = whole.nonzero()[:, 0]
         ends = pick(sums.ends, finished, 1)
-        episodes = {key: pick(total, finished, 1) for key, total in totals.items()}
-        episodes |= {key: pick(value, ends, 2) for key, value in kept.items()}
-        episodes[("env_id",)] = pick(seam.ids, ends // steps.shape[1], 1)
+        episodes = {key: pick(value, finished, 1) for key, value in (totals | latest).items()}
+        episodes |= {key: pick(value, ends, 2) for key, value in kept.items() if key not in latest}
         return nest(episodes, ends.shape, steps.sizes, batch.device)
 
     def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
-        """The keys that are passed on as they are on an episode's last step."""
+        """The keys that are passed on and not summed, each `[envs, time, ...]`."""
         kept: Tensors = {
             (group, "league", name): value
             for group in steps.sizes
             for name in ("policy", "learner")
             for value in steps.leaves(group, "league", name).values()
         }
-        for key in self._keep:
-            leaves = steps.leaves(*key) | steps.leaves("next", *key)
-            if not leaves:
-                raise ArgumentError(
-                    f"keep names {key}, which is neither in the batch nor under its 'next'. "
-                    "Give a list of whole keys, such as keep=[('player', 'info', 'won')]."
-                )
-            for path in ((*key, *rest) for rest in leaves):
-                name = path[path[0] in steps.sizes]
-                if name in _OUTCOMES and not steps.has("next", *path):
-                    raise ArgumentError(f"keep names {path}, but 'next' lacks its last value. {NOT_COMPACT}")
-            kept |= {(*key, *rest): value for rest, value in leaves.items()}
+        rows = torch.arange(steps.shape[0], device=steps.device)[:, None].expand(steps.shape)
+        kept[ENV] = steps.get(*ENV).reshape(steps.shape) if steps.has(*ENV) else rows * (not steps.has("filled"))
+        kept[SEED] = steps.get(*SEED).reshape(steps.shape) if steps.has(*SEED) else torch.full_like(rows, -1)
+        kept[("truncated",)] = steps.flag("next", "truncated")[..., 0]
+        kept |= kept_leaves(steps, self._keep)
         if taken := [key for key in kept if key[:1] in amounts or key[:2] in amounts]:
             raise ArgumentError(f"keep names {taken}, which EpisodeStats writes itself. Rename that in the batch.")
         return kept

@@ -44,11 +44,3 @@ def only(values: Tensor, weights: Tensor) -> Tensor:
         return values * weights.sign()
     kept: Tensor = torch.ops.aten.threshold_backward.default(values, weights, 0)  # The gradient of ReLU is just that.
     return kept
-
-
-def clear_rows(flags: Tensor, rows: Tensor) -> Tensor:
-    """Clear the rows of a matrix of flags that `rows` marks, in place."""
-    if not flags.is_cpu:
-        return flags.masked_fill_(rows[:, None], False)
-    flags.numpy()[rows.numpy().nonzero()] = False  # NumPy visits only those rows.
-    return flags

@@ -1,160 +1,91 @@
-"""Whether steps follow one another. Dimension names are easily lost, so this is read from the data.
+"""Whether steps follow one another, as `"episode_step"`, `"episode_seed"`, `"env_id"` and `"traj_ids"` say."""
 
-A step goes on from the one before if it shows what that one's `"next"` showed. The keys that are
-compared are called witnesses.
-"""
-
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from marlenv._errors import ArgumentError
-from marlenv.layout.leaves import Key
-from marlenv.learn.flags import any_of, clear_rows
+from marlenv.layout.leaves import Array, Key
 from marlenv.learn.steps import Steps
 from marlenv.tensors.flat import Tensors
-from marlenv.tensors.transfer import CPU, move
+from marlenv.tensors.transfer import download
 
-_GROUPS = 4  # So many groups are compared, which keeps the cost flat where there are thousands.
-_FEATURES = 128  # So many numbers of an agent's observation, at most, which keeps images cheap.
-_CHANGED = " If you change observations, change those under 'next' alike, or pass check_order=False."
+STEP, SEED, ENV, TRAJECTORY = ("episode_step",), ("episode_seed",), ("env_id",), ("collector", "traj_ids")
+_NEXT_STEP, _FILLED, _DONE, _IS_INIT = ("next", *STEP), ("filled",), ("next", "done"), ("is_init",)
 
 
 @dataclass(frozen=True)
-class Witness:
-    """A key before and after each step, as `[envs, time, agents, features]`."""
+class Order:
+    """Where each step of a batch belongs. The arrays are `[envs, time]`, on the CPU.
 
-    key: Key
-    before: Tensor
-    after: Tensor
-
-    @property
-    def is_observation(self) -> bool:
-        """Scripts may have changed such a key."""
-        return self.key[1:2] == ("observation",)
-
-    def contradictions(self, left: Tensor, found: Tensor) -> Tensor:
-        """Where one step `left` something and the following one `found` something else, in one last dimension."""
-        if self.key[1:] == ("mask",):  # A script may strike out turns that it does not learn from.
-            return (found.bool() & ~left.bool()).flatten(-2)
-        return _words(left) != _words(found)
-
-    def breaks(self) -> Tensor:
-        """The contradictions between each step and the following one, as `[envs, time - 1, parts]`."""
-        return self.contradictions(self.after[:, :-1], self.before[:, 1:])
-
-    def was_changed(self, joined: Tensor) -> bool:
-        """Whether a script's changes explain the breaks among the steps that are `joined` to the one before."""
-        before, after = move({"before": self.before, "after": self.after}, CPU).values()
-        return _is_rewritten(before, after) or is_rescaled(after[:, :-1][joined], before[:, 1:][joined])
-
-
-def require_order(
-    steps: Steps, witnesses: Sequence[Witness], also: Tensors | None = None
-) -> tuple[list[Witness], Tensors]:
-    """Refuse a batch in which a step neither goes on from the one before nor is in another episode.
-
-    Returns the witnesses that agree, and `also` on the CPU. It travels with their verdicts, so that a batch in
-    order on another device is waited for once.
+    Attributes:
+        found: Those of the four keys that the batch has.
+        expected: What the same keys must hold on the following step of the episode.
+        is_init: The step comes straight after a reset.
+        done: The step ends its episode.
+        real: The step is no padding.
+        is_known: The batch has the two keys that every env writes. Otherwise it is taken as it is.
     """
-    if steps.device.type == "meta":  # It holds no data.
-        return [], {}
-    apart, verdicts = steps.starts()[:, 1:, 0], {}
-    if apart.numel():
-        rows = apart.flatten()
-        verdicts = {("broken", *one.key): any_of(clear_rows(one.breaks().flatten(0, 1), rows)) for one in witnesses}
-    answers = move(verdicts | (also or {}), CPU)
-    suspects = [one for one in witnesses if answers.pop(("broken", *one.key), False)]
-    changed = _changed(steps, suspects, ~apart) if suspects else []
-    return [one for one in witnesses if one.key not in changed], answers
+
+    found: dict[Key, Array]
+    expected: dict[Key, Array]
+    is_init: Array
+    done: Array
+    real: Array
+    is_known: bool
+
+    @classmethod
+    def read(cls, steps: Steps, also: Tensors | None = None) -> tuple["Order", dict[Key, Array]]:
+        """Refuse a batch with a break inside an episode. `also` comes to the CPU in the same wait for a device."""
+        keys = [key for key in (STEP, SEED, ENV, TRAJECTORY, _NEXT_STEP, _FILLED, _DONE) if steps.has(*key)]
+        tensors = {key: steps.get(*key) for key in keys} | {_IS_INIT: steps.is_init()}
+        arrays = download(tensors | (also or {}))
+        own = {key: arrays.pop(key).reshape(steps.shape) for key in tensors}
+        found = {key: own[key] for key in (STEP, SEED, ENV, TRAJECTORY) if key in own}
+        done = own[_DONE].astype(bool, copy=False) if _DONE in own else np.zeros(steps.shape, bool)
+        expected, real = dict(found), np.ones(steps.shape, bool)
+        if STEP in found:
+            expected[STEP] = own[_NEXT_STEP] if _NEXT_STEP in own else found[STEP] + 1
+            real = (expected[STEP] != 0) | done  # Padding is zeros, and no step leads to step 0.
+        if _FILLED in own:
+            real = own[_FILLED].astype(bool, copy=False)
+        order = cls(found, expected, own[_IS_INIT], done, real, STEP in found and SEED in found)
+        if order.is_known:
+            order._refuse_breaks(steps)
+        return order, arrays
+
+    def has_cuts(self) -> bool:
+        """Whether a reset follows a step that did not end its episode, as where rollouts were joined."""
+        return bool((self.is_init[:, 1:] & self.real[:, :-1] & ~self.done[:, :-1]).any())
+
+    def is_whole_episodes(self) -> bool:
+        """Whether every episode of the batch begins and ends in it."""
+        goes_on = self.real & ~self.done
+        follows = self.real[:, 1:] & ~self.is_init[:, 1:]
+        begins = self.is_init[:, 0] | ~self.real[:, 0]
+        return bool(begins.all() and not goes_on[:, -1].any() and np.array_equal(goes_on[:, :-1], follows))
+
+    def _refuse_breaks(self, steps: Steps) -> None:
+        joined = self.real[:, 1:] & ~self.is_init[:, 1:]
+        faults = {key: differs(key, self.expected[key][:, :-1], found[:, 1:]) for key, found in self.found.items()}
+        faults[STEP] |= self.done[:, :-1]
+        for key, fault in faults.items():
+            if (broken := fault & joined).any():
+                row, step = np.argwhere(broken)[0]
+                before, after = self.found[key][row, step : step + 2]
+                raise ArgumentError(
+                    f"Step {step + 1} of the batch does not go on from step {step}: {key[-1]!r} goes from {before} to "
+                    f"{after}. The last dimension of {list(steps.batch.batch_size)} must be time, in order and with "
+                    "no step left out. Pass the batch before flattening, shuffling or transposing it."
+                )
 
 
-def _changed(steps: Steps, suspects: Sequence[Witness], joined: Tensor) -> list[Key]:
-    """The keys whose breaks are a script's changes. Breaks that are neither those nor padding are refused."""
-    compared = joined & ~_padding(steps)[:, 1:]
-    broken = move({one.key: compared & any_of(one.breaks(), -1) for one in suspects} | {(): joined}, CPU)
-    changed = [one for one in suspects if broken[one.key].any()]
-    for witness in changed:
-        if not (witness.is_observation and witness.was_changed(broken[()])):
-            step = int(broken[witness.key].nonzero()[0, 1])
-            edit = _CHANGED if witness.is_observation else ""
-            raise ArgumentError(
-                f"Step {step + 1} of the batch does not go on from step {step}, as {witness.key} shows. The last "
-                f"dimension of {list(steps.batch.batch_size)} must be time, in order. Pass the batch before "
-                f"flattening, shuffling or transposing it.{edit}"
-            )
-    return [one.key for one in changed]
+def differs(key: Key, expected: Array, found: Array) -> Array:
+    """Where `key` shows that a step is not the expected one. A game that is given other chance loses its seed."""
+    other: Array = expected != found
+    return other & (found != -1) if key == SEED else other
 
 
-def _is_rewritten(before: Tensor, after: Tensor) -> bool:
-    """Whether no frame but a blank one is on both sides, as when a script scales the inputs alone."""
-    before, after = _words(before).long(), _words(after).long()
-    weights = torch.randint(2**62, before.shape[-1:], generator=torch.Generator().manual_seed(0), device=CPU) | 1
-    inputs, results = ((frames * weights).sum(-1) for frames in (before, after))
-    return not torch.isin(inputs[inputs != 0], results).any()
-
-
-def is_rescaled(left: Tensor, found: Tensor) -> bool:
-    """Whether two `[frames, agents, features]` are one set of frames on two scales, as normalising and clipping give.
-
-    Then each feature that differs keeps its order. It takes three frames to tell, or else three agents in all.
-    """
-    if len(left) < 3:
-        left, found = left.flatten(0, 1), found.flatten(0, 1)
-    if len(left) < 3 or not left.is_floating_point():
-        return False
-    changed = (left != found).any(0)
-    old, new = left[:, changed], found[:, changed]
-    order = new.argsort(dim=0, stable=True)
-    order = order.gather(0, old.gather(0, order).argsort(dim=0, stable=True))
-    old_rise, new_rise = (frames.gather(0, order).diff(dim=0) for frames in (old, new))
-    # Clipping makes ties on one side, so one side must follow from the other.
-    follows = not (new_rise[old_rise == 0] != 0).any() or not (old_rise[new_rise == 0] != 0).any()
-    return bool(follows and (new_rise >= 0).all() and ((old_rise > 0) & (new_rise > 0)).any())
-
-
-def find_witnesses(steps: Steps, first: str | None, observations: bool) -> list[Witness]:
-    """The keys to compare, with those of group `first` among them, and `observations` only if that is True."""
-    found = []
-    for key in (("env_id",), ("collector", "traj_ids")):
-        for rest, ids in steps.leaves(*key).items():
-            ids = _sample(ids[:, :, None])
-            found.append(Witness((*key, *rest), ids, ids))
-    groups = list(itertools.islice(steps.sizes, _GROUPS))
-    if first is not None and first not in groups:
-        groups[-1] = first
-    for group, name in itertools.product(
-        groups, ("mask", "alive", "observation") if observations else ("mask", "alive")
-    ):
-        following = steps.leaves("next", group, name)
-        for rest, before in steps.leaves(group, name).items():
-            after = following.get(rest)
-            if after is not None and (after.shape, after.dtype) == (before.shape, before.dtype) and after.numel():
-                found.append(Witness((group, name, *rest), _sample(before), _sample(after)))
-    return found
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    """Evenly spread numbers of each agent's entry. The stride is prime to the usual counts of channels."""
-    features = tensor.reshape(*tensor.shape[:3], tensor.shape[3:].numel())
-    if features.shape[3] <= _FEATURES:
-        return features.contiguous()
-    stride = -(-features.shape[3] // _FEATURES)
-    return features[..., :: next(n for n in itertools.count(stride) if n % 2 and n % 3)].contiguous()
-
-
-def _words(frames: Tensor) -> Tensor:
-    """The bytes of each `[agents, features]` as wide integers, which compare fast and find NaN equal to itself."""
-    flat = frames.flatten(-2)
-    size, start = flat.shape[-1] * flat.itemsize, int(flat.storage_offset()) * flat.itemsize
-    word = next(w for w in (torch.int64, torch.int32, torch.int16, torch.int8) if not (size | start) % w.itemsize)
-    return flat.view(word)
-
-
-def _padding(steps: Steps) -> Tensor:
-    """The steps on which no agent is alive. Those are zeros that fill up a short episode."""
-    alive = [flags.flatten(2).any(2) for group in steps.sizes for flags in steps.leaves(group, "alive").values()]
-    return ~torch.stack(alive).any(0) if alive else torch.zeros(steps.shape, dtype=torch.bool, device=steps.device)
+def require_order(steps: Steps, also: Tensors | None = None) -> dict[Key, Array]:
+    """Refuse a batch with a break inside an episode, and return `also` on the CPU. A meta device holds no data."""
+    return {} if steps.device.type == "meta" else Order.read(steps, also)[1]

@@ -72,9 +72,16 @@ class Steps:
             return torch.zeros(*self.shape, size, dtype=torch.bool, device=self.device)
         return spread(flag.reshape(*self.shape, 1).bool(), size)
 
+    def is_init(self) -> Tensor:
+        """Whether a step comes straight after a reset, as `[envs, time, 1]`. False if the batch does not say."""
+        if self.has("is_init") or not self.has("episode_step"):
+            return self.flag("is_init")
+        step: Tensor = self.get("episode_step")
+        return (step == 0).reshape(*self.shape, 1)
+
     def starts(self) -> Tensor:
         """Whether a step is the first of an episode or follows the last of one, as `[envs, time, 1]`."""
-        starts = self.flag("is_init").clone()
+        starts = self.is_init().clone()
         starts[:, 1:] |= self.flag("next", "done")[:, :-1]
         return starts
 
@@ -106,6 +113,16 @@ class GroupSteps:
             raise ArgumentError(f"{key} has shape {tuple(tensor.shape)}, but must have {wanted}.{why}")
         return tensor.reshape(*self.shape, size)
 
+    def shared(self, *key: Any, size: int, hint: str = "") -> Tensor:
+        """A key with `size` numbers for the whole env, repeated for each agent as `[envs, time, agents, size]`."""
+        batch, tensor = self.steps.batch, self.steps.get(*key)
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"The batch has no {key}. {hint}".strip())
+        if tensor.shape[batch.ndim :].numel() != size:
+            wanted = (*batch.batch_size, size)
+            raise ArgumentError(f"{key} has shape {tuple(tensor.shape)}, but at the root it must have {wanted}.")
+        return tensor.reshape(*self.shape[:2], 1, size).expand(*self.shape, size)
+
     def per_agent(self, *key: Any, hint: str = "") -> Tensor:
         """A key with one number for each agent, as `[envs, time, agents]`."""
         return self.vectors(*key, size=1, hint=hint)[..., 0]
@@ -113,6 +130,18 @@ class GroupSteps:
     def flag(self, *key: str) -> Tensor:
         """A flag of the episode for each agent."""
         return self.steps.flag(*key, size=self.shape[2])
+
+    def is_init(self) -> Tensor:
+        """`Steps.is_init` for each agent."""
+        return spread(self.steps.is_init(), self.shape[2])
+
+    def already(self, name: str) -> Tensor:
+        """An agent's flag before each step. A batch that has it only under `"next"` shows it one step later."""
+        if self.steps.has(self.name, name):
+            return self.per_agent(self.name, name).bool()
+        flags = self.per_agent("next", self.name, name).bool().roll(1, 1) & ~self.steps.starts()
+        flags[:, 0] = False
+        return flags
 
     def rewards(self) -> Tensor:
         """The rewards as `[envs, time, agents, k]`, where `k` is 1 unless they are vectors."""
@@ -124,8 +153,12 @@ class GroupSteps:
 
     def openings(self) -> Tensor:
         """Where turns open. In a league, only the learner's count."""
+        return self.of_learner(self.acting())
+
+    def of_learner(self, flags: Tensor) -> Tensor:
+        """`flags`, cleared for the agents that a league's other policies play."""
         learner = (self.name, "league", "learner")
-        return self.acting() & self.per_agent(*learner).bool() if self.steps.has(*learner) else self.acting()
+        return flags & self.per_agent(*learner).bool() if self.steps.has(*learner) else flags
 
     def endings(self) -> tuple[Tensor, Tensor]:
         """Each agent's next `done` and `terminated`.

@@ -8,10 +8,13 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
+from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.learn.advantages import Estimator
 from marlenv.learn.carry import Seam
+from marlenv.learn.deaths import AfterDeath, require_choice, turn_endings
+from marlenv.learn.flags import any_of
 from marlenv.learn.guard import changes, reads
+from marlenv.learn.order import ENV, SEED, STEP
 from marlenv.learn.steps import GroupSteps, Steps, pick
 from marlenv.learn.turns import Turns
 from marlenv.saving.format import stamp, unstamp
@@ -23,24 +26,27 @@ from marlenv.tensors.transfer import move
 class AgentTransitions:
     """Turns consecutive batches into a flat TensorDict with one entry for each closed turn.
 
-    An entry has the agent's own keys on the step where it acted and `"agent"`, its index in the
-    group. Under `"next"` are its keys after the turn closed, with the summed `"reward"`. Both have
-    `"state"` where there is one. Open turns wait for the next batch, by `"env_id"`. In a league,
-    only the learner's turns count.
+    An entry has the agent's own keys on the step where it acted, that step's `"episode_seed"`, `"episode_step"` and
+    `"env_id"`, and `"agent"`, its index in the group. Under `"next"` are its keys after the turn closed, with the
+    summed `"reward"`. Both have `"state"` where there is one. Open turns wait for the next batch, by `"env_id"`, and a
+    batch that does not go on from the last one is refused. In a league, only the learner's turns count.
 
-    With `gamma` and `lmbda`, each entry also has `"advantage"` and `"value_target"`. A turn that
-    waited keeps the value that it opened with, and the lambda chain stops at an agent's last closed
-    turn in the batch.
+    With `gamma` and `lmbda`, each entry also has `"advantage"` and `"value_target"`. A turn that waited keeps the value
+    that it opened with. An estimate looks ahead along the agent's later turns, but not to one that opens so late in
+    the batch that it might not have closed.
 
     Args:
         group: The group whose turns to collect.
         gamma: The discount for one turn.
         lmbda: The weight of longer returns, from 0 to 1.
         value_key: Where the critic's values are, in the group and in `("next", group)`.
-        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
+        after_death: What to do with a reward for an agent that has finished. None refuses it, and `"ignore"` leaves it
+            out. `"credit"` keeps a terminated agent's last turn open until the episode ends or the agent comes back.
     """
 
-    _check_order = True  # For pickles of version 0.2.
+    # For the pickles of releases that lacked these.
+    _after_death: AfterDeath = None
+    _margin = 0
 
     def __init__(
         self,
@@ -49,13 +55,13 @@ class AgentTransitions:
         gamma: float | None = None,
         lmbda: float | None = None,
         value_key: NestedKey = "state_value",
-        check_order: bool = True,
+        after_death: AfterDeath = None,
     ) -> None:
         if not isinstance(group, str):
             raise ArgumentTypeError(f"group must be the name of a group, not {type(group).__name__}.")
         if (gamma is None) != (lmbda is None):
             raise ArgumentError("Advantages need both gamma and lmbda. Give both, or neither.")
-        self._group, self._check_order = group, require_flag("check_order", check_order)
+        self._group, self._after_death = group, require_choice(after_death)
         self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
         self.reset()
 
@@ -63,12 +69,14 @@ class AgentTransitions:
         """Drop the open turns."""
         self._waiting = TensorTable((0,))  # By env: which agents' turns are open, and their rewards and values.
         self._openings = TensorTable((0,))  # By env and agent in one index: the step that opened the turn.
+        self._margin = 0  # The longest that a turn has been open at the end of the batch in which it opened.
 
     @reads
     def state_dict(self) -> dict[str, Any]:
         """A copy of the open turns, for `torch.save`."""
         tables = {"waiting": self._waiting.state_dict(), "openings": self._openings.state_dict()}
-        return stamp("AgentTransitions", {"group": self._group, "value_key": self._value_name(), **tables})
+        settings = {"group": self._group, "value_key": self._value_name(), "after_death": self._after_death or ""}
+        return stamp("AgentTransitions", {**settings, **tables, "margin": self._margin})
 
     @changes
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -81,17 +89,20 @@ class AgentTransitions:
                 f"The state's open turns have no values from {self._value_name()!r}. "
                 "Load it with the gamma, lmbda and value_key that it was saved with."
             )
+        if fields.get("after_death") == "credit" and self._after_death != "credit":
+            raise ArgumentError("The state may hold open turns of dead agents. Load it with after_death='credit'.")
         self._waiting, self._openings = [TensorTable.from_state_dict(fields[name]) for name in ("waiting", "openings")]
+        self._margin = fields.get("margin", 0)
 
     @changes
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
         steps = Steps(batch)
         agents = GroupSteps(steps, self._group)
-        seam = Seam.find(self._waiting, steps, self._group, self._check_order)
-        done, terminated = agents.endings()
-        turns, credit, kept = self._credit(agents, seam, done, terminated)
+        seam = Seam.find(self._waiting, steps)
+        done, terminated = turn_endings(agents, self._after_death)
         now, after = _Frames(agents), _Frames(agents, "next")
+        turns, unfinished, credit, kept = self._credit(agents, seam, done, terminated)
         after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
         after.own[("truncated",)] = (done & ~terminated)[..., None]
 
@@ -105,25 +116,27 @@ class AgentTransitions:
 
         self._openings.tensors = move(self._openings.tensors, steps.device)
         self._openings.resize(0, self._waiting.shape[0] * size)
+        for key in {STEP, SEED} & {*now.keys()} - self._openings.tensors.keys():  # Not known for turns that wait.
+            self._openings.tensors[key] = torch.full(self._openings.shape, -1, device=steps.device)
         waited = (step == 0).nonzero()[:, 0]
         if len(waited):
             slots = seam.ids[env[waited]] * size + agent[waited]
-            for key in now.keys():
+            for key in {*now.keys()} - {ENV}:
                 stored = self._openings.tensors.get(key)
                 assign(entries[key], waited, 0 if stored is None else pick(stored, slots, 1))
         entries |= {key: pick(value, place, 3) for key, value in credit.items()}
         entries[("agent",)] = agent.clone()
 
-        unfinished = turns.unfinished()
-        env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
-        self._openings.replace(seam.ids[env] * size + agent, now.at(env * length + step, agent), 1)
-        seam.leave(self._waiting, _waiting(kept, unfinished))
+        if seam.rows is not None:
+            env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
+            self._openings.replace(seam.ids[env] * size + agent, now.at(env * length + step, agent), 1)
+            seam.leave(self._waiting, _waiting(kept, unfinished))
         return nest(entries, place.shape, {}, batch.device)
 
     def _credit(
         self, agents: GroupSteps, seam: Seam, done: Tensor, terminated: Tensor
-    ) -> tuple[Turns, Tensors, Tensors]:
-        """The turns behind one more step for those that waited, what they earn, and what to keep of an open one."""
+    ) -> tuple[Turns, Tensor, Tensors, Tensors]:
+        """The turns, behind a step for those that waited. Also which stay open, what they earn, and what to keep."""
 
         def extended(rest: Tensor, waited: str | None = None) -> Tensor:
             first = torch.zeros_like(rest[:, 0]) if waited is None else seam.resumed((waited,), rest[:, 0])
@@ -136,16 +149,30 @@ class AgentTransitions:
             extended(agents.acting("next")),
             extended(done),
             extended(agents.flag("next", "failed")),
-            extended(agents.flag("is_init")),
+            extended(agents.is_init()),
             extended(reward, "reward"),
         )
+        unfinished = turns.unfinished()
         credit: Tensors = {("next", "reward"): turns.reward}
         kept: Tensors = {("reward",): turns.reward}
         if estimator:
             value = kept[("value",)] = extended(values[0], "value")
-            advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated))
+            margin = self._widen_margin(seam, turns, unfinished)
+            advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated), margin)
             credit |= {("advantage",): advantage, ("value_target",): advantage + value}
-        return turns, credit, kept
+        return turns, unfinished, credit, kept
+
+    def _widen_margin(self, seam: Seam, turns: Turns, unfinished: Tensor) -> int:
+        """The `margin` of `Estimator.advantage` for this batch."""
+        if seam.rows is None:
+            return 0  # Whole episodes do not stop where a batch happens to.
+        if seam.order.has_cuts() and any_of(turns.left_open() & ~unfinished):
+            raise ArgumentError(
+                "An env is reset within the batch while a turn is open, which would bias the advantages before it. "
+                "Pass the batches or rollouts one at a time, before joining them."
+            )
+        self._margin = max(0 if seam.starts_over else self._margin, Turns.longest_wait(unfinished[:, 1:]))
+        return self._margin
 
     def _value_name(self) -> str:
         return "/".join(self._estimator.value_key) if self._estimator else ""
@@ -161,18 +188,19 @@ def _waiting(kept: Tensors, unfinished: Tensor) -> Tensors:
 
 
 class _Frames:
-    """What a group's agents have before each step, or under `"next"`: their own keys and the global state."""
+    """What a group's agents have before each step, or under `"next"`: their own keys and those of the root."""
 
     def __init__(self, agents: GroupSteps, *prefix: str) -> None:
         self._size = agents.shape[2]
-        self._state = {("state", *key): value for key, value in agents.steps.leaves(*prefix, "state").items()}
-        self.own = agents.own_keys(*prefix, reserved={"agent", "state"} if self._state else {"agent"})
+        names = ("state",) if prefix else ("state", *STEP, *SEED, *ENV)
+        self._root = {(name, *key): one for name in names for key, one in agents.steps.leaves(*prefix, name).items()}
+        self.own = agents.own_keys(*prefix, reserved={"agent", *(key[0] for key in self._root)})
 
     def keys(self) -> list[tuple[str, ...]]:
-        return [*self.own, *self._state]
+        return [*self.own, *self._root]
 
     def at(self, step: Tensor, agent: Tensor) -> Tensors:
         """Copies for each `agent` at its `step`, which counts through the envs."""
         place = step * self._size + agent
         own = {key: pick(value, place, 3) for key, value in self.own.items()}
-        return own | {key: pick(value, step, 2) for key, value in self._state.items()}
+        return own | {key: pick(value, step, 2) for key, value in self._root.items()}

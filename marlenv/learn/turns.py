@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from marlenv.learn.flags import as_numbers, as_weights, only
+from marlenv.learn.flags import any_of, as_numbers, as_weights, only
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Turns:
         reward: The sum of its rewards so far, with a last dimension for the parts of a reward.
         stops: On any step: whether a turn under way goes no further.
         ends: On any step: whether the agent's later turns belong to another life or episode.
+        void: On any step: whether the env failed, so that a turn under way counts for nothing.
     """
 
     opens: Tensor
@@ -25,6 +26,7 @@ class Turns:
     reward: Tensor
     stops: Tensor
     ends: Tensor
+    void: Tensor
 
     @classmethod
     def find(
@@ -34,11 +36,23 @@ class Turns:
         ends = done | torch.cat([is_init[:, 1:], torch.zeros_like(is_init[:, :1])], 1)
         stops = acts_next | ends | void
         closed = opens & _at_stop(as_numbers((acts_next | done) & ~void), stops).bool()
-        return cls(opens, closed, sum_ahead(reward.clone(), as_weights(~stops, reward)), stops, ends)
+        return cls(opens, closed, sum_ahead(reward.clone(), as_weights(~stops, reward)), stops, ends, void)
 
     def unfinished(self) -> Tensor:
         """Whether the turn is still open after the last step."""
         return self.opens & ~_at_stop(as_numbers(self.stops).clone(), self.stops).bool()
+
+    def left_open(self) -> Tensor:
+        """Whether the turn is still open after the last step, or was open when its env was reset."""
+        not_closed = self.opens & ~self.closed
+        if _seen_to_be_zero(as_numbers(not_closed)):
+            return not_closed
+        return not_closed & ~_at_stop(as_numbers(self.void).clone(), self.stops).bool()
+
+    @staticmethod
+    def longest_wait(unfinished: Tensor) -> int:
+        """How many steps the oldest of the `unfinished` turns has lasted, or 0 if there is none."""
+        return int(any_of(unfinished, 0, 2).cumsum(0).count_nonzero())
 
     def last_step(self) -> Tensor:
         """The step that a closed turn closes on."""

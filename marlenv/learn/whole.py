@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import ArgumentError, require_count, require_flag
+from marlenv._errors import ArgumentError, require_count
 from marlenv._limits import require_room
 from marlenv.layout.leaves import MASK, Array, Key
 from marlenv.learn.backlog import Backlog
@@ -47,12 +47,10 @@ class WholeEpisodes:
 
     Args:
         length: Pad every result to so many steps, as a replay buffer needs. A longer episode is an error.
-        check_order: If False, observations are not compared to check the order of the steps, so you may change them.
     """
 
-    def __init__(self, length: int | None = None, *, check_order: bool = True) -> None:
+    def __init__(self, length: int | None = None) -> None:
         self._length = None if length is None else require_count("length", length)
-        self._check_order = require_flag("check_order", check_order)
         self._lender = Lender()
         self.reset()
 
@@ -78,15 +76,16 @@ class WholeEpisodes:
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)
-        seam = Seam.find(self._seams, steps, None, self._check_order)
+        seam = Seam.find(self._seams, steps)
         tensors = {key: steps.by_time(value).flatten(0, 1) for key, value in flatten(batch).items()}
         if any(key[:1] == _FILLED for key in tensors):
             raise ArgumentError("The result has 'filled' of its own. Rename that in the batch.")
         self._backlog.fit(tensors)
         ended, under_way, envs = self._parts(steps, seam)
         episodes = self._episodes(ended, tensors, steps)
-        self._backlog.drop(np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True))
-        self._backlog.extend(under_way.env, under_way.first, under_way.size, tensors)
+        if seam.rows is not None:
+            self._backlog.drop(np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True))
+            self._backlog.extend(under_way.env, under_way.first, under_way.size, tensors)
         seam.leave(self._seams, {})
         return nest(episodes, episodes[_FILLED].shape, steps.sizes, batch.device, [None, "time"])
 

@@ -25,8 +25,6 @@ from marlenv import (
 )
 from marlenv.interop.torchrl import to_torchrl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*after it finished")
-
 GAMMA = 0.99
 STORIES = {
     "time limit": {"events": {2: {"agent_0": "terminate"}, 4: {"agent_2": "truncate"}}},

@@ -1,4 +1,4 @@
-"""Batches whose steps are out of order are refused, and gaps between batches are noticed."""
+"""Batches whose steps are out of order are refused, and so are batches that come out of turn."""
 
 import functools
 
@@ -6,9 +6,21 @@ import pytest
 import torch
 from helpers import assert_same, refused
 
-from marlenv import AgentTransitions, Collector, EpisodeStats, PettingZooEnv, VectorEnv, agent_sequences, gae
+from marlenv import (
+    AgentTransitions,
+    Collector,
+    EpisodeStats,
+    PettingZooEnv,
+    VectorEnv,
+    WholeEpisodes,
+    agent_sequences,
+    gae,
+)
 
 GROUPS = {"tictactoe_v3": "player", "simple_spread_v4": "agent"}
+KEYS = [(*side, name) for side in ((), ("next",)) for name in ("episode_step", "episode_seed")]
+CARRIERS = {"stats": EpisodeStats, "whole": WholeEpisodes, "turns": functools.partial(AgentTransitions, "player")}
+every_carrier = pytest.mark.parametrize("make", CARRIERS.values(), ids=CARRIERS)
 both_tasks = pytest.mark.parametrize(("task", "group"), GROUPS.items())
 
 
@@ -26,7 +38,7 @@ def played(task):
 
 
 def advantages(batch, group):
-    return gae(batch.clone(), group, gamma=0.9, lmbda=0.8)[group, "advantage"]
+    return gae(batch.clone(), group, gamma=0.9, lmbda=0.8, team=True)[group, "advantage"]
 
 
 def shuffled(data):
@@ -41,6 +53,9 @@ DISORDERS = {
     "shuffled in time": shuffled,
     "one env shuffled": lambda data: shuffled(data[0]),
     "reversed": lambda data: data[:, [4, 3, 2, 1]],
+    "strided": lambda data: data[:, ::2],
+    "with a step twice": lambda data: data[:, [0, 1, 1, 2]],
+    "with rows swapped midway": lambda data: torch.cat([data[:, :2], data[[1, 0, 3, 2], 2:4]], 1),
     "with a hole": lambda data: data[:, [0, 1, 4, 5]],
 }
 
@@ -70,35 +85,19 @@ def test_steps_in_order_are_taken_in_any_arrangement(task, group):
     assert torch.equal(advantages(padded, group)[:, :60], expected)
 
 
-def test_a_script_may_rewrite_the_inputs_and_strike_out_turns():
+def test_a_script_may_strike_out_turns():
     data = played("simple_spread_v4")
     expected = advantages(data, "agent")
-    data["agent", "observation"] /= 3
     data["agent", "mask"][..., 0] = False
-    assert torch.equal(advantages(data, "agent"), expected * torch.tensor([[0], [1], [1]]))
+    assert torch.equal(gae(data, "agent", gamma=0.9, lmbda=0.8)["agent", "advantage"], expected * torch.tensor([[0], [1], [1]]))
 
 
-@pytest.mark.parametrize("side", [(), ("next",)])
-def test_a_script_may_clip_one_side(side):
-    data = played("simple_spread_v4")
-    expected = advantages(data, "agent")
-    data[(*side, "agent", "observation")].clamp_(-1.5, 1.5)
-    assert torch.equal(advantages(data, "agent"), expected)
-
-
-def test_noise_between_batches_is_not_dropped_without_a_word():
-    data, stats = played("simple_spread_v4"), EpisodeStats()
-    stats(data[:, :10])
-    data["agent", "observation"] += torch.randn_like(data["agent", "observation"])
-    data["next", "agent", "observation"][:, :-1] = data["agent", "observation"][:, 1:]
-    with pytest.warns(UserWarning, match="steps seem to be missing"):
-        stats(data[:, 10:])
-
-
-def test_nan_in_an_observation_is_no_disorder():
-    data = played("simple_spread_v4")
-    data["agent", "observation"][:, 5] = data["next", "agent", "observation"][:, 4] = torch.nan
-    assert EpisodeStats()(data)["length"].tolist() == [25] * 8
+def test_observations_may_be_changed_in_any_way():
+    data, stats, transitions = played("simple_spread_v4"), EpisodeStats(), AgentTransitions("agent")
+    for side in (data, data["next"]):
+        side["agent", "observation"].normal_()
+    assert sum(len(stats(piece)) for piece in data.split(7, 1)) == 4 * 2
+    assert sum(len(transitions(piece)) for piece in data.split(7, 1)) == 4 * 60 * 3
 
 
 def test_an_episode_whose_start_was_not_seen_is_left_out():
@@ -111,37 +110,89 @@ def test_an_episode_whose_start_was_not_seen_is_left_out():
 
 def test_without_is_init_a_batch_is_taken_to_begin_an_episode():
     stats = EpisodeStats()
-    pieces = played("simple_spread_v4")[0].exclude("is_init").split(10)
+    pieces = played("simple_spread_v4")[0].exclude("is_init", *KEYS).split(10)
     assert torch.cat([stats(piece) for piece in pieces])["length"].tolist() == [25, 25]
 
 
-@pytest.mark.parametrize("envs", [0, slice(2), slice(None)])
-def test_an_episode_with_a_skipped_batch_is_left_out(envs):
-    data, stats = played("simple_spread_v4")[envs], EpisodeStats()
-    first, _, *rest = data.split(5, -1)
-    with pytest.warns(UserWarning, match="steps seem to be missing"):
-        found = torch.cat([stats(piece) for piece in (first, *rest)])
-    assert_same(found, EpisodeStats()(data[..., 25:]))
+def test_a_batch_without_the_two_keys_is_taken_as_it_is():
+    data, stats = played("simple_spread_v4").exclude(*KEYS), EpisodeStats()
+    stats(data[:, :24:2])
+    episodes = stats(data[:, 24:25])
+    assert (episodes["length"].tolist(), episodes["episode_seed"].tolist()) == ([13] * 4, [-1] * 4)
 
 
-def test_no_turn_is_closed_across_a_skipped_batch():
-    data, transitions = played("tictactoe_v3"), AgentTransitions("player")
-    transitions(data[:, :1])
-    with pytest.warns(UserWarning, match="steps seem to be missing"):
-        found = transitions(data[:, 3:])
-    assert_same(found, AgentTransitions("player")(data[:, 3:]))
+@every_carrier
+@pytest.mark.parametrize("reseed", [True, False])
+@pytest.mark.parametrize(("seen", "wrong"), [(1, 2), (1, 0), (2, 1), (3, 4)])
+def test_a_skipped_or_repeated_batch_is_refused_and_nothing_is_lost(make, reseed, seen, wrong):
+    env = VectorEnv("tictactoe_v3", 4, seed=0, reseed=reseed)
+    if not reseed and wrong == 0:
+        seen, wrong = seen + 1, 1  # Without seeds, the first batch again is just a reset.
+    batches, tool, untouched = list(Collector(env, frames_per_batch=8, total_frames=48)), make(), make()
+    for batch in batches[:seen]:
+        tool(batch), untouched(batch)
+    with refused(ValueError, "skipped or repeated", "reset()"):
+        tool(batches[wrong])
+    for batch in batches[seen:]:
+        assert_same(tool(batch), untouched(batch))
+    tool.reset()
+    assert_same(tool(batches[wrong]), make()(batches[wrong]))
 
 
-@pytest.mark.parametrize("envs", [0, slice(None)])
-def test_running_statistics_are_no_gap(envs):
-    stats, lengths = EpisodeStats(), []
-    for piece in played("simple_spread_v4")[envs].split(10, -1):
-        seen = piece["agent", "observation"].flatten(0, -2)
-        mean, deviation = seen.mean(0), seen.std(0) + 1e-3
-        for step in (piece, piece["next"]):
-            step["agent", "observation"] = ((step["agent", "observation"] - mean) / deviation).clamp(-2, 2)
-        lengths += stats(piece)["length"].tolist()
-    assert lengths == [25] * (2 if envs == 0 else 8)
+@pytest.mark.parametrize("mark", ["episode_seed", "traj_ids"])
+def test_a_gap_of_exactly_one_episode_is_refused(mark):
+    env = PettingZooEnv("simple_spread_v4", max_cycles=4, seed=0, reseed=mark == "episode_seed")
+    data, stats = next(iter(Collector(env, frames_per_batch=12))), EpisodeStats()
+    data = data.exclude("collector") if mark == "episode_seed" else data
+    stats(data[:6])
+    with refused(ValueError, "skipped"):
+        stats(data[10:])
+
+
+def test_an_episode_that_is_given_other_chance_goes_on():
+    env, stats = PettingZooEnv("simple_spread_v4", seed=0), EpisodeStats()
+    first, rest = env.rollout(25).split([10, 15])
+    rest["episode_seed"][:] = rest["next", "episode_seed"][:] = -1
+    stats(first)
+    for episodes in (stats(rest), EpisodeStats()(torch.cat([first, rest]))):
+        assert (episodes["length"].tolist(), episodes["episode_seed"].tolist()) == ([25], [-1])
+
+
+def test_a_slice_from_a_replay_buffer_is_no_episode():
+    piece = played("simple_spread_v4")[0, 20:25]
+    piece["is_init"][0] = True
+    assert len(EpisodeStats()(piece)) == 0
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda whole: whole,
+        lambda whole: whole.exclude("filled"),
+        lambda whole: whole.reshape(-1),
+        lambda whole: whole.exclude("filled").reshape(-1),
+        lambda whole: whole[whole["filled"]],
+        lambda whole: whole[whole["filled"]].exclude("filled"),
+        lambda whole: whole[whole["filled"]].exclude("filled", *KEYS),
+    ],
+)
+def test_whole_episodes_give_turns_and_stats_in_any_arrangement(arrange):
+    data, stats, transitions = played("tictactoe_v3"), EpisodeStats(), AgentTransitions("player", gamma=1, lmbda=1)
+    stats(data[:, :3]), transitions(data[:, :3])
+    whole = WholeEpisodes()(data)
+    episodes, turns = stats(arrange(whole)), transitions(arrange(whole))
+    assert_same(episodes.exclude("episode_seed"), EpisodeStats()(data).exclude("episode_seed"))
+    steps = whole[whole["filled"]]
+    assert torch.equal(turns["env_id"], steps["env_id"])
+    returns = episodes["player", "return"].repeat_interleave(episodes["length"], 0)[steps["player", "mask"]]
+    assert torch.equal(turns["value_target"][:, 0], returns)
+    assert len(stats(data[:, 3:])) == len(episodes)  # What was under way is still there.
+
+
+@every_carrier
+def test_envs_in_one_row_are_refused_unless_their_episodes_are_whole(make):
+    with refused(ValueError, "several envs", "not whole"):
+        make()(played("tictactoe_v3")[:, :3].reshape(-1))
 
 
 def test_a_refused_batch_changes_nothing():
@@ -155,25 +206,10 @@ def test_a_refused_batch_changes_nothing():
     assert stats(batches[1])["length"].tolist() == [25]
 
 
-def test_without_the_check_observations_may_change_and_no_episode_is_dropped():
-    data, stats = played("simple_spread_v4"), EpisodeStats(check_order=False)
-    noisy = data.clone()
-    noisy["agent", "observation"][:, 7::2] += 1
-    with refused(ValueError, "check_order=False"):
-        advantages(noisy, "agent")
-    estimated = gae(noisy.clone(), "agent", gamma=0.9, lmbda=0.8, check_order=False)
-    assert torch.equal(estimated["agent", "advantage"], advantages(data, "agent"))
-    assert len(AgentTransitions("agent", check_order=False)(noisy)) == 4 * 60 * 3
-    assert agent_sequences(noisy, "agent", 5, check_order=False)["filled"].sum() == 4 * 60 * 3
-    assert len(stats(noisy[:, :7])) + len(stats(noisy[:, 7:])) == 4 * 2
-    with refused(ValueError, "must be time"):  # The other keys still count.
-        EpisodeStats(check_order=False)(data.transpose(0, 1))
-
-
 @pytest.mark.parametrize(("env", "step"), [(0, 1), (2, 24), (2, 26), (63, 29)])
 def test_one_wrong_number_in_a_large_batch_is_found(env, step):
     data = VectorEnv("fast/simple_spread_v4", 64, seed=0).rollout(30, break_when_any_done=False)
-    data["agent", "observation"][env, step, 2, 3] += 100
+    data["episode_step"][env, step] += 100
     with refused(ValueError, f"Step {step} of the batch"):
         EpisodeStats()(data)
 
@@ -185,7 +221,6 @@ def test_the_default_device_does_not_matter():
         return [tool(piece) for piece in pieces for tool in tools], advantages(data, "agent")
 
     data = played("simple_spread_v4")
-    data["agent", "observation"] += torch.rand_like(data["agent", "observation"])  # For the rarer checks.
     pieces = data.split(20, 1)
     expected, expected_advantages = results()
     with torch.device("meta"):

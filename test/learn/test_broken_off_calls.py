@@ -11,14 +11,13 @@ import torch
 from helpers import assert_same, refused
 from interrupts import PACKAGE, interrupt_before
 
-from marlenv import AgentTransitions, EpisodeStats, VectorEnv, WholeEpisodes
+from marlenv import AgentTransitions, EpisodeStats, MarlEnvError, VectorEnv, WholeEpisodes
 
 every_tool = pytest.mark.parametrize(
     "make",
     [WholeEpisodes, EpisodeStats, functools.partial(AgentTransitions, "player")],
     ids=["whole", "stats", "turns"],
 )
-pytestmark = pytest.mark.filterwarnings("ignore:A batch starts on other observations")
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +34,14 @@ def fed(make, batches):
 
 def which(make, batches):
     """A function that says how many batches a tool has had, by what it makes of the last. 0 stands for a reset."""
-    before, after = fed(make, batches[:1]), fed(make, batches[:2])
-    wanted = {2: after(batches[2]), 0: make()(batches[2]), 1: before(batches[2])}
+    wanted = {2: fed(make, batches[:2])(batches[2]), 0: make()(batches[2])}
     assert len(wanted[2]) > len(wanted[0]) > 0
 
     def count(tool):
-        found = tool(batches[2])
+        try:
+            found = tool(batches[2])
+        except MarlEnvError:
+            return 1
         return next(had for had, one in wanted.items() if one.shape == found.shape and (one == found).all())
 
     return count

@@ -63,8 +63,8 @@ def test_a_bad_state_is_refused_and_changes_nothing(make, batches):
     for cut in cut_copies(state):
         with refused(ValueError, "cut short"):
             tool.load_state_dict(cut)
-    with refused(ValueError, "version 3", "Upgrade"):
-        tool.load_state_dict(state | {"format_version": 3})
+    with refused(ValueError, "version 99", "Upgrade"):
+        tool.load_state_dict(state | {"format_version": 99})
     with refused(ValueError, "AgentTransitions", "EpisodeStats"):
         tool.load_state_dict((AgentTransitions("p") if make is EpisodeStats else EpisodeStats()).state_dict())
     with refused(TypeError, "dict"):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from envs import knockout
-from helpers import refused
+from helpers import assert_same, refused
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
-from marlenv import Collector, PettingZooEnv, VectorEnv, agent_sequences
+from marlenv import AgentTransitions, Collector, PettingZooEnv, VectorEnv, agent_sequences
 
 
 def second_batch(network):
@@ -71,3 +71,28 @@ def test_a_key_that_sequences_need_for_themselves_is_refused():
 def test_a_length_that_cannot_fit_in_memory_is_refused(length):
     with refused(MemoryError, f"length={length:,}", "GB"):
         agent_sequences(PettingZooEnv("tictactoe_v3", seed=0).rollout(3), "player", length)
+
+
+@pytest.mark.parametrize("reseed", [True, False])
+@pytest.mark.parametrize("length", [2, 8])
+def test_turns_give_the_sequences_that_their_steps_give(reseed, length):
+    data = VectorEnv("leduc_holdem_v4", 3, seed=0, reseed=reseed).rollout(40, break_when_any_done=False)
+    transitions = AgentTransitions("player")
+    turns = torch.cat([transitions(piece) for piece in data.split(3, 1)])
+    data["player", "mask"][:, -1] &= data["next", "done"][:, -1]  # Those turns are still open.
+    expected, found = agent_sequences(data, "player", length), agent_sequences(turns, length=length)
+    assert_same(found.select(*expected.keys()), expected)
+    assert found["next", "reward"].abs().sum() == turns["next", "reward"].abs().sum() > 0
+    assert found["next", "action_mask"][~found["filled"]].all()
+    assert agent_sequences(turns[:0], length=length).shape == (0, length)
+
+
+def test_turns_that_are_shuffled_or_no_turns_are_refused():
+    data = PettingZooEnv("tictactoe_v3", seed=0).rollout(9)
+    turns = AgentTransitions("player")(data)
+    with refused(ValueError, "not in order"):
+        agent_sequences(turns[[2, 1, 0, 3, 4]], length=4)
+    with refused(ValueError, "name its group"):
+        agent_sequences(data, length=4)
+    with refused(ValueError, "length=8"):
+        agent_sequences(turns, 4)

@@ -13,7 +13,16 @@ from slow_turns import assert_gae, assert_sequences, assert_transition_advantage
 from strategies import games
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from marlenv import AgentTransitions, Collector, EpisodeStats, PettingZooEnv, VectorEnv, agent_sequences, gae
+from marlenv import (
+    AgentTransitions,
+    Collector,
+    EpisodeStats,
+    PettingZooEnv,
+    VectorEnv,
+    WholeEpisodes,
+    agent_sequences,
+    gae,
+)
 
 
 def with_values(data, group, value=lambda seen: seen.flatten(2).float().sum(-1, keepdim=True)):
@@ -100,9 +109,11 @@ def test_no_turn_is_joined_to_another_episode():
     env = PettingZooEnv(InTurn([Move({"a_0": 1, "a_1": 1})] * 9))
     transitions = AgentTransitions("a")
     assert [len(transitions(env.rollout(steps))) for steps in (1, 1, 3)] == [0, 0, 2]
-    joined = with_values(torch.cat([env.rollout(3), env.rollout(3)]), "a")
-    advantage = gae(joined, "a", gamma=1, lmbda=1)["a", "advantage"]
-    assert torch.equal(advantage[:3], advantage[3:])
+    joined = with_values(torch.cat([env.rollout(3), env.rollout(9)]), "a")
+    assert len(AgentTransitions("a")(joined)) == 2 + 9
+    for estimate in (functools.partial(gae, group="a", gamma=1, lmbda=1), AgentTransitions("a", gamma=1, lmbda=1)):
+        with refused(ValueError, "reset", "bias"):
+            estimate(joined)
     data = env.rollout(4)
     transitions(data[:1])
     transitions.reset()
@@ -182,12 +193,12 @@ def test_no_loss_is_lost_at_one_step_a_batch():
 def test_each_part_of_a_vector_reward_is_credited_like_a_scalar():
     def credit(reward, value):
         data["next", "p", "reward"], data["p", "v"], data["next", "p", "v"] = reward, *value
-        settings = {"gamma": 0.9, "lmbda": 0.8, "value_key": "v"}
+        settings = {"gamma": 0.9, "lmbda": 0.8, "value_key": "v", "after_death": "credit"}
         transitions, stats = AgentTransitions("p", **settings), EpisodeStats()
         turns = torch.cat([transitions(piece) for piece in data.split(2, 1)])
         returns = torch.cat([stats(piece) for piece in data.split(2, 1)])["p", "return"]
-        steps = gae(data.clone(), "p", **settings)["p"]
-        assert steps["valid"].shape == (2, 12, 3, 1)
+        steps = gae(data[:, :10].clone(), "p", **settings)["p"]
+        assert steps["valid"].shape == (2, 10, 3, 1)
         assert returns.shape == (4, 3, 4)[: 2 if reward.shape[-1] == 1 else 3]
         per_turn = [turns[key] for key in ("advantage", "value_target", ("next", "reward"))]
         return [*per_turn, returns.reshape(4, 3, -1), steps["advantage"], steps["value_target"]]
@@ -208,9 +219,10 @@ def test_only_a_leagues_learner_counts():
     for step in (league, league["next"]):
         step["player", "league"] = {"learner": learner, "policy": 3 * ~learner}
 
-    everyone, ours = (gae(batch.clone(), "player", gamma=0.9, lmbda=0.8)["player"] for batch in (data, league))
+    whole = [WholeEpisodes()(batch) for batch in (data, league)]
+    everyone, ours = (gae(batch, "player", gamma=0.9, lmbda=0.8)["player"] for batch in whole)
     for key in ("valid", "advantage", "value_target"):
-        assert torch.equal(ours[key], everyone[key] * learner[..., None])
+        assert torch.equal(ours[key], everyone[key] * everyone["ours"][..., None])
     tools = [AgentTransitions("player", gamma=0.9, lmbda=0.8) for _ in range(2)]
     for pieces in zip(data.split(4, 1), league.split(4, 1), strict=True):
         everyone, ours = (tool(piece) for tool, piece in zip(tools, pieces, strict=True))
@@ -239,11 +251,11 @@ def test_kept_keys_are_read_on_an_episodes_last_step():
 @pytest.mark.parametrize("odd", [1e30, torch.inf, torch.nan])
 def test_an_odd_reward_stays_in_its_own_episode(odd):
     def credit():
-        advantage = gae(data.clone(), "p", gamma=0.9, lmbda=0.9)["p", "advantage"]
-        return EpisodeStats()(data)["p", "return"][[0, 2, 3]], advantage[0, :5], advantage[0, 10:], advantage[1]
+        advantage = gae(data.clone(), "p", gamma=0.9, lmbda=0.9, after_death="credit")["p", "advantage"]
+        return EpisodeStats()(data)["p", "return"][[0, 2, 3, 4, 5]], advantage[0, :5], advantage[0, 10:], advantage[1]
 
     data = with_values(
-        VectorEnv(knockout, 2).rollout(12, break_when_any_done=False), "p", lambda _: torch.ones(2, 12, 3, 1)
+        VectorEnv(knockout, 2).rollout(15, break_when_any_done=False), "p", lambda _: torch.ones(2, 15, 3, 1)
     )
     expected = credit()
     data["next", "p", "reward"][0, 5:10] = odd
@@ -262,9 +274,31 @@ def test_episodes_follow_their_env_id_as_envs_come_and_go():
 
 def test_the_tools_leave_the_batch_as_it_was():
     data = with_values(
-        VectorEnv(knockout, 2).rollout(12, break_when_any_done=False), "p", lambda _: torch.ones(2, 12, 3, 1)
+        VectorEnv(knockout, 2).rollout(15, break_when_any_done=False), "p", lambda _: torch.ones(2, 15, 3, 1)
     )
     before = data.clone()
     EpisodeStats()(data), AgentTransitions("p", gamma=0.9, lmbda=0.9)(data), agent_sequences(data, "p", 3)
     gae(data, "p", gamma=0.9, lmbda=0.9)
-    assert_same(data.exclude(("p", "advantage"), ("p", "value_target"), ("p", "valid")), before)
+    written = [("p", name) for name in ("advantage", "value_target", "valid", "shifted_valid")]
+    assert_same(data.exclude("shifted_valid", *written), before)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_turn_says_where_it_opened(size):
+    data = VectorEnv("tictactoe_v3", 3, seed=0).rollout(20, break_when_any_done=False)
+    data["player", "place"] = torch.arange(60).view(3, 20, 1).repeat(1, 1, 2)
+    transitions = AgentTransitions("player")
+    turns = torch.cat([transitions(piece) for piece in data.split(size, 1)])
+    keys = ("env_id", "episode_seed", "episode_step")
+    assert_same(turns.select(*keys), data.reshape(-1)[turns["place"]].select(*keys))
+    assert "env_id" not in AgentTransitions("p")(PettingZooEnv(knockout).rollout(9)).keys()
+
+
+def test_an_episode_has_its_seed_and_says_whether_it_was_cut():
+    data = VectorEnv("tictactoe_v3", 3, seed=0, max_episode_steps=7).rollout(30, break_when_any_done=False)
+    episodes, last = EpisodeStats()(data), data[data["next", "done"][..., 0]]
+    assert torch.equal(episodes["episode_seed"], last["episode_seed"])
+    assert episodes["truncated"].tolist() == (episodes["player", "return"][:, 0] == 0).tolist()
+    assert 0 < episodes["truncated"].sum() < len(episodes)
+    kept = EpisodeStats(keep=["truncated", "episode_seed", "env_id"])(data)
+    assert_same(kept, episodes.set("truncated", last["next", "truncated"]))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from helpers import refused
 
 from marlenv import AgentTransitions, agent_sequences, gae
 
@@ -16,10 +17,11 @@ class Turn:
     reward: float
     done: bool
     terminated: bool
+    failed: bool
 
 
-def closed_turns(batch, group):
-    """Those of an `[envs, time]` batch."""
+def all_turns(batch, group):
+    """Those of an `[envs, time]` batch. The last step of one that stays open lies past the batch."""
     mask, after, root = batch[group, "mask"], batch["next", group], batch["next"]
     rewards, masks, done, terminated = (
         after[name].flatten(2).tolist() for name in ("reward", "mask", "done", "terminated")
@@ -28,13 +30,20 @@ def closed_turns(batch, group):
         for last in range(first, batch.shape[1]):
             over = done[env][last][agent] or bool(root["done"][env, last])
             if over or masks[env][last][agent]:
-                if "failed" not in root.keys() or not root["failed"][env, last]:
-                    reward = sum(step[agent] for step in rewards[env][first : last + 1])
-                    yield Turn(env, agent, first, last, reward, over, terminated[env][last][agent])
+                reward = sum(step[agent] for step in rewards[env][first : last + 1])
+                failed = "failed" in root.keys() and bool(root["failed"][env, last])
+                yield Turn(env, agent, first, last, reward, over, terminated[env][last][agent], failed)
                 break
+        else:
+            yield Turn(env, agent, first, batch.shape[1], 0, False, False, False)
+
+
+def closed_turns(batch, group):
+    return [turn for turn in all_turns(batch, group) if turn.last < batch.shape[1] and not turn.failed]
 
 
 def assert_gae(batch, group, gamma=0.9, lmbda=0.7):
+    """A batch with open turns must be refused, and is taken once they are struck out."""
     generator = torch.Generator().manual_seed(0)
     for step in (batch, batch["next"]):
         step[group, "state_value"] = torch.randn(step[group, "done"].shape, generator=generator)
@@ -46,7 +55,14 @@ def assert_gae(batch, group, gamma=0.9, lmbda=0.7):
         advantage[own], valid[own] = turn.reward + gamma * future - value[own], True
         if not turn.done and turn.last + 1 < batch.shape[1]:
             advantage[own] += gamma * lmbda * advantage[turn.env, turn.last + 1, turn.agent]
-    result = gae(batch, group, gamma=gamma, lmbda=lmbda)[group]
+    settings, struck = {"gamma": gamma, "lmbda": lmbda, "after_death": "ignore"}, batch.clone()
+    if still_open := [turn for turn in all_turns(batch, group) if turn.last == batch.shape[1]]:
+        with refused(ValueError, "AgentTransitions", "team=True"):
+            gae(batch, group, **settings)
+    for turn in still_open:
+        struck[group, "mask"][turn.env, turn.first, turn.agent] = False
+    result = gae(struck, group, **settings)[group]
+    batch[group, "valid"] = result["valid"]
     assert torch.equal(result["valid"], valid)
     torch.testing.assert_close(result["advantage"], advantage)
     torch.testing.assert_close(result["value_target"], (advantage + value) * valid)
@@ -56,7 +72,7 @@ def assert_transitions(batch, group, size):
     """Feed the batch in pieces of `size` steps. Every turn must come out once, whole."""
     place = torch.arange(batch[group].numel()).reshape(batch[group].shape)
     batch[group, "place"], batch["next", group, "place"] = place, place.clone()
-    transitions = AgentTransitions(group)
+    transitions = AgentTransitions(group, after_death="ignore")
     entries = torch.cat([transitions(piece) for piece in batch.split(size, 1)])
     keys = ["place", "agent", *(("next", name) for name in ("place", "reward", "done", "terminated"))]
     assert sorted(zip(*(entries[key].flatten().tolist() for key in keys), strict=True)) == sorted(
@@ -74,16 +90,20 @@ def assert_transitions(batch, group, size):
 
 
 def assert_transition_advantages(batch, group, size, gamma=0.9, lmbda=0.7):
-    """As `assert_transitions`, after it and `assert_gae`. A chain joins only turns that close in the same piece."""
+    """As `assert_transitions`, after it and `assert_gae`. A chain takes in no turn that opens late in its piece."""
     value, next_value, place = batch[group, "state_value"], batch["next", group, "state_value"], batch[group, "place"]
-    advantages, piece = {}, {}
+    advantages, late, margin, turns = {}, {}, 0, list(all_turns(batch, group))
+    for start in range(0, batch.shape[1], size):
+        end = min(start + size, batch.shape[1])
+        margin = max([margin] + [end - turn.first for turn in turns if start <= turn.first < end <= turn.last])
+        late[start // size] = end - margin
     for turn in sorted(closed_turns(batch, group), key=lambda turn: -turn.first):
         own, following = (turn.env, turn.first, turn.agent), (turn.env, turn.last + 1, turn.agent)
         future = 0 if turn.terminated else next_value[turn.env, turn.last, turn.agent]
-        advantages[own], piece[own] = turn.reward + gamma * future - value[own], turn.last // size
-        if not turn.done and piece.get(following) == piece[own]:
+        advantages[own] = turn.reward + gamma * future - value[own]
+        if not turn.done and turn.last + 1 < late[turn.last // size] and following in advantages:
             advantages[own] += gamma * lmbda * advantages[following]
-    transitions = AgentTransitions(group, gamma=gamma, lmbda=lmbda)
+    transitions = AgentTransitions(group, gamma=gamma, lmbda=lmbda, after_death="ignore")
     entries = torch.cat([transitions(part) for part in batch.split(size, 1)])
     torch.testing.assert_close(
         dict(zip(entries["place"].tolist(), entries["advantage"], strict=True)),
