@@ -26,5 +26,5 @@ TWINS = {
 }
 """The tasks that have a twin, and the module of each twin."""
 
-RULES_FROM = {"chess_v6": [("chess", "2", "a mate on the fiftieth move")]}
-"""For a task whose rules have changed under one name: each package, its first release with the twin's, and what is new."""
+RULES_FROM = {"chess_v6": ("chess", 2, "a mate on the fiftieth move")}
+"""For a task whose rules lie in another package: its name, the major release that the twin follows, and what is new."""

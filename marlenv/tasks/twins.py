@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import re
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -67,21 +66,18 @@ def _require_same_version(wanted: str, plain: str) -> None:
 
 def _require_same_rules(plain: str) -> None:
     """Refuse a twin whose plain task takes other rules from a package that is installed here."""
-    for package, oldest, difference in RULES_FROM.get(plain, ()):
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-        if _release(version) < _release(oldest):
-            raise MissingPackageError(
-                f"{PREFIX + plain!r} has the rules of {package} {oldest}, but {package} {version} is installed, so it "
-                f"would differ from {plain!r} on {difference}. Use that plain task, or run: "
-                f"pip install '{package}>={oldest}'"
-            )
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]
+    if plain not in RULES_FROM:
+        return
+    package, major, difference = RULES_FROM[plain]
+    try:
+        version = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return
+    if int(version.partition(".")[0]) < major:
+        raise MissingPackageError(
+            f"{PREFIX + plain!r} has the rules of {package} {major}, but {package} {version} is installed, so it would "
+            f"differ from {plain!r} on {difference}. Use that plain task, or run: pip install '{package}>={major}'"
+        )
 
 
 def plain_instead(plain: str) -> str:

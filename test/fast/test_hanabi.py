@@ -243,6 +243,15 @@ def test_a_seeded_run_repeats(task):
     assert len(starts.unique(dim=0)) == len(starts) > 4
 
 
+def test_the_plain_task_says_that_a_seed_is_too_large():
+    with pytest.raises(Exception, match=r"only seeds below 2\*\*31"):
+        VectorEnv(NAME, 1, seed=2**31).reset()
+    with PettingZooEnv(NAME) as env:
+        with pytest.raises(Exception, match=r"only seeds below 2\*\*31"):
+            env.reset(seed=2**31)
+        assert_bits_equal(env.reset(seed=2**31 - 1), PettingZooEnv(TWIN).reset(seed=2**31 - 1))
+
+
 def test_workers_give_the_same_data():
     with VectorEnv(TWIN, 3, seed=2, num_workers=2, players=3) as env:
         assert_plain_repeats(env.rollout(20, break_when_any_done=False), 2, players=3)
