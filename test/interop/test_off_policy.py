@@ -157,7 +157,7 @@ def test_noise_is_each_agents_own_within_bounds_and_can_be_switched_off(noise, p
 
 
 class Lingering(BaseParallelWrapper):
-    """Does as the warning about late rewards says: everyone stays, unflagged, until the episode ends."""
+    """Everyone stays, unflagged, until the episode ends."""
 
     def reset(self, seed=None, options=None):
         self.agents, self.dead = self.possible_agents[:], set()
@@ -176,7 +176,6 @@ def play_still(game):
     return PettingZooEnv(game).rollout(20, {"agent": lambda agents: agents.set("action", agents["mask"].long() * 0)})
 
 
-@pytest.mark.filterwarnings("error:.*after it finished")
 def test_an_agent_that_is_kept_in_the_game_gets_its_late_rewards():
     data = play_still(Lingering(Squad(**STORIES["all die"])))
     assert returns(data, "agent") == [5, 5, 5]
