@@ -20,7 +20,7 @@ _STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
 class Framer:
     """Writes the frames of some envs, with NumPy. Each call takes their `ids`, and the `index` of their rows."""
 
-    def __init__(self, arrays: EnvArrays, buffers: Buffers, *_: object) -> None:
+    def __init__(self, arrays: EnvArrays, buffers: Buffers) -> None:
         self._arrays, self._buffers = arrays, buffers
         frames, layout = buffers.current.arrays, buffers.current.layout
         self._agents, self._options = layout.roster.agents, layout.options

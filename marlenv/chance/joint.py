@@ -33,7 +33,8 @@ class JointDraw:
 
     def __call__(self, noise: Arrays, masks: Arrays, actions: Arrays) -> None:
         """Change `actions` in the envs in which the mask allows anything. `noise` is by action leaf."""
-        given = self._by_env(masks, self._key)[:, self._index, *corner(self._shape)]
+        padded = self._by_env(masks, self._key)[:, self._index]
+        given = padded[corner((len(padded), *self._shape))]
         legal = given.reshape(len(given), math.prod(self._shape)) != 0
         if self._axes is not None:
             self._draw(self._axes, legal, noise, actions)

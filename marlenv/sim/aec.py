@@ -81,8 +81,11 @@ class AECSim(Sim):
     def _late_rewards(self) -> dict[Agent, Any]:
         """What `rewards` holds for the agents that finished on an earlier step."""
         rewards = self._state.rewards
-        gone = (agent for agent in rewards.keys() - self._live.keys() if agent in self._agent_rows)
-        return _copied({one: rewards[one] for one in gone if self._agent_rows[one].gone and is_nonzero(rewards[one])})
+        late = {}
+        for agent, own in self._agent_rows.items():
+            if own.gone and agent in rewards and is_nonzero(rewards[agent]):
+                late[agent] = rewards[agent]
+        return _copied(late) if late else late
 
     def _retire_selected(self) -> None:
         """Call `step(None)`, and pay what that changes for the agents that finished earlier."""
@@ -91,8 +94,9 @@ class AECSim(Sim):
             return
         before = self._late_rewards()
         self._game.step(None)
-        late = self._late_rewards()
-        self._pay({agent: paid for agent, paid in late.items() if not np.array_equal(paid, before.get(agent))})
+        for agent, paid in self._late_rewards().items():
+            if not np.array_equal(paid, before.get(agent, 0)):
+                self._pay({agent: paid})
 
     def _settle(self) -> None:
         """Retire agents until one can move, and show those that are left."""

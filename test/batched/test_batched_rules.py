@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from batched_envs import Sticks
 from driven import Driven, parts
 from envs import InTurn, Together, in_api, knockout
 from gymnasium import spaces
@@ -13,7 +14,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from strategies import fixed_leaves, games, nested
 
-from marlenv import MarlGroupMapType, VectorEnv
+from marlenv import MarlGroupMapType, PettingZooEnv, VectorEnv
 
 AGENTS = ("a_0", "a_1", "a_2")
 ONE_EACH = MarlGroupMapType.ONE_GROUP_PER_AGENT
@@ -145,6 +146,13 @@ def test_a_waiting_agent_shows_its_latest_observation_at_a_cut(cut):
     data = assert_equal_data(make, observe="acting", **cut)["next"][0]
     last = data["p", "observation"][data["done"][:, 0]][0, :, 0].tolist()
     assert last == {1: [1, 2, 0], 4: [5, 4, 0], None: [3, 2, 3]}[cut.get("max_episode_steps")]
+
+
+def test_a_restored_game_knows_its_latest_observations():
+    one, other = (PettingZooEnv(Sticks, observe="acting", max_episode_steps=2, seed=seed) for seed in (0, 1))
+    one.rollout(1)
+    last = other.rollout(1, tensordict=other.restore(one.snapshot()))[0]
+    assert last["next", "player", "observation"][1] == last["player", "observation"][1] > 0
 
 
 class Napping(Together):

@@ -20,7 +20,7 @@ _MASK, _DONE, _HIDDEN, _NO_MOVES, _IN_VIEW, _OBSERVED, _REPEATED = range(7)  # W
 class CompiledFramer(Framer):
     """Writes the same frames as `Framer`, in a fraction of the calls."""
 
-    def __init__(self, arrays: EnvArrays, buffers: Buffers, *_: object) -> None:
+    def __init__(self, arrays: EnvArrays, buffers: Buffers) -> None:
         super().__init__(arrays, buffers)
         shape, options = arrays.flags.shape[1:], buffers.current.layout.options
         self._found, root = np.zeros((7, *shape), bool), np.zeros((4, shape[0]), bool)
