@@ -18,7 +18,8 @@ class Holdem(Poker):
     """A poker in which each player holds two cards, and five more are turned up for all."""
 
     def _cards_dealt(self, ids: Array) -> Array:
-        return _ON_BOARD.take(self.round[ids], mode="clip") + 2 * len(self.chips[0])
+        players: int = self.chips.shape[1]
+        return 2 * players + _ON_BOARD.take(self.round[ids], mode="clip")
 
 
 def require_players(num_players: object) -> int:
