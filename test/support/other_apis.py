@@ -87,16 +87,17 @@ def assert_equals_own_loop(task, make, loop, steps, num_workers=None, **argument
         data = env.rollout(steps, break_when_any_done=False).reshape(len(seeds), steps)
         places = {agent: (group, at) for group, agents in env.group_map.items() for at, agent in enumerate(agents)}
     for row, seed in zip(data, seeds, strict=True):
-        loop(row, places, make(), seed)
+        assert row["episode_seed"][0] == seed
+        loop(row, places, make())
     return int(data["next", "done"].sum())
 
 
-def tuple_loop(data, places, env, seed):
+def tuple_loop(data, places, env):
     agents, live = [f"agent_{place}" for place in range(len(env.action_space))], set()
     assert list(places) == agents
     for step in data:
         if not live:
-            observations, live, seed = env.reset(seed=seed)[0], set(agents), None
+            observations, live = env.reset(seed=int(step["episode_seed"]))[0], set(agents)
             _assert_shows(step, places, dict(zip(agents, observations, strict=True)))
         assert _acting(step, places) == live
         actions = tuple(_own(step, places, agent, "action").tolist() if agent in live else 0 for agent in agents)
@@ -111,20 +112,23 @@ def tuple_loop(data, places, env, seed):
         assert step["next", "done"] == (not live)
 
 
-def rllib_loop(data, places, env, seed):
+def rllib_loop(data, places, env):
     over = True
     for step in data:
         if over:
-            observations, finished, seed = env.reset(seed=seed)[0], set(), None
+            observations, finished, latest = env.reset(seed=int(step["episode_seed"]))[0], set(), {}
             _assert_shows(step, places, observations)
+        latest |= observations
         asked = [agent for agent in observations if agent not in finished]
         assert _acting(step, places) == set(asked)
         actions = {agent: _own(step, places, agent, "action")[()] for agent in asked}
         observations, rewards, terminated, truncated, _ = env.step(actions)
         over = terminated.get("__all__") or truncated.get("__all__")
-        _assert_shows(step["next"], places, {a: seen for a, seen in observations.items() if a not in finished})
-        for agent in places.keys() - finished:
+        shown = {a: seen for a, seen in latest.items() if _own(step["next"], places, a, "truncated")} | observations
+        _assert_shows(step["next"], places, {a: seen for a, seen in shown.items() if a not in finished})
+        for agent in places:
             assert _own(step["next"], places, agent, "reward") == np.float32(rewards.get(agent, 0))
+        for agent in places.keys() - finished:
             key = agent if terminated.get(agent) or truncated.get(agent) else "__all__"
             if _own(step, places, agent, "alive"):
                 _assert_flags(step["next"], places, agent, terminated.get(key), truncated.get(key))

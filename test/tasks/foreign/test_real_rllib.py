@@ -19,8 +19,6 @@ from ray.rllib.examples.envs.classes.multi_agent.double_row_corridor_env import 
 from ray.rllib.examples.envs.classes.multi_agent.rock_paper_scissors import RockPaperScissors
 from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*without a last observation")
-
 
 class SeededTicTacToe(TicTacToe):
     """The example draws who begins from Python's global generator."""

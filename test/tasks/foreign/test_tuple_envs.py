@@ -60,12 +60,11 @@ def test_one_flag_for_all_ends_the_episode(flag):
     assert flat(PettingZooEnv(Changed, truncated=flag).rollout(9), "next", "agent", "truncated") == [[T, T]]
 
 
-def test_a_finished_agents_reward_is_left_out_with_a_warning_that_check_takes_for_no_fault(capsys):
-    with pytest.warns(UserWarning, match="agent_0"):
-        data = PettingZooEnv(Changed, rewards=(1, 1)).rollout(9)
-    assert flat(data, "next", "agent", "reward")[-1] == [0, 1]
+def test_a_finished_agents_reward_is_kept_and_check_notes_it(capsys):
+    data = PettingZooEnv(Changed, rewards=(1, 1)).rollout(9)
+    assert flat(data, "next", "agent", "reward")[-1] == [1, 1]
     main(["check", f"{__name__}:Changed", "rewards=(1, 1)"])
-    assert "NOTE: Agent 'agent_0'" in capsys.readouterr().out
+    assert "'agent_0' was paid after it finished" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
