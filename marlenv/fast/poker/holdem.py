@@ -18,8 +18,8 @@ class Holdem(Poker):
     """A poker in which each player holds two cards, and five more are turned up for all."""
 
     def _cards_dealt(self, ids: Array) -> Array:
-        players: int = self.chips.shape[1]
-        return 2 * players + _ON_BOARD.take(self.round[ids], mode="clip")
+        on_board: Array = _ON_BOARD.take(self.round[ids], mode="clip")
+        return on_board + 2 * int(self.chips.shape[1])
 
 
 def require_players(num_players: object) -> int:
