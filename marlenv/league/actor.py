@@ -40,6 +40,18 @@ class LeagueActor(Actor):
         self._start_afresh()
         register.on_change(self._follow_if_idle)
 
+    def _start_afresh(self) -> None:
+        """Hold no games. All that it held is replaced and not changed, so that `set_aside` can put it back."""
+        driver, self._roll = self._driver, Roll((), {})
+        self._lineups = Lineups(self._register.rules, driver.layout.groups, driver.num_envs)
+        self._routers = {group: GroupRouter(driver, group) for group in driver.group_sizes}
+        self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
+        self._controllers: dict[int, Controller] = {}
+        self._seed: int | None = None
+        self._left: Arrays = {}  # What the envs showed where the opponents' state is from.
+        self._lent: dict[int, str] = {}  # The members that workers are playing with.
+        self._follow()
+
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         held = dict(vars(self))
@@ -209,18 +221,6 @@ class LeagueActor(Actor):
                 self._clear(np.flatnonzero(self._lineups.envs_of(index)))
         self._lent = {}
         self._release()
-
-    def _start_afresh(self) -> None:
-        """Hold no games. All that it held is replaced and not changed, so that `set_aside` can put it back."""
-        driver, self._roll = self._driver, Roll((), {})
-        self._lineups = Lineups(self._register.rules, driver.layout.groups, driver.num_envs)
-        self._routers = {group: GroupRouter(driver, group) for group in driver.group_sizes}
-        self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
-        self._controllers: dict[int, Controller] = {}
-        self._seed: int | None = None
-        self._left: Arrays = {}  # What the envs showed where the opponents' state is from.
-        self._lent: dict[int, str] = {}  # The members that workers are playing with.
-        self._follow()
 
     def _follow_if_idle(self) -> None:
         """Free a removed member at once. If another thread is playing, that does so on its next step."""

@@ -26,7 +26,7 @@ from torchrl.envs import (
 from torchrl.modules import MaskedCategorical, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
-from marlenv import PettingZooEnv, VectorEnv, gae
+from marlenv import AgentTransitions, PettingZooEnv, VectorEnv
 from marlenv.interop.torchrl import LegalRandomPolicy, to_torchrl
 
 
@@ -162,7 +162,7 @@ def test_torchrls_ppo_loss_learns_from_the_valid_turns(name):
     with torch.no_grad(), torchrl.envs.set_exploration_type(torchrl.envs.ExplorationType.RANDOM):
         batch = env.rollout(20, lambda td: td.set(group, actor(td[group])), break_when_any_done=False)
         critic(batch[group]), critic(batch["next", group])
-    turns = gae(batch, group, gamma=0.9, lmbda=0.9)[group][batch[group, "valid"].squeeze(-1)]
+    turns = AgentTransitions(group, gamma=0.9, lmbda=0.9)(batch)
     loss = ClipPPOLoss(actor, critic)
     optimizer, history = torch.optim.SGD(loss.parameters(), 0.005), []
     for _ in range(5):

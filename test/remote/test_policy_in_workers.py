@@ -107,7 +107,7 @@ def test_a_policy_that_samples_repeats_under_a_seed_and_resumes_exactly(env, lag
     torch.set_rng_state(generator)
     for batch, expected in zip(resumed, rest, strict=True):
         assert_same(batch, expected)
-    torch.manual_seed(0)
+    torch.manual_seed(0), env.set_seed(0)
     assert_same(next(iter(collect(env, {"a": sampling}, steps=5))), first[0])
     rows = torch.cat([batch["a", "action"].flatten(1) for batch in (*first, *rest)])
     assert len(rows.unique(dim=0)) == len(rows)

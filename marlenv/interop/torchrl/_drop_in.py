@@ -78,7 +78,8 @@ class PettingZooWrapper(Adapter):
             categorical_actions=categorical_actions,
             seed=seed,
             device="cpu" if device is None else device,
-            **{"reseed": False} | kwargs,
+            reseed=kwargs.pop("reseed", False),
+            **kwargs,
         )
         source.reset()
         layout = driver_of(source).layout
