@@ -108,7 +108,8 @@ def test_a_policy_that_samples_repeats_under_a_seed_and_resumes_exactly(env, lag
     for batch, expected in zip(resumed, rest, strict=True):
         assert_same(batch, expected)
     torch.manual_seed(0), env.set_seed(0)
-    assert_same(next(iter(collect(env, {"a": sampling}, steps=5))), first[0])
+    again = next(iter(collect(env, {"a": sampling}, steps=5)))
+    assert_same(again.exclude("collector"), first[0].exclude("collector"))  # Episodes are numbered on.
     rows = torch.cat([batch["a", "action"].flatten(1) for batch in (*first, *rest)])
     assert len(rows.unique(dim=0)) == len(rows)
 
