@@ -13,12 +13,13 @@ from marlenv import Collector, PettingZooEnv, VectorEnv
 
 
 def test_batches_of_one_env_join_up_to_a_rollout():
-    collector = Collector(PettingZooEnv(InTurn), {"a": counting}, frames_per_batch=3, total_frames=11)
+    collector = Collector(PettingZooEnv(InTurn, seed=0), {"a": counting}, frames_per_batch=3, total_frames=11)
     batches = torch.cat(list(collector))
     assert len(collector) == 4
     assert batches["collector", "traj_ids"].tolist() == [0] * 4 + [1] * 4 + [2] * 4
     assert_same(
-        batches.exclude("collector"), PettingZooEnv(InTurn).rollout(12, {"a": counting}, break_when_any_done=False)
+        batches.exclude("collector"),
+        PettingZooEnv(InTurn, seed=0).rollout(12, {"a": counting}, break_when_any_done=False),
     )
 
 
@@ -72,7 +73,7 @@ def test_the_policy_explores_unless_told_otherwise():
     for options in ({}, {"exploration_type": "deterministic"}, {"exploration_type": InteractionType.MODE}):
         next(iter(Collector(env, policy, frames_per_batch=1, **options)))
     env.rollout(1, policy)
-    assert seen == [InteractionType.RANDOM, InteractionType.DETERMINISTIC, InteractionType.MODE, None]
+    assert seen == [InteractionType.RANDOM, InteractionType.DETERMINISTIC, InteractionType.MODE, InteractionType.RANDOM]
 
 
 def test_a_module_gets_its_input_on_its_own_device():
