@@ -21,7 +21,7 @@ _PASSED_ON = {
 }
 
 
-def defaults_of(task: Task) -> dict[str | int, Any]:
+def defaults_of(task: Task) -> dict[Any, Any]:
     """By name, and by position too. Where a user's own `**kwargs` go is not known, so those have none."""
     factory, preset = _unregistered(task)
     try:

@@ -63,9 +63,11 @@ def test_recurrent_state_advances_for_those_who_act_and_is_zeroed_by_a_reset(pol
 
 
 def test_recurrent_state_works_the_same_by_hand():
-    rows = by_hand(PettingZooEnv(InTurn), 6, whole_counting)
+    rows = by_hand(PettingZooEnv(InTurn, seed=0), 6, whole_counting)
     assert "count" not in rows[0]["a"].keys()
-    assert_same(torch.stack(rows[1:]), PettingZooEnv(InTurn).rollout(6, whole_counting, break_when_any_done=False)[1:])
+    assert_same(
+        torch.stack(rows[1:]), PettingZooEnv(InTurn, seed=0).rollout(6, whole_counting, break_when_any_done=False)[1:]
+    )
 
 
 def test_each_groups_policy_sees_its_own_keys_and_the_rest_play_at_random():
@@ -174,7 +176,7 @@ def test_bad_policies(policy, kind, word):
 
 @pytest.mark.parametrize("seed", [0, 7])
 def test_the_seed_reaches_the_env_unchanged_once(seed):
-    env = PettingZooEnv(Together, seed=seed)
+    env = PettingZooEnv(Together, reseed=False, seed=seed)
     env.rollout(9, break_when_any_done=False)
     env.reset(seed=4, options={"level": 2})
     assert env.unwrapped.options == {"level": 2}
@@ -185,7 +187,7 @@ def test_the_seed_reaches_the_env_unchanged_once(seed):
 
 def test_reseed_gives_each_episode_its_own_repeatable_seed():
     def seeds():
-        env = PettingZooEnv(Together, seed=3, reseed=True)
+        env = PettingZooEnv(Together, seed=3)
         env.rollout(16, break_when_any_done=False)
         return env.unwrapped.seeds[1:]
 

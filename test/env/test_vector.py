@@ -143,7 +143,7 @@ def test_attributes_belong_to_the_layer_that_defines_them(num_workers):
         assert venv.rollout(99).shape == (3, 2)
         venv.set_attr("seeds", [])
         venv.reset(ids=0)
-        assert venv.get_attr("seeds") == [[None], [], []]
+        assert list(map(len, venv.get_attr("seeds"))) == [1, 0, 0]
         with refused(AttributeError, "'lenght'"):
             venv.set_attr("lenght", 1)
         with refused(RuntimeError, "TypeError"):
