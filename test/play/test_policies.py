@@ -152,9 +152,9 @@ def test_a_string_is_no_flag(name, use):
         use()
 
 
-def test_ray_without_workers_gets_a_warning():
-    with pytest.warns(UserWarning, match="num_workers"):
-        assert VectorEnv(Together, 1, backend="ray").worker_pids == []
+def test_ray_without_workers_is_refused():
+    with refused(ValueError, "num_workers"):
+        VectorEnv(Together, 1, backend="ray")
 
 
 def test_by_agent_looks_past_what_is_no_tensor():
