@@ -8,7 +8,7 @@ from torch import Tensor
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.learn.deaths import AfterDeath, require_choice, turn_endings
 from marlenv.learn.flags import any_of, as_weights, only
-from marlenv.learn.order import require_order
+from marlenv.learn.order import Order, require_order
 from marlenv.learn.steps import GroupSteps, Steps, as_key
 from marlenv.learn.turns import Turns, sum_ahead
 
@@ -55,9 +55,8 @@ def gae(
     advantage, target, valid = (
         result.reshape(*batch.batch_size, *result.shape[2:]) for result in estimate(agents, estimator, after_death)
     )
-    own = agents.steps.get(group)
     for name, result in {"advantage": advantage, "value_target": target, "valid": valid, LOSS_MASK: valid}.items():
-        own.set(name, result)
+        batch.set((group, name), result)
     if len(agents.steps.sizes) == 1:
         batch.set(LOSS_MASK, valid)
     return batch
@@ -82,15 +81,16 @@ def _over_turns(agents: GroupSteps, estimator: "Estimator", after_death: AfterDe
 
 def _over_steps(agents: GroupSteps, estimator: "Estimator", after_death: AfterDeath) -> tuple[Tensor, Tensor, Tensor]:
     """`_over_turns`, as if every step of an episode were a turn of every agent."""
-    require_order(agents.steps)
     reward, value, next_value = estimator.read(agents, or_root=True)
     if after_death == "ignore":
         reward = only(reward, as_weights(~agents.already("done"), reward))
-    done, failed = agents.flag("next", "done"), agents.flag("next", "failed")
+    done, void = agents.flag("next", "done"), agents.flag("next", "failed")
+    if not done.is_meta and not (real := Order.read(agents.steps)[0].real).all():
+        void = void | torch.from_numpy(~real).to(void.device)[..., None]
     always = torch.ones_like(done)
-    turns = Turns.find(always, always, done, failed, agents.is_init(), reward)
+    turns = Turns.find(always, always, done, void, agents.is_init(), reward)
     advantage = estimator.advantage(turns, value, next_value, agents.flag("next", "terminated"))
-    return advantage, advantage + value, (agents.openings() & ~failed)[..., None]
+    return advantage, advantage + value, (agents.openings() & ~void)[..., None]
 
 
 class Estimator:

@@ -82,6 +82,7 @@ def test_steps_in_order_are_taken_in_any_arrangement(task, group):
     assert torch.equal(advantages(torch.cat([data, data], 1), group), torch.cat([expected, expected], 1))
     assert torch.equal(advantages(data.reshape(-1), group), expected.flatten(0, 1))  # Each env begins with a reset.
     padded = torch.cat([data, torch.zeros_like(data[:, :3])], 1)
+    padded[group, "state_value"][:, 60:] = 9
     assert torch.equal(advantages(padded, group)[:, :60], expected)
 
 
