@@ -6,8 +6,8 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
-from marlenv.learn.deaths import AfterDeath, require_choice, turn_endings
-from marlenv.learn.flags import any_of, as_weights, only
+from marlenv.learn.deaths import AfterDeath, ask_for_late_rewards, refuse_late_rewards, require_choice, turn_endings
+from marlenv.learn.flags import any_of, as_weights, only, spread
 from marlenv.learn.order import Order, require_order
 from marlenv.learn.steps import GroupSteps, Steps, as_key
 from marlenv.learn.turns import Turns, sum_ahead
@@ -68,7 +68,9 @@ def _over_turns(agents: GroupSteps, estimator: "Estimator", after_death: AfterDe
     done, terminated = turn_endings(agents, after_death)
     failed = agents.flag("next", "failed")
     turns = Turns.find(agents.openings(), agents.acting("next"), done, failed, agents.is_init(), reward)
-    if require_order(agents.steps, {("open",): any_of(turns.left_open())}).get(("open",)):
+    questions = ask_for_late_rewards(agents, after_death) | {("open",): any_of(turns.left_open())}
+    refuse_late_rewards(agents, answers := require_order(agents.steps, questions))
+    if answers.get(("open",)):
         raise ArgumentError(
             f"The batch ends, or an env in it is reset, while a turn of group {agents.name!r} is open. Leaving such "
             "turns out would bias the advantages. Use AgentTransitions(group, gamma=..., lmbda=...), which keeps them "
@@ -112,7 +114,9 @@ class Estimator:
         value, next_value = (read(*side, *place, size=reward.shape[3], hint=_RUN_CRITIC) for side in ((), ("next",)))
         return reward.to(torch.promote_types(reward.dtype, value.dtype)), value, next_value
 
-    def advantage(self, turns: Turns, value: Tensor, next_value: Tensor, terminated: Tensor, margin: int = 0) -> Tensor:
+    def advantage(
+        self, turns: Turns, value: Tensor, next_value: Tensor, terminated: Tensor, margin: Tensor | int = 0
+    ) -> Tensor:
         """The advantage of each closed turn, where it opens.
 
         A turn's estimate takes in a chain of the agent's later turns. Whether a turn closes in time depends on how it
@@ -122,8 +126,8 @@ class Estimator:
         bootstrap = turns.outcome(next_value.to(turns.reward.dtype), ~terminated)
         error = (self.gamma * bootstrap).add_(turns.reward).sub_(value)
         # Within a turn the sum is handed on whole. Between turns it decays, and at an ending it stops.
-        links = turns.stops & ~turns.ends
-        links[:, -margin - 1 :] = False
+        steps_left = torch.arange(error.shape[1] - 1, -1, -1, device=error.device)
+        links = turns.stops & ~turns.ends & spread((steps_left > margin)[:, None], error.shape[2])
         weights = as_weights(links, error) * (self.gamma * self.lmbda)
         weights += as_weights(~turns.stops, error)
         return sum_ahead(only(error, as_weights(turns.closed, error)), weights.to(error.dtype))

@@ -12,7 +12,6 @@ from marlenv.learn.order import ENV, SEED, STEP, TRAJECTORY, Order, differs
 from marlenv.learn.steps import Steps, pick
 from marlenv.tensors.flat import Tensors, per_row
 from marlenv.tensors.table import TensorTable
-from marlenv.tensors.transfer import upload
 
 _UNDER_WAY = ("under_way",)
 _ORDER_PARTS = ("under_way", "has", "expected", "first")  # The parts of a table that say where each env stopped.
@@ -30,6 +29,7 @@ class Seam:
         starts_over: Episodes were under way, and the batch goes on with none of them.
         carried: What was left for this batch. It counts only where `goes_on`.
         ending: Where the batch stops, to check the next batch against.
+        also: The tensors that were to come to the CPU with the order.
     """
 
     order: Order
@@ -39,32 +39,42 @@ class Seam:
     starts_over: bool
     carried: Tensors
     ending: Tensors
+    also: dict[Key, Array]
 
     @classmethod
-    def find(cls, table: TensorTable, steps: Steps) -> "Seam":
+    def find(cls, table: TensorTable, steps: Steps, also: Tensors | None = None) -> "Seam":
         """Check a batch's order, and compare its start with `table`, which is given room for its envs."""
         # Older states also hold observations, which are of no use.
         table.tensors = {key: one for key, one in table.tensors.items() if key[0] in ("carried", *_ORDER_PARTS)}
-        order, left = Order.read(steps, {key: one for key, one in table.tensors.items() if key[0] != "carried"})
-        places = np.arange(steps.shape[0])
-        ids = order.found[ENV][:, 0].astype(np.int64) if ENV in order.found else places
+        stops = {key: one for key, one in table.tensors.items() if key[0] != "carried"}
+        order, arrays = Order.read(steps, stops | (also or {}))
+        left = {key: arrays.pop(key) for key in stops}
+        places, envs = np.arange(steps.shape[0]), torch.arange(steps.shape[0], device=steps.device)
+        ids = order.found[ENV][:, 0] if ENV in order.found else places
         if _stands_alone(order, steps, ids):
-            sent = upload({"ids": places, "goes on": np.zeros(len(ids), bool)}, steps.device)
-            return cls(order, sent["ids"], None, sent["goes on"], False, {}, {})
+            return cls(order, envs, None, torch.zeros_like(envs, dtype=torch.bool), False, {}, {}, arrays)
 
         if (more := int(ids.max()) + 1 - table.shape[0]) > 0:
             left = {key: np.pad(array, (0, more)) for key, array in left.items()}
         left = {key: array[ids] for key, array in left.items()}
         under_way = left.get(_UNDER_WAY, np.zeros(len(ids), bool))
-        goes_on = _follows(order, left, under_way, ids) & ~order.is_init[:, 0]
+        follows = _follows(order, left, under_way, ids) & ~order.is_init[:, 0]
         table.move_to(steps.device)
         table.resize(0, table.shape[0] + max(more, 0))
 
-        ending = upload(_ending(order) | {("ids",): ids, ("goes on",): goes_on}, steps.device)
-        envs, going_on = ending.pop(("ids",)), ending.pop(("goes on",))
+        in_place = np.array_equal(ids, places)
+        envs = envs if in_place else _column(steps, ENV, 0).contiguous()
+        if not follows.any():
+            goes_on = torch.zeros_like(envs, dtype=torch.bool)
+        elif np.array_equal(
+            follows, under_way & ~order.is_init[:, 0]
+        ):  # The device can tell, which saves a copy to it.
+            goes_on = pick(table.tensors[_UNDER_WAY], envs, 1) & ~steps.is_init()[:, 0, 0]
+        else:
+            goes_on = torch.from_numpy(follows).to(steps.device)
         carried = {key[1:]: pick(tensor, envs, 1) for key, tensor in table.tensors.items() if key[0] == "carried"}
-        rows = slice(len(ids)) if np.array_equal(ids, places) else envs
-        return cls(order, envs, rows, going_on, bool(under_way.any() and not goes_on.any()), carried, ending)
+        rows, starts_over = slice(len(ids)) if in_place else envs, bool(under_way.any() and not follows.any())
+        return cls(order, envs, rows, goes_on, starts_over, carried, _ending(order, steps), arrays)
 
     def left(self, key: Key, like: Tensor) -> Tensor | None:
         """What was left under `key`, if anything. It counts only where `goes_on`, and `like` has its shape."""
@@ -84,7 +94,7 @@ class Seam:
     def beginnings(self, steps: Steps, starts: Tensor) -> Tensor:
         """The first steps of episodes. A batch that marks none is taken to begin with one, unless it goes on."""
         if self.order.is_known:  # A replay buffer sets "is_init" on the first step of any slice.
-            return steps.is_init()[..., 0] & (steps.get(*STEP).reshape(steps.shape) == 0)
+            return steps.is_init()[..., 0] & (steps.leaves(*STEP)[()].reshape(steps.shape) == 0)
         if steps.has("is_init"):
             return steps.is_init()[..., 0]
         return torch.cat([~self.goes_on[:, None], starts[:, 1:]], 1)
@@ -137,12 +147,21 @@ def _follows(order: Order, left: dict[Key, Array], under_way: Array, ids: Array)
     return follows
 
 
-def _ending(order: Order) -> dict[Key, Array]:
+def _ending(order: Order, steps: Steps) -> Tensors:
     """For each row: whether an episode is under way, what its next step must hold, and what its first one held."""
-    ending: dict[Key, Array] = {_UNDER_WAY: ~order.done[:, -1]}
+    under_way = ~steps.flag("next", "done")[:, -1, 0]
+    ending: Tensors = {_UNDER_WAY: under_way}
     for key in (STEP, SEED, TRAJECTORY) if order.is_known else (TRAJECTORY,):
         if key in order.found:
-            ending["has", *key] = np.ones(len(order.done), bool)
-            ending["expected", *key] = order.expected[key][:, -1].astype(np.int64)
-            ending["first", *key] = order.found[key][:, 0].astype(np.int64)
+            ending["has", *key] = torch.ones_like(under_way)
+            ending["first", *key], ending["expected", *key] = _column(steps, key, 0), _column(steps, key, -1)
+    if order.is_known:
+        step = _column(steps, ("next", *STEP), -1) if steps.has("next", *STEP) else _column(steps, STEP, -1) + 1
+        ending["expected", *STEP] = step
     return ending
+
+
+def _column(steps: Steps, key: Key, step: int) -> Tensor:
+    """A key of the order on one step of each row."""
+    column: Tensor = steps.get(*key).reshape(steps.shape)[:, step].long()
+    return column

@@ -2,13 +2,18 @@
 
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from marlenv._errors import ArgumentError
+from marlenv.layout.leaves import Array, Key
 from marlenv.learn.flags import any_of
 from marlenv.learn.steps import GroupSteps
+from marlenv.tensors.flat import Tensors
 
 AfterDeath = Literal["ignore", "credit"] | None
+
+_PAID = ("paid when finished",)
 
 
 def require_choice(after_death: AfterDeath) -> AfterDeath:
@@ -28,18 +33,23 @@ def turn_endings(agents: GroupSteps, after_death: AfterDeath) -> tuple[Tensor, T
     if after_death == "credit":
         comes_back = agents.already("terminated") & ~terminated
         return (done & ~terminated) | agents.flag("next", "done") | comes_back, terminated | comes_back
-    if after_death is None and agents.steps.device.type != "meta":
-        _refuse_rewards(agents)
     return done, terminated
 
 
-def _refuse_rewards(agents: GroupSteps) -> None:
+def ask_for_late_rewards(agents: GroupSteps, after_death: AfterDeath) -> Tensors:
+    """What `refuse_late_rewards` needs on the CPU. It can travel with the order, so a device is waited for once."""
+    if after_death is not None:
+        return {}
     finished = agents.already("done")
     if finished.is_cpu and not any_of(finished):
-        return
-    paid = agents.of_learner(finished & any_of(agents.rewards() != 0, 3))
-    if any_of(paid):
-        _, step, agent = paid.nonzero()[0].tolist()
+        return {}
+    return {_PAID: any_of(agents.of_learner(finished & any_of(agents.rewards() != 0, 3)), 0)}
+
+
+def refuse_late_rewards(agents: GroupSteps, answers: dict[Key, Array]) -> None:
+    """Refuse a reward for a finished agent, if no choice was made about those."""
+    if _PAID in answers and answers[_PAID].any():
+        step, agent = np.argwhere(answers[_PAID])[0]
         raise ArgumentError(
             f"Agent {agent} of group {agents.name!r} is paid on step {step} of the batch, after it has finished. Pass "
             "after_death='credit' to add such rewards to a terminated agent's last turn, or after_death='ignore' to "

@@ -20,7 +20,6 @@ class Order:
 
     Attributes:
         found: Those of the four keys that the batch has.
-        expected: What the same keys must hold on the following step of the episode.
         is_init: The step comes straight after a reset.
         done: The step ends its episode.
         real: The step is no padding.
@@ -28,7 +27,6 @@ class Order:
     """
 
     found: dict[Key, Array]
-    expected: dict[Key, Array]
     is_init: Array
     done: Array
     real: Array
@@ -41,7 +39,7 @@ class Order:
         tensors = {key: steps.get(*key) for key in keys} | {_IS_INIT: steps.is_init()}
         arrays = download(tensors | (also or {}))
         own = {key: arrays.pop(key).reshape(steps.shape) for key in tensors}
-        found = {key: own[key] for key in (STEP, SEED, ENV, TRAJECTORY) if key in own}
+        found: dict[Key, Array] = {key: own[key] for key in (STEP, SEED, ENV, TRAJECTORY) if key in own}
         done = own[_DONE].astype(bool, copy=False) if _DONE in own else np.zeros(steps.shape, bool)
         expected, real = dict(found), np.ones(steps.shape, bool)
         if STEP in found:
@@ -49,9 +47,9 @@ class Order:
             real = (expected[STEP] != 0) | done  # Padding is zeros, and no step leads to step 0.
         if _FILLED in own:
             real = own[_FILLED].astype(bool, copy=False)
-        order = cls(found, expected, own[_IS_INIT], done, real, STEP in found and SEED in found)
+        order = cls(found, own[_IS_INIT], done, real, STEP in found and SEED in found)
         if order.is_known:
-            order._refuse_breaks(steps)
+            order._refuse_breaks(steps, expected)
         return order, arrays
 
     def has_cuts(self) -> bool:
@@ -65,9 +63,10 @@ class Order:
         begins = self.is_init[:, 0] | ~self.real[:, 0]
         return bool(begins.all() and not goes_on[:, -1].any() and np.array_equal(goes_on[:, :-1], follows))
 
-    def _refuse_breaks(self, steps: Steps) -> None:
+    def _refuse_breaks(self, steps: Steps, expected: dict[Key, Array]) -> None:
+        """`expected` is what each key must hold on the following step of the episode."""
         joined = self.real[:, 1:] & ~self.is_init[:, 1:]
-        faults = {key: differs(key, self.expected[key][:, :-1], found[:, 1:]) for key, found in self.found.items()}
+        faults = {key: differs(key, expected[key][:, :-1], found[:, 1:]) for key, found in self.found.items()}
         faults[STEP] |= self.done[:, :-1]
         for key, fault in faults.items():
             if (broken := fault & joined).any():

@@ -11,7 +11,7 @@ from torch import Tensor
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.learn.advantages import Estimator
 from marlenv.learn.carry import Seam
-from marlenv.learn.deaths import AfterDeath, require_choice, turn_endings
+from marlenv.learn.deaths import AfterDeath, ask_for_late_rewards, refuse_late_rewards, require_choice, turn_endings
 from marlenv.learn.flags import any_of
 from marlenv.learn.guard import changes, reads
 from marlenv.learn.order import ENV, SEED, STEP
@@ -46,7 +46,7 @@ class AgentTransitions:
 
     # For the pickles of releases that lacked these.
     _after_death: AfterDeath = None
-    _margin = 0
+    _margin: Tensor | int = 0
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class AgentTransitions:
         """A copy of the open turns, for `torch.save`."""
         tables = {"waiting": self._waiting.state_dict(), "openings": self._openings.state_dict()}
         settings = {"group": self._group, "value_key": self._value_name(), "after_death": self._after_death or ""}
-        return stamp("AgentTransitions", {**settings, **tables, "margin": self._margin})
+        return stamp("AgentTransitions", {**settings, **tables, "margin": int(self._margin)})
 
     @changes
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -99,7 +99,8 @@ class AgentTransitions:
         """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
         steps = Steps(batch)
         agents = GroupSteps(steps, self._group)
-        seam = Seam.find(self._waiting, steps)
+        seam = Seam.find(self._waiting, steps, ask_for_late_rewards(agents, self._after_death))
+        refuse_late_rewards(agents, seam.also)
         done, terminated = turn_endings(agents, self._after_death)
         now, after = _Frames(agents), _Frames(agents, "next")
         turns, unfinished, credit, kept = self._credit(agents, seam, done, terminated)
@@ -116,8 +117,8 @@ class AgentTransitions:
 
         self._openings.tensors = move(self._openings.tensors, steps.device)
         self._openings.resize(0, self._waiting.shape[0] * size)
-        for key in {STEP, SEED} & {*now.keys()} - self._openings.tensors.keys():  # Not known for turns that wait.
-            self._openings.tensors[key] = torch.full(self._openings.shape, -1, device=steps.device)
+        for unknown in {STEP, SEED} & {*now.keys()} - self._openings.tensors.keys():  # As for an older state's turns.
+            self._openings.tensors[unknown] = torch.full(self._openings.shape, -1, device=steps.device)
         waited = (step == 0).nonzero()[:, 0]
         if len(waited):
             slots = seam.ids[env[waited]] * size + agent[waited]
@@ -162,7 +163,7 @@ class AgentTransitions:
             credit |= {("advantage",): advantage, ("value_target",): advantage + value}
         return turns, unfinished, credit, kept
 
-    def _widen_margin(self, seam: Seam, turns: Turns, unfinished: Tensor) -> int:
+    def _widen_margin(self, seam: Seam, turns: Turns, unfinished: Tensor) -> Tensor | int:
         """The `margin` of `Estimator.advantage` for this batch."""
         if seam.rows is None:
             return 0  # Whole episodes do not stop where a batch happens to.
@@ -171,7 +172,8 @@ class AgentTransitions:
                 "An env is reset within the batch while a turn is open, which would bias the advantages before it. "
                 "Pass the batches or rollouts one at a time, before joining them."
             )
-        self._margin = max(0 if seam.starts_over else self._margin, Turns.longest_wait(unfinished[:, 1:]))
+        wait, before = Turns.longest_wait(unfinished[:, 1:]), 0 if seam.starts_over else self._margin
+        self._margin = wait.maximum(before.to(wait.device)) if isinstance(before, Tensor) else wait.clamp(min=before)
         return self._margin
 
     def _value_name(self) -> str:

@@ -50,9 +50,9 @@ class Turns:
         return not_closed & ~_at_stop(as_numbers(self.void).clone(), self.stops).bool()
 
     @staticmethod
-    def longest_wait(unfinished: Tensor) -> int:
+    def longest_wait(unfinished: Tensor) -> Tensor:
         """How many steps the oldest of the `unfinished` turns has lasted, or 0 if there is none."""
-        return int(any_of(unfinished, 0, 2).cumsum(0).count_nonzero())
+        return (any_of(unfinished, 0, 2).cumsum(0) > 0).sum()
 
     def last_step(self) -> Tensor:
         """The step that a closed turn closes on."""

@@ -90,7 +90,9 @@ def test_a_script_may_strike_out_turns():
     data = played("simple_spread_v4")
     expected = advantages(data, "agent")
     data["agent", "mask"][..., 0] = False
-    assert torch.equal(gae(data, "agent", gamma=0.9, lmbda=0.8)["agent", "advantage"], expected * torch.tensor([[0], [1], [1]]))
+    assert torch.equal(
+        gae(data, "agent", gamma=0.9, lmbda=0.8)["agent", "advantage"], expected * torch.tensor([[0], [1], [1]])
+    )
 
 
 def test_observations_may_be_changed_in_any_way():
