@@ -1,4 +1,4 @@
-"""The released names, arguments and flags. `public_api.txt` may gain lines, but never lose one."""
+"""The released names, arguments and flags. A line of `public_api.txt` goes only with a step in docs/upgrading.md."""
 
 import contextlib
 import enum

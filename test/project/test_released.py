@@ -34,7 +34,9 @@ def test_released_pickles_load():
     for name in ("env", "vector env"):
         assert digest(*long(things[name])) == DIGESTS[name]
     assert things["specs"].is_in(things["env"].reset())
-    assert repr(things["specs"]) == repr(things["env"].observation_spec)
+    today = things["env"].observation_spec
+    assert set(today.keys(True, True)) - set(things["specs"].keys(True, True)) == {"episode_step", "episode_seed"}
+    assert all(repr(spec) == repr(today[key]) for key, spec in things["specs"].items(True, True))
     assert (things["spec"].n, things["spec"].is_in(torch.tensor([8])), things["spec"].rand().shape) == (9, True, (1,))
     assert things["enum"] is MarlGroupMapType.ALL_IN_ONE_GROUP
     missing, lost = things["errors"]

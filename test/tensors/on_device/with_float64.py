@@ -179,7 +179,8 @@ def give_credit(place):
     for batch in Collector(env, place.league(env), frames_per_batch=21, total_frames=42):
         batch["next", "player", "state_value"] = batch["next", "player", "hidden"] / 128
         results += [tool(batch) for tool in tools]
-        results += [marlenv.agent_sequences(batch, "player", 3), marlenv.gae(batch, "player", gamma=0.5, lmbda=0.5)]
+        results.append(marlenv.agent_sequences(batch, "player", 3))
+        results.append(marlenv.gae(batch, "player", gamma=0.5, lmbda=0.5, team=True))
         for tool in tools:
             tool.load_state_dict(through_a_file(tool.state_dict()))
     return results
@@ -346,9 +347,10 @@ def test_a_changed_input_is_noticed_on_the_device():
 
     def doubling(group):  # The first board is empty, so it stays the same.
         group["observation", "observation"] = group["observation", "observation"] * 2
+        group["value"] = group["mask"].float()
         return group.set("action", group["action_mask"].long().argmax(-1))
 
-    with pytest.warns(UserWarning, match="other values"):
+    with pytest.raises(ValueError, match="other values"):
         env.rollout(4, {"player": doubling})
 
 
