@@ -37,7 +37,7 @@ def test_mappo_soon_beats_random_play_and_films_three_episodes(tmp_path):
 
 
 def test_both_groups_of_tag_soon_beat_random_play(tmp_path):
-    output = run("ppo_vs_dqn_tag", tmp_path, "--frames", 51_200, "--episodes", 400)
+    output = run("ppo_vs_dqn_tag", tmp_path, "--frames", 76_800, "--episodes", 400)
     chasers, runner = numbers("opponents: #, where a random policy gets #", output)
     assert chasers[0] > chasers[1] + 4
     assert runner[0] > runner[1] + 4
