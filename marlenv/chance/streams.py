@@ -1,11 +1,12 @@
 """A random stream for each env, so that what an env draws does not depend on which others draw with it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from marlenv.chance import pcg
-from marlenv.chance.seeds import NO_SEED, as_seeds, fresh_seeds, replaced, stream
+from marlenv.chance.seeds import as_seeds, fresh_seeds, replaced, stream
 from marlenv.layout.leaves import Array
 
 _AHEAD_DRAWS = 64
@@ -53,7 +54,7 @@ class Streams:
         self._moved(ids)
 
     def _part(self) -> None:
-        """Make `_taken` exact for each env, where it has run ahead for all."""
+        """Stop counting on what holds for all envs, as their positions are about to be read or changed."""
 
     def _moved(self, ids: Array) -> None:
         """Drop whatever was worked out from these envs' old positions."""
@@ -123,36 +124,39 @@ class SeedStreams(Streams):
 
     def __init__(self, num_envs: int, purpose: int) -> None:
         super().__init__(num_envs, purpose)
-        self._depth = depth = 2 * int(np.clip(_AHEAD_BYTES // (8 * num_envs), 1, _AHEAD_DRAWS // 2))
-        # Each env's seeds from `_firsts` on, and then NO_SEED.
-        self._ahead = np.full((num_envs, depth + 1), NO_SEED, np.int32)
-        self._firsts = np.zeros(num_envs, np.int64)
+        self._depth = 2 * int(np.clip(_AHEAD_BYTES // (16 * num_envs), 1, _AHEAD_DRAWS // 2))
+        self._ahead = np.zeros((num_envs, self._depth), np.int64)  # Each env's seeds, up to the draw `_drawn`.
+        self._drawn = np.zeros(num_envs, np.int64)
+        self._sure = 0  # Every env has so many seeds ahead, at the least.
 
     def take(self, ids: Array) -> Array:
         """The next seed of each of these envs."""
+        self._sure = (self._sure or self._top_up()) - 1
         taken = self._taken[ids]
-        # After an interrupted `seed`, a position can lie outside the table, on either side.
-        places = np.minimum((taken - self._firsts[ids]).view(np.uint64), self._depth)
-        seeds: Array = self._ahead[ids, places]
-        if seeds.min(initial=0) == NO_SEED:
-            self._refill(ids[seeds == NO_SEED])
-            return self.take(ids)
         self._taken[ids] = taken + 1
-        return seeds
+        return self._ahead[ids, taken - self._drawn[ids]]  # type: ignore[no-any-return]
 
-    def _refill(self, ids: Array) -> None:
-        words = self._depth // 2
-        if len(self._taken) > pcg.FEW:  # A pass for all that will soon need one costs little more than one for these.
-            ids = np.union1d(ids, np.flatnonzero(self._taken - self._firsts >= words))
+    def _top_up(self) -> int:
+        """Draw ahead if some env has few seeds left, for all that soon will. Returns the fewest that any has."""
+        left = self._drawn - self._taken
+        left[left > self._depth] = 0  # Its `seed` was interrupted.
+        if left.min() > self._depth // 8:
+            return int(left.min())
+        ids, words = np.flatnonzero(left <= self._depth // 2), self._depth // 2
         skips = self._taken[ids] // 2
         if len(ids) > pcg.FEW:
             generators = pcg.skipped(pcg.seeded(self._seeds[ids], (self._purpose,)), skips)
             bits = pcg.raw(generators, np.arange(len(ids)), words)
         else:
-            own = (stream(int(seed), self._purpose).bit_generator for seed in self._seeds[ids])
-            bits = np.array([one.advance(int(skip)).random_raw(words) for one, skip in zip(own, skips, strict=True)])  # type: ignore[attr-defined]
-        self._ahead[ids], self._firsts[ids] = NO_SEED, 2 * skips  # Emptied first, in case of an interrupt.
-        self._ahead[ids, :-1] = bits.astype("<u8").view("<u4") >> 1
+            own: Iterator[Any] = (stream(int(seed), self._purpose).bit_generator for seed in self._seeds[ids])
+            bits = np.array([one.advance(int(skip)).random_raw(words) for one, skip in zip(own, skips, strict=True)])
+        self._moved(ids)  # In case of an interrupt.
+        self._ahead[ids] = bits.astype("<u8").view("<u4") >> 1
+        self._drawn[ids] = 2 * skips + self._depth
+        return int((self._drawn - self._taken).min())
+
+    def _part(self) -> None:
+        self._sure = 0
 
     def _moved(self, ids: Array) -> None:
-        self._ahead[ids], self._firsts[ids] = NO_SEED, self._taken[ids]
+        self._drawn[ids] = self._taken[ids]

@@ -38,7 +38,7 @@ class Starts:
 
     def restart_seeds(self, ids: Array) -> Array:
         """Seeds to build these envs again with."""
-        return self._streams["restarts"].take(ids).astype(np.int64)
+        return self._streams["restarts"].take(ids)
 
     def seeds(self, ids: Array, rebuilt: Array | None = None) -> Array | None:
         """The seeds for these envs' next resets, or None if none has one. Those `rebuilt` get a new one."""

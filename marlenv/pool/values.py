@@ -56,7 +56,7 @@ def places_by_label(labels: Array) -> list[Array]:
 
 def places_in(ids: Array, some: Array) -> Array:
     """Where in `ids` each of `some` is."""
-    places = np.empty(ids.max(initial=0) + 1, np.intp)
+    places = np.empty(ids[ids.argmax()] + 1 if len(ids) else 0, np.intp)  # `max` takes five times as long.
     places[ids] = np.arange(len(ids))
     return places[some]
 
