@@ -2,30 +2,18 @@
 
 import functools
 import inspect
-import operator
 import pkgutil
-import sys
 from typing import Any
 
+from marlenv.tasks.mends import receiver_of
 from marlenv.tasks.recipes import Task
-
-# Each stock module's `env` and `parallel_env` pass their keywords on to its `raw_env`.
-_STOCK = ("pettingzoo.", "mpe2.")
-
-# The modules whose env passes its keywords on in turn, and the name there of what gets them.
-_PASSED_ON = {
-    "marlenv.fast.pistonball": "pistonball.raw_env",
-    "pettingzoo.butterfly.cooperative_pong.cooperative_pong": "CooperativePong",
-    "pettingzoo.sisl.multiwalker.multiwalker": "_env",
-    "pettingzoo.sisl.pursuit.pursuit": "_env",
-}
 
 
 def defaults_of(task: Task) -> dict[Any, Any]:
     """By name, and by position too. Where a user's own `**kwargs` go is not known, so those have none."""
     factory, preset = _unregistered(task)
     try:
-        parameters = inspect.signature(_receiver(factory)).parameters.values()
+        parameters = inspect.signature(receiver_of(factory)).parameters.values()
     except (TypeError, ValueError):  # A compiled class may have no signature.
         return {}
     known = [(place, one) for place, one in enumerate(parameters) if one.default is not one.empty]
@@ -41,17 +29,3 @@ def _unregistered(task: Task) -> tuple[Any, dict[str, Any]]:
         return factory, {}
     factory = pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     return factory, spec.kwargs | ({} if spec.max_cycles is None else {"max_cycles": spec.max_cycles})
-
-
-def _receiver(factory: Any) -> Any:
-    """The function or class whose signature names a factory's arguments."""
-    if inspect.isfunction(factory) and str(factory.__module__).startswith(_STOCK):
-        modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith(_STOCK)]
-        homes = (names for names in modules if any(names.get(one) is factory for one in ("env", "parallel_env")))
-        factory = next((names["raw_env"] for names in homes if "raw_env" in names), factory)
-    if (inner := _PASSED_ON.get(getattr(factory, "__module__", ""))) is None:
-        return factory
-    try:
-        return operator.attrgetter(inner)(sys.modules[factory.__module__])
-    except AttributeError:  # Another release of the task.
-        return factory
