@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from marlenv._warnings import Warner
@@ -16,6 +16,7 @@ from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
 from marlenv.sim.build import study
+from marlenv.sim.other_infos import Found
 from marlenv.sim.player import RandomPlayer
 from marlenv.tasks.recipes import Task
 
@@ -33,7 +34,7 @@ class Inspection:
             [*seeds] if options.reseed else [*seeds, None]
         )  # That one goes on from the one before.
         self._blindness: Blindness | None = None
-        self._left_out: dict[Key, str] = {}
+        self._others: Found = {}
         self._infos: dict[Key, list[Any]] = {}
 
     def run(self) -> None:
@@ -69,10 +70,11 @@ class Inspection:
 
     def _traces(self, env: Any, *, inspect: bool) -> list[Trace]:
         survey = study(env, self._options, self._seeds[0], with_probe=True)
-        player = RandomPlayer(env, Layout(survey, self._options), Warner(self._note))
+        player = RandomPlayer(env, Layout(survey, self._options), Warner(self._findings.add_fault))
         self._blindness = Blindness(player, self._findings) if inspect else None
         if inspect:
             player.sim.watch_spaces()
+            player.sim.keep_other_infos(self._others)
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:
             player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
@@ -132,17 +134,16 @@ class Inspection:
                 )
                 return
 
-    def _note(self, topic: Hashable, message: str) -> None:
-        if isinstance(topic, tuple) and topic[0] == "info":
-            self._left_out[topic[1]] = message
-        else:
-            self._findings.add_fault(topic, message)
+    def _other_keys(self) -> list[Key]:
+        """The info keys that had no place in the tensors. The empty one stands for an info that is no dict."""
+        return list(dict.fromkeys((key,) if isinstance(key, str) else key or () for *_, key in self._others))
 
     def _keep_infos(self, infos: Mapping[Any, Any], agents: list[Any]) -> None:
+        other_keys = self._other_keys()
         for name, info in infos.items():
             root: Any = () if name in agents else (None,)
             for key, value in info_keys.walk({name: info} if root else info):
-                if key in self._left_out:
+                if key in other_keys:
                     self._infos.setdefault((*root, *key), []).append(value)
 
     def _advise_on_infos(self) -> None:
@@ -150,9 +151,13 @@ class Inspection:
         if keepable:
             self._findings.add_note(
                 "infos",
-                "Some info keys are not there at reset, change their form or hold text, so they are left out. "
-                "Declare them, here or in PettingZooEnv, with Box and Text from gymnasium.spaces:\n"
+                "Some info keys come late, change their form or hold text, so they are only in env.other_infos(). "
+                "To have them in the tensors, declare them, here or in PettingZooEnv, with Box and Text from "
+                "gymnasium.spaces:\n"
                 f"info_spaces={info_keys.declaration(keepable)}",
             )
         kept = {key[1:] if key[0] is None else key for key in keepable}
-        self._findings.notes |= {("info", key): message for key, message in self._left_out.items() if key not in kept}
+        for key in self._other_keys():
+            if key not in kept:
+                what = f"Info {key[0] if len(key) == 1 else key!r}" if key else "An info that is no dict"
+                self._findings.add_note(("info", key), f"{what} cannot be stored as a tensor. See env.other_infos().")

@@ -45,7 +45,7 @@ def set_aside(driver: Driver[Pool], policies: list[PolicyLike], seed: int | None
     collectors, episodes, streams = usage.collectors, usage.episodes, usage.streams
     state_keys, has_collector = set(driver.state_keys), bool(collectors)
     bookmark = _bookmark_for([*collectors], driver, policies) if has_collector else Bookmark(pool, None)
-    actions = pool.sampler.state_dict()
+    actions, other_infos = pool.sampler.state_dict(), pool.other_infos
     entropy = [usage.evaluations, episodes, *actions["seeds"], *actions["taken"]]
     source = np.random.default_rng(entropy)
     try:
@@ -57,6 +57,7 @@ def set_aside(driver: Driver[Pool], policies: list[PolicyLike], seed: int | None
         yield draw_seed(source) if seed is None and has_collector else seed
     finally:
         usage.collectors, usage.episodes, usage.streams = collectors, episodes, streams
+        pool.other_infos = other_infos
         if has_collector and not pool.is_closing:
             driver.state_keys = state_keys
             with _needs_second_env():

@@ -153,7 +153,7 @@ class Collector(HoldsEnv):
         with pool.claim():
             pool.require_idle(self._driver.everyone.ids)
             self._progress = self._progress.settled()
-            batch = self._progress.ahead[0].outcome if self._progress.ahead else self._collect()
+            batch = self._progress.ahead[0].hand_out(pool) if self._progress.ahead else self._collect()
             if not isinstance(batch, TensorDict):
                 self._progress = replace(self._progress, ahead=self._progress.ahead[1:])
                 raise cast(Exception, batch)
@@ -179,16 +179,18 @@ class Collector(HoldsEnv):
                 loan.settle()
             if self._lag or not isinstance(flight.outcome, TensorDict):
                 self._progress = replace(self._progress, ahead=(flight,)).settled()
-            return flight.outcome
+            return flight.hand_out(pool)
         goes_on, self._progress = self._progress.moves == pool.moves, replace(self._progress, moves=None)
         runner.actor.refresh()
         if goes_on:
-            runner.restart_finished()
+            runner.restart_finished(self._progress.carried)
         else:
             runner.start()
         with torch.no_grad(), exploring(self._exploration):
             if self._asynchronous and isinstance(pool, VectorPool):
-                return runner.run_apart(pool, self._steps)
+                batch, carried = runner.run_apart(pool, self._steps)
+                self._progress = replace(self._progress, carried=tuple(carried))
+                return batch
             return runner.run(self._steps, until_done=False)
 
     def _start(self) -> Flight:

@@ -6,6 +6,7 @@ import numpy as np
 
 from marlenv.layout.leaves import Array
 from marlenv.remote.flight import Flight
+from marlenv.sim.other_infos import OtherInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Progress:
         moves: The pool's count when the last batch was complete. If it still has that, the next batch goes on.
         renewals: How often a state was loaded, so that envs without a game never get the same seeds twice.
         ahead: The batches that were started in workers, and are yet to be handed out and counted.
+        carried: The other infos of resets that were made for the next batch. They are no part of a state.
     """
 
     current: Array
@@ -27,6 +29,7 @@ class Progress:
     moves: int | None = None
     renewals: int = 0
     ahead: tuple[Flight, ...] = ()
+    carried: tuple[OtherInfo, ...] = ()
 
     def settled(self) -> "Progress":
         """These counts with the batches ahead that have ended, and without one whose start was broken off."""

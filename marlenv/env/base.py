@@ -19,6 +19,7 @@ from marlenv.play.actor import PolicyLike, make_actor
 from marlenv.play.runner import Runner
 from marlenv.pool.base import Pool
 from marlenv.saving.snapshot import Snapshot, entries_for, take_snapshot
+from marlenv.sim.other_infos import OtherInfo
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict
 from marlenv.tensors.selection import Selection, same_ids
@@ -239,6 +240,18 @@ class EnvBase:
         """
         require_tensordict(tensordict, "The first argument of by_agent")
         return dicts.decode(self._driver.layout, tensordict, name)
+
+    def other_infos(self) -> list[OtherInfo]:
+        """The infos of the latest `reset`, step, `rollout` or batch that have no place in the tensors.
+
+        Returns:
+            Named tuples `(env_id, step, agent, key, value)`, ordered by env and time. `step` counts within that call,
+            and the infos of a reset have the step that follows it. `agent` is None at the root. `key` is a tuple for a
+            nested info, and None for an info that is no dict. `value` is a copy.
+        """
+        pool = self._driver.pool
+        with pool.lock.claim():  # This does not wait for a batch that the workers are playing.
+            return sorted(pool.other_infos, key=lambda info: info.env_id)
 
     def close(self) -> None:
         """Close the env. Closing again does nothing."""

@@ -1,5 +1,6 @@
 """The loop behind `rollout` and `Collector`: act, record, step."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from marlenv.play.policy import has_values
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
 from marlenv.record.tape import Tape
+from marlenv.sim.other_infos import OtherInfo, shifted
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors
 from marlenv.tensors.selection import Selection
@@ -25,10 +27,12 @@ class Runner:
 
     def __init__(self, driver: Driver[Pool], actor: Actor) -> None:
         self._driver, self.actor = driver, actor
+        self._opening: list[OtherInfo] = []  # The other infos of the resets that the next run starts from.
 
     def start(self) -> None:
         """Reset all envs."""
         self._driver.pool.reset(self._driver.everyone.ids, automatic=True)
+        self._opening = self._driver.pool.other_infos
         self.actor.begin(None)
 
     def start_from(self, given: Tensors) -> None:
@@ -37,10 +41,12 @@ class Runner:
         arrays = self._driver.arrays
         self.actor.begin({key: value for key, value in given.items() if key not in arrays and key[0] != "next"})
 
-    def restart_finished(self) -> None:
-        """Reset the envs that cannot step."""
+    def restart_finished(self, carried: Iterable[OtherInfo] = ()) -> None:
+        """Reset the envs that cannot step. `carried` is what the last `run_apart` left for this run."""
+        self._opening = list(carried)
         if len(ids := self._driver.pool.unready(self._driver.everyone.ids)):
             self._driver.pool.reset(ids, automatic=True)
+            self._opening += self._driver.pool.other_infos
             self.actor.restart(ids)
 
     def run(self, steps: int, *, until_done: bool, into: Arrays | None = None) -> TensorDict:
@@ -49,35 +55,48 @@ class Runner:
         driver.pool.require_ready(everyone.ids)
         tape = Tape(driver, steps, grows=until_done, into=into)
         take_step, act, all_ready = driver.pool.step, self.actor.act, driver.pool.all_ready
-        with exploring():
-            for step in range(steps):
-                tape.record(everyone, step, act(everyone))
-                if len(restarted := take_step(everyone.ids, not until_done and step < steps - 1)):
-                    self._restart(tape, everyone, step, restarted)
-                elif until_done and not all_ready():
-                    break
+        pool, infos, self._opening = driver.pool, self._opening, []
+        try:
+            with exploring():
+                for step in range(steps):
+                    tape.record(everyone, step, act(everyone))
+                    restarted = take_step(everyone.ids, not until_done and step < steps - 1)
+                    if pool.other_infos:
+                        infos += shifted(pool.other_infos, steps=step)
+                    if len(restarted):
+                        self._restart(tape, everyone, step, restarted)
+                    elif until_done and not all_ready():
+                        break
+        finally:
+            pool.other_infos = infos
         self.actor.pause()
         return tape.finish(step + 1)
 
-    def run_apart(self, pool: VectorPool, steps: int) -> TensorDict:
-        """Step each env as soon as it is ready, until all have taken `steps`."""
+    def run_apart(self, pool: VectorPool, steps: int) -> tuple[TensorDict, list[OtherInfo]]:
+        """Step each env as soon as it is ready, until all have taken `steps`.
+
+        Returns the steps, and the other infos of the resets after the last step, which belong to the next run.
+        """
         ready = self._driver.everyone.ids
         self._driver.pool.require_ready(ready)
         tape, taken = Tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
+        infos, self._opening = self._opening, []
         try:
             while len(ready) or len(pool.in_flight):
                 if len(ready):
                     tape.record(selection := Selection.of(ready), taken[ready], self.actor.act(selection))
                     pool.send(ready)
                 ready, restarted = pool.recv(1, None)
+                infos += [info._replace(step=info.step + int(taken[info.env_id])) for info in pool.other_infos]
                 if len(restarted):
                     self._restart(tape, Selection.of(ready), taken[ready], restarted)
                 taken[ready] += 1
                 ready = ready[taken[ready] < steps]
         finally:
             pool.abandon()
+            pool.other_infos = [info for info in infos if info.step < steps]
         self.actor.pause()
-        return tape.finish(steps)
+        return tape.finish(steps), shifted((info for info in infos if info.step == steps), steps=-steps)
 
     def require_room(self, steps: int) -> None:
         """Refuse a run that cannot fit in memory."""

@@ -22,6 +22,7 @@ from marlenv.layout.values import name_envs
 from marlenv.pool.settings import COLUMN, Settings
 from marlenv.pool.starts import Starts
 from marlenv.pool.values import objects
+from marlenv.sim.other_infos import OtherInfo, shifted
 
 CLOSED = "The env is closed. Make a new one."
 
@@ -39,6 +40,7 @@ class Pool(ABC):
         ready: Whether each env can step.
         moves: Counts the calls that moved envs, so that a collector can tell whether others used them.
         is_closing: Whether `close` was called, perhaps by another thread.
+        other_infos: Those of the latest reset, step or run. Each of these starts a new list.
         sampler: Draws their random actions.
     """
 
@@ -59,6 +61,7 @@ class Pool(ABC):
         self._all_bytes = {ready: bytes([ready]) * self.num_envs for ready in (False, True)}
         self.ready = np.frombuffer(self._ready_bytes, bool)
         self.moves = 0
+        self.other_infos: list[OtherInfo] = []
         self.sampler = self._quickest_sampler()
         self.lock, self.is_closing = Lock(), False
         self._finished, self._any_finished = np.zeros(self.num_envs, bool), False  # At the end of an episode.
@@ -106,8 +109,10 @@ class Pool(ABC):
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
         self._begin(ids)
+        self.other_infos = []
         self.catch_up(ids)
         self._reset(ids, options)
+        self.other_infos = shifted(self.other_infos, steps=-1)  # No step came before it.
         self.starts.started(ids, options, automatic=automatic)
         self._set_ready(ids, True)
 
@@ -117,6 +122,7 @@ class Pool(ABC):
         With `autoreset`, an env whose episode ends has its last frame moved to `buffers.final`, and starts again.
         """
         self._begin(ids)
+        self.other_infos = []
         return self._conclude(ids, self._step(ids, autoreset), autoreset)
 
     def set_options(self, ids: Array, options: Any) -> None:
@@ -246,11 +252,11 @@ class Pool(ABC):
 
     @abstractmethod
     def _reset(self, ids: Array, options: Any) -> None:
-        """Have the hosts reset these envs, with the seeds of `starts`."""
+        """Have the hosts reset these envs, with the seeds of `starts`, and add to `other_infos`."""
 
     @abstractmethod
     def _step(self, ids: Array, autoreset: bool) -> Array:
-        """Have the hosts step these envs. Returns the ids whose episode ended."""
+        """Have the hosts step these envs, and add to `other_infos`. Returns the ids whose episode ended."""
 
     @abstractmethod
     def _call(self, method: str, ids: Array, each: Mapping[str, Array], **shared: Any) -> object:

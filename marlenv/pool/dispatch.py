@@ -23,6 +23,7 @@ from marlenv.pool.backend import Backend, Connection, InlineConnection, WorkerLo
 from marlenv.pool.base import CLOSED
 from marlenv.pool.server import Failure, Reply, Request
 from marlenv.pool.values import places_by_label
+from marlenv.sim.other_infos import OtherInfo, shifted
 
 _GRACE = 3.0  # Seconds for workers to close their envs.
 _HEARTBEAT = 0.5  # The longest sleep between looks at whether the workers are alive.
@@ -61,6 +62,16 @@ class Job:
     def result(self) -> Any:
         """What the request returned, if it did."""
         return self.reply and self.reply.result
+
+    @property
+    def other_infos(self) -> list[OtherInfo]:
+        """The other infos of the envs that did not fail, by their ids outside the block."""
+        if self.reply is None or not self.reply.other_infos:
+            return []
+        failed = {env_id for failure in self.failures for env_id in failure.ids.tolist()}
+        return [
+            info for info in shifted(self.reply.other_infos, envs=self.worker.envs.start) if info.env_id not in failed
+        ]
 
     @property
     def failures(self) -> list[Failure]:

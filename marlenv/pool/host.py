@@ -19,6 +19,7 @@ from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
 from marlenv.pool.values import ValueByEnv, places_by_identity, places_in
 from marlenv.sim.block import SimBlock
+from marlenv.sim.other_infos import Found
 
 
 class Host:
@@ -27,6 +28,7 @@ class Host:
     Attributes:
         block: The envs, once they are built.
         tasks: What each was first built from.
+        other_infos: What its sims have written since the caller last cleared this.
     """
 
     block: Block
@@ -35,6 +37,7 @@ class Host:
     def __init__(self, warner: Warner, on_error: OnError) -> None:
         self._warner, self._on_error = warner, on_error
         self._options: ValueByEnv | None = None
+        self.other_infos: Found = {}
 
     def build(
         self, ids: Array, tasks: Array, seeds: Array, envs: range, neighbours: int, options: Options
@@ -62,6 +65,9 @@ class Host:
         arrays = buffers.current.arrays
         self._failed, self._steps, self._seeds = arrays.get(("failed",)), arrays[EPISODE_STEP], arrays[EPISODE_SEED]
         self.block.attach(ids, buffers)
+        if isinstance(self.block, SimBlock):
+            for index in ids.tolist():
+                self.block.sim(index).keep_other_infos(self.other_infos, index)
 
     def set_options(self, ids: Array, options: Array) -> None:
         """Give each env the options for its resets that have none of their own."""

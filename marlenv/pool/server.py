@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from marlenv._warnings import Warner
 from marlenv.layout.frames import Buffers
 from marlenv.layout.leaves import Array
 from marlenv.pool.host import Host
+from marlenv.sim.other_infos import OtherInfo, OtherInfos
 
 _PICKLING = "Whatever goes to or comes from a worker must be picklable, and importable there."
 
@@ -75,6 +76,7 @@ class Reply:
     result: Any = None
     failures: list[Failure] = field(default_factory=list)
     warnings: list[tuple[Hashable, str]] = field(default_factory=list)
+    other_infos: Sequence[OtherInfo] = ()
 
 
 class Server:
@@ -109,6 +111,7 @@ class Server:
         method, ids, arguments, parcels = request
         self.calls += 1
         self._failures.clear()
+        self.host.other_infos.clear()
         result = None
         try:
             if method == "attach":
@@ -124,6 +127,8 @@ class Server:
             self._failures.append(Failure.of(None, error))
         reply = Reply(result, self._failures[:], self._warnings[:])
         self._warnings.clear()
+        if self.host.other_infos and method in ("reset", "step"):
+            reply.other_infos = OtherInfos.of(self.host.other_infos)
         return reply
 
     def serve(self, message: bytes, parcels: Mapping[str, bytes] | None = None, bulk: list[Any] | None = None) -> bytes:

@@ -15,6 +15,7 @@ from marlenv.layout.options import Options
 from marlenv.pool.base import Pool
 from marlenv.pool.host import Host
 from marlenv.pool.values import objects
+from marlenv.sim.other_infos import OtherInfos
 from marlenv.tasks.recipes import Task
 
 
@@ -47,10 +48,17 @@ class SinglePool(Pool):
         self.host.close()
 
     def _reset(self, ids: Array, options: Any) -> None:
+        self.host.other_infos.clear()
         self.host.reset(ids, self.starts.seeds(ids), options)
+        self.other_infos += OtherInfos.of(self.host.other_infos)
 
     def _step(self, ids: Array, autoreset: bool) -> Array:
-        return self.host.step(ids, self.starts.seeds(ids) if autoreset else None, autoreset)
+        if found := self.host.other_infos:
+            found.clear()
+        ended = self.host.step(ids, self.starts.seeds(ids) if autoreset else None, autoreset)
+        if found:
+            self.other_infos += OtherInfos.of(found)
+        return ended
 
     def _call(self, method: str, ids: Array, each: Mapping[str, Array], **shared: Any) -> object:
         return getattr(self.host, method)(ids, **each, **shared)

@@ -27,6 +27,7 @@ from marlenv.pool.lost import mark_failed
 from marlenv.pool.server import Failure, Reply
 from marlenv.pool.supervisor import Supervisor, failed_ids
 from marlenv.pool.values import objects
+from marlenv.sim.other_infos import shifted
 
 _EPISODE_LOST = Failure(None, "The episode was lost when its worker was restarted.")
 
@@ -107,6 +108,7 @@ class VectorPool(Pool):
             self.dispatcher.pump(left)
         while self.dispatcher.pump(0):
             pass
+        self.other_infos = []
         arrived = [job for job in self._sent if job.is_over]
         waiting = [job for job in self._sent if not job.is_over]
         if not self.supervisor.restart and (failures := [failure for job in arrived for failure in job.failures]):
@@ -205,6 +207,7 @@ class VectorPool(Pool):
             failures = self.dispatcher.finish(jobs, patient=self.supervisor.restart)
             rebuilt[ids] = False
             self.mend(failures)
+            self.other_infos += [info for job in jobs for info in job.other_infos if not rebuilt[info.env_id]]
             ids = ids[rebuilt[ids]]  # A new worker's envs are all new, even those that the last had just reset.
 
     def _step(self, ids: Array, autoreset: bool) -> Array:
@@ -215,6 +218,7 @@ class VectorPool(Pool):
         )
         if job.failures:
             self.mend(job.failures)
+        self.other_infos += job.other_infos
         return job.result  # type: ignore[no-any-return]
 
     def _snapshot(self, ids: Array, afresh: bool) -> Entries:
@@ -246,6 +250,7 @@ class VectorPool(Pool):
     def _finish_step(self, ids: Array, jobs: list[Job], autoreset: bool) -> Array:
         """Wait for a step, and return the envs whose episode ended. That of a failed env has."""
         failures = self.dispatcher.finish(jobs, patient=self.supervisor.restart)
+        self.other_infos += [info for job in jobs for info in job.other_infos]
         ended = np.concatenate(
             [NO_IDS, *(job.result + job.worker.envs.start for job in jobs if job.result is not None)]
         )
@@ -295,4 +300,5 @@ def _without_failures(job: Job) -> Job:
     """What is left of a step when its failed envs are taken out."""
     ids = np.setdiff1d(job.ids, failed_ids(job.failures))
     ended = NO_IDS if job.result is None else np.intersect1d(job.result, ids - job.worker.envs.start)
-    return Job(job.worker, ids, None, reply=Reply(ended))
+    other_infos = shifted(job.other_infos, envs=-job.worker.envs.start)
+    return Job(job.worker, ids, None, reply=Reply(ended, other_infos=other_infos))

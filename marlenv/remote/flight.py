@@ -12,6 +12,7 @@ from marlenv._errors import ArgumentError, WorkerError
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.play.actor import Actor
 from marlenv.pool import memfd
+from marlenv.pool.base import Pool
 from marlenv.pool.loan import Loan
 from marlenv.pool.vector import VectorPool
 from marlenv.remote.copies import parcel_of
@@ -19,6 +20,7 @@ from marlenv.remote.guest import Orders, Player, Rows
 from marlenv.remote.plan import Plan, own_forms
 from marlenv.remote.segments import SMALLEST, Segments
 from marlenv.remote.tensors import Form, TensorPickler
+from marlenv.sim.other_infos import OtherInfo
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.memory import Lender
 from marlenv.tensors.transfer import CPU
@@ -50,6 +52,7 @@ class Flight:
 
     def __init__(self, outcome: TensorDict | Exception | None = None, moves: int | None = None) -> None:
         self.outcome, self.moves = outcome, moves
+        self._other_infos: list[OtherInfo] = []
 
     def start(self, launcher: Launcher, goes_on: bool) -> None:
         """Copy the policy as it is now, and set the workers going. Unless it `goes_on`, they reset all envs first."""
@@ -79,6 +82,11 @@ class Flight:
         self._launcher.actor.take_back()
         self.moves, self.outcome = moves, error
 
+    def hand_out(self, pool: Pool) -> TensorDict | Exception | None:
+        """The outcome, whose other infos become the pool's latest."""
+        pool.other_infos = self._other_infos
+        return self.outcome
+
     def _end(self, results: list[Rows] | WorkerError) -> None:
         """Take the workers' results. The pool may call this again after an interrupt."""
         driver, actor = self._launcher.driver, self._launcher.actor
@@ -98,6 +106,7 @@ class Flight:
         except ArgumentError as error:
             self.outcome = error
         else:
+            self._other_infos = [info for rows in results for info in rows.other_infos]
             self.moves, self.outcome = driver.pool.moves, batch
         self._shared = {}
 

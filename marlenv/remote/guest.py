@@ -20,6 +20,7 @@ from marlenv.remote.copies import unpack
 from marlenv.remote.plan import Plan, own_forms
 from marlenv.remote.segments import Address, Mappings
 from marlenv.remote.tensors import Form, TensorPickler, raw_rows
+from marlenv.sim.other_infos import OtherInfos, shifted
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import as_bytes, flatten
 from marlenv.tensors.transfer import CPU
@@ -56,6 +57,7 @@ class Rows:
     keys: dict[Key, tuple[Form, Array | None]]
     actor: bytes
     state_keys: set[Key]
+    other_infos: OtherInfos
 
 
 class Player:
@@ -113,7 +115,8 @@ class Player:
             if key not in into and forms.get(key) == form:
                 shared[key][...] = raw_rows(tensor)
             keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
-        return Rows(keys, TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs)))), driver.state_keys)
+        actor = TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs))))
+        return Rows(keys, actor, driver.state_keys, OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start)))
 
     def _shared_rows(self, orders: Orders) -> Arrays:
         if orders.memory is None:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvDataError
-from marlenv._warnings import Warner
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import MASK, Arrays, Space, under
 from marlenv.layout.options import Agent
@@ -15,6 +14,7 @@ from marlenv.layout.values import Misfit, as_number, as_vector
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.infos import InfoWriter
 from marlenv.sim.masks import is_packed, make_mask_writer, mask_in
+from marlenv.sim.other_infos import OtherInfoWriter
 
 
 class AgentRow:
@@ -28,7 +28,7 @@ class AgentRow:
         has_vector: Its reward is several numbers. `reward[0]` is then an array.
     """
 
-    def __init__(self, layout: Layout, group: str, index: int, group_views: Arrays, warner: Warner) -> None:
+    def __init__(self, layout: Layout, group: str, index: int, group_views: Arrays, others: OtherInfoWriter) -> None:
         self.agent: Agent = layout.groups[group][index]
         self.gone = False
         self.paid: Any = 0.0
@@ -63,7 +63,8 @@ class AgentRow:
         self._read_action = make_reader(action_space, self._action, one_hot=not layout.options.categorical_actions)
         self.write_info: Writer | None = None
         if layout.options.info_spaces is not False:
-            self.write_info = InfoWriter(layout.info_slots[group], views, warner, at_root=False, skip_mask=masked)
+            write_other = functools.partial(others.write, self.agent)
+            self.write_info = InfoWriter(layout.info_slots[group], views, write_other, skip_mask=masked)
         if self.agent in layout.joint_masks and layout.joint_masks[self.agent][0][1] == "info":
             self.write_info = self._keeping_mask(layout.info_slots[group][(MASK,)].space, views)
 

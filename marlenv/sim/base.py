@@ -18,6 +18,7 @@ from marlenv.layout.values import Misfit, as_array, brief, is_nonzero
 from marlenv.layout.writers import Writer, make_writer
 from marlenv.sim.agent import AgentRow
 from marlenv.sim.infos import InfoWriter
+from marlenv.sim.other_infos import Found, OtherInfoWriter
 from marlenv.sim.spaces import outline
 from marlenv.sim.survey import note_large_seed, require_dict
 
@@ -43,15 +44,17 @@ class Sim(ABC):
         self._is_init, self._done, self._terminated, self._truncated = (
             views[(name,)].data for name in ("is_init", *FLAGS)
         )
+        self._others = OtherInfoWriter()
         self._agent_rows: dict[Agent, AgentRow] = {}
         for group, group_views in layout.by_group(views).items():
             for index, agent in enumerate(layout.groups[group]):
-                self._agent_rows[agent] = AgentRow(layout, group, index, group_views, warner)
+                self._agent_rows[agent] = AgentRow(layout, group, index, group_views, self._others)
         state_space = layout.roster.state_space
         self._write_state = None if state_space is None else make_writer(state_space, under(views, "state"))
         self._write_info: Writer | None = None
         if options.info_spaces is not False:
-            self._write_info = InfoWriter(layout.root_info_slots, views, warner, at_root=True, skip_mask=False)
+            write_other = functools.partial(self._others.write, None)
+            self._write_info = InfoWriter(layout.root_info_slots, views, write_other, skip_mask=False)
 
         self._outlines = {agent: outline(space) for agent, space in layout.roster.action_spaces.items()}
         self._looks_left: float = _WATCHED_STEPS
@@ -69,10 +72,13 @@ class Sim(ABC):
         for own in self._agent_rows.values():
             own.forget()
         try:
+            self._others.step = 1
             self._start(seed, options)
         except Exception as error:
             note_large_seed(error, seed)
             raise
+        finally:
+            self._others.step = 0
         if not self._live:
             raise EnvDataError("The env has no live agent after reset. Its reset must fill `agents`.")
         self._is_init[0] = True
@@ -114,15 +120,21 @@ class Sim(ABC):
         for agent, own in self._agent_rows.items():
             own.write_info = lambda info, agent=agent: watcher({agent: info})
 
+    def keep_other_infos(self, found: Found, env_id: int = 0) -> None:
+        """Put the infos that have no place in the row into `found`."""
+        self._others.found, self._others.env_id = found, env_id
+
+    def watch_whole_infos(self, watcher: Callable[[Agent, Any], None]) -> None:
+        """Hand every agent's info to `watcher` as the env gave it, in place of keeping other infos."""
+        self._others.found = None
+        for agent, own in self._agent_rows.items():
+            if own.write_info is not None:
+                own.write_info = functools.partial(_write_and_watch, own.write_info, watcher, agent)
+
     def watch_observations(self, watcher: Callable[[Agent, Any], None]) -> None:
         """Hand every observation to `watcher` as the env gave it, once it is written."""
-
-        def write_and_watch(write: Writer, agent: Agent, observation: Any) -> None:
-            write(observation)
-            watcher(agent, observation)
-
         for agent, own in self._agent_rows.items():
-            own.write_observation = functools.partial(write_and_watch, own.write_observation, agent)
+            own.write_observation = functools.partial(_write_and_watch, own.write_observation, watcher, agent)
 
     @abstractmethod
     def asked(self) -> list[Agent]:
@@ -228,6 +240,11 @@ class Sim(ABC):
                 raise EnvDataError(f"The env gave {misfit.explain('state')}.") from None
         if not require_dict(infos, "infos").keys() <= self._agent_rows.keys() and self._write_info is not None:
             self._write_info({name: info for name, info in infos.items() if name not in self._agent_rows})
+
+
+def _write_and_watch(write: Writer, watcher: Callable[[Agent, Any], None], agent: Agent, value: Any) -> None:
+    write(value)
+    watcher(agent, value)
 
 
 def is_truncated(agent: Agent, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> bool:

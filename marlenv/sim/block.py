@@ -21,6 +21,7 @@ from marlenv.layout.leaves import Array
 from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
 from marlenv.sim.api import is_env
+from marlenv.sim.base import Sim
 from marlenv.sim.build import make_sim, study
 from marlenv.sim.replay import Recorder
 from marlenv.sim.wrappers import assign, owner, unwrapped
@@ -122,6 +123,10 @@ class SimBlock:
         for index, saved in zip(ids.tolist(), np.broadcast_to(entries.arrays[("episode",)], len(ids)), strict=True):
             seed, arrays[EPISODE_STEP][index] = self._sims[index].replay(saved)
             arrays[EPISODE_SEED][index] = as_int64(as_seeds([seed]))[0]
+
+    def sim(self, index: int) -> Sim:
+        """The sim of an attached env."""
+        return self._sims[index].sim
 
     def unwrapped(self) -> Any:
         return unwrapped(self._envs[0])

@@ -44,6 +44,11 @@ class Recorder:
         self._obstacle = _NO_EPISODE  # Why there is no log.
         self._episode: dict[str, Any] = {}
 
+    @property
+    def sim(self) -> Sim:
+        """The sim that it records."""
+        return self._sim
+
     def reset(self, seed: int | None, options: Any) -> None:
         """Start an episode."""
         self._log, self._obstacle = None, _NO_SEED

@@ -146,7 +146,7 @@ def test_an_agents_spaces_masks_and_infos_are_its_own():
     assert env.action_masks().tolist() == [F, T, T, F, T]
     with refused(ValueError, "'a_0'"):
         env.step([0, 1])
-    assert env.step(np.array([2, 3]))[4] == {"t": 1}
+    assert env.step(np.array([2, 3]))[4] == {"t": 1, "action_mask": [0, 1, 1, 0, 1]}
     assert game.received[0]["a_0"].tolist() == [2, 3]
     with refused(ValueError, "'a_9'"):
         AgentEnv(Together, "a_9")

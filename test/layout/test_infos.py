@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -7,15 +5,13 @@ from envs import Together, in_api
 from gymnasium.spaces import Box, Text
 from helpers import F, T, both_apis
 
-from marlenv import PettingZooEnv, VectorEnv, check_env_specs
+from marlenv import PettingZooEnv, check_env_specs
 
 
 def play(game, **options):
-    """The "next" of four steps, and the warnings that they gave."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = PettingZooEnv(game, **options).rollout(4)["next"]
-    return data, [str(warning.message) for warning in caught]
+    """The "next" of four steps, and their other infos."""
+    env = PettingZooEnv(game, **options)
+    return env.rollout(4)["next"], env.other_infos()
 
 
 def comings_and_goings(agent, t):
@@ -27,7 +23,7 @@ def comings_and_goings(agent, t):
 
 @both_apis
 def test_infos_that_come_and_go(parallel):
-    data, notes = play(
+    data, others = play(
         in_api(parallel, tell=comings_and_goings, announce=lambda t: {"common": {"t": t}}), probe_steps=4
     )
     info, given = data["a", "info"], data["a", "info_mask"]
@@ -35,18 +31,17 @@ def test_infos_that_come_and_go(parallel):
     assert info["id"].unique().tolist() == [16777217]
     assert (info["end", "won"][3].tolist(), given["end", "won"][:, 1].tolist()) == ([T, F], [F, F, F, T])
     assert data["info", "common", "t"].tolist() == [1, 2, 3, 4]
-    assert len(notes) == 1
-    assert "info_spaces={'note': Text(16)}" in notes[0]
+    assert {(info.key, info.value) for info in others} == {("note", "fine")}
 
 
 @both_apis
 def test_declared_keys(parallel):
     game = in_api(parallel, tell=comings_and_goings, announce=lambda t: {"round": t} if t > 2 else {})
-    data, notes = play(game, info_spaces={"note": Text(6), "end": {"won": bool}, None: {"round": int}})
+    data, others = play(game, info_spaces={"note": Text(6), "end": {"won": bool}, None: {"round": int}})
     assert data["a", "info", "note", "values"][0, 0].tolist() == [*b"fine", 0, 0]
     assert data["a", "info_mask", "note"].all()
     assert (data["info", "round"].tolist(), data["info_mask", "round"].tolist()) == ([0, 0, 3, 4], [F, F, T, T])
-    assert notes == []
+    assert others == []
 
 
 def test_a_declared_key_that_the_env_gives_at_the_root_stays_there():
@@ -68,18 +63,19 @@ def test_a_declared_key_that_the_env_gives_at_the_root_stays_there():
         (np.zeros(1), np.array([300]), Box(0, 255, (1,), np.uint8)),
     ],
 )
-def test_a_value_that_does_not_fit_is_left_out_with_one_warning(first, later, declared):
+def test_a_value_that_does_not_fit_is_an_other_info(first, later, declared):
     game = Together(tell=lambda agent, t: {"x": later if t in (2, 3) else first})
-    data, notes = play(game, info_spaces=declared and {"x": declared})
+    data, others = play(game, info_spaces=declared and {"x": declared})
     assert data["a", "info_mask", "x"][:, 0].tolist() == [T, F, F, T]
     assert not data["a", "info"][1:3].any()
-    assert len(notes) == 1
-    assert "'x'" in notes[0]
+    np.testing.assert_equal(
+        [tuple(info) for info in others], [(0, step, agent, "x", later) for step in (1, 2) for agent in ("a_0", "a_1")]
+    )
 
 
 def test_numbers_of_every_kind_are_stored_exactly():
     info = {"big": 2**60 + 1, "half": np.float32(0.5), "tensor": torch.tensor([1, 2]), "list": [1, 2], 3: np.bool_(1)}
-    data, notes = play(Together(tell=lambda agent, t: info))
+    data, others = play(Together(tell=lambda agent, t: info))
     assert {key: (value.dtype, value[0, 0].tolist()) for key, value in data["a", "info"].items()} == {
         "big": (torch.int64, 2**60 + 1),
         "half": (torch.float64, 0.5),
@@ -87,13 +83,13 @@ def test_numbers_of_every_kind_are_stored_exactly():
         "list": (torch.float64, [1, 2]),
         "3": (torch.bool, True),
     }
-    assert notes == []
+    assert others == []
 
 
 @pytest.mark.parametrize("nothing", [None, "", [], {}, np.zeros(0)])
-def test_empty_values_are_no_data_and_never_warn(nothing):
-    data, notes = play(Together(tell=lambda agent, t: {"x": nothing if t % 2 else 0, "never": nothing}))
-    assert (data["a", "info_mask", "x"][:, 0].tolist(), list(data["a", "info"].keys()), notes) == (
+def test_empty_values_are_no_data(nothing):
+    data, others = play(Together(tell=lambda agent, t: {"x": nothing if t % 2 else 0, "never": nothing}))
+    assert (data["a", "info_mask", "x"][:, 0].tolist(), list(data["a", "info"].keys()), others) == (
         [F, T, F, T],
         ["x"],
         [],
@@ -101,8 +97,8 @@ def test_empty_values_are_no_data_and_never_warn(nothing):
 
 
 def test_infos_can_be_turned_off_and_masks_still_count():
-    data, notes = play(Together(tell=lambda agent, t: {"x": 1, "y": "z", "action_mask": [0, 1, 0]}), info_spaces=False)
-    assert ({"info", "info_mask"} & set(data["a"].keys()), notes) == (set(), [])
+    data, others = play(Together(tell=lambda agent, t: {"x": 1, "y": "z", "action_mask": [0, 1, 0]}), info_spaces=False)
+    assert ({"info", "info_mask"} & set(data["a"].keys()), others) == (set(), [])
     assert data["a", "action_mask"][0, 0].tolist() == [F, T, F]
 
 
@@ -111,21 +107,13 @@ def test_only_groups_with_info_keys_have_the_trees():
     assert ["info_mask" in data[group].keys() for group in "ab"] == [T, F]
 
 
-def test_workers_give_one_warning_between_them():
-    with VectorEnv(Together, 4, num_workers=2, tell=lambda agent, t: {"late": t} if t else {}) as venv:
-        with pytest.warns(UserWarning, match="'late'") as caught:
-            venv.rollout(3)
-        assert len(caught) == 1
-
-
-def test_an_object_without_a_shape_is_left_out():
-    with pytest.warns(UserWarning, match="'space' was left out"):
-        PettingZooEnv(Together(tell=lambda agent, t: {"space": Text(3)})).rollout(2)
+def test_an_object_without_a_shape_is_an_other_info():
+    _, others = play(Together(tell=lambda agent, t: {"space": Text(3)}))
+    assert others[0] == (0, 0, "a_0", "space", Text(3))
 
 
 def test_nan_and_numbers_that_need_other_dtypes():
     game = Together(tell=lambda agent, t: {"mean": np.nan, "wide": np.ones(2, np.longdouble), "hash": t and 2**63 + t})
-    with pytest.warns(UserWarning, match="'hash'.*uint64"):
-        check_env_specs(PettingZooEnv(game))
+    check_env_specs(PettingZooEnv(game))
     info = PettingZooEnv(game, info_spaces={"hash": np.uint64}).rollout(1)[0]["next", "a", "info"][0]
     assert (info["hash"].item(), info["wide"].tolist(), bool(info["mean"].isnan())) == (2**63 + 1, [1, 1], True)

@@ -1,12 +1,15 @@
 """A game as its agents see it, one at a time and in their own spaces."""
 
 import copy
-from typing import Any
+import functools
+from collections.abc import Mapping
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError
+from marlenv.block.attributes import own_copy
 from marlenv.env.base import driver_of
 from marlenv.env.dicts import encode_actions
 from marlenv.env.single import PettingZooEnv
@@ -14,16 +17,27 @@ from marlenv.layout.actions import checked_action
 from marlenv.layout.leaves import MASK, Array, Arrays, as_dicts, corner, under
 from marlenv.layout.options import Agent
 from marlenv.layout.readers import make_reader
+from marlenv.pool.single import SinglePool
+from marlenv.sim.block import SimBlock
 
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
 class Game:
-    """A `PettingZooEnv` and a `Player` for each of its agents."""
+    """A `PettingZooEnv` and a `Player` for each of its agents.
+
+    Attributes:
+        infos: Each agent's info on the latest step, as the env gave it. None if the row holds all that is kept.
+    """
 
     def __init__(self, task: Any, options: dict[str, Any]) -> None:
         self.env = PettingZooEnv(task, **options)
         self.driver = driver_of(self.env)
+        self.infos: dict[Agent, dict[Any, Any]] | None = None
+        block = cast(SinglePool, self.driver.pool).host.block
+        if isinstance(block, SimBlock) and self.driver.layout.options.info_spaces is not False:
+            self.infos = {}
+            block.sim(0).watch_whole_infos(functools.partial(_keep_info, self.infos))
         self.players = {
             agent: Player(self, group, index)
             for group, members in self.driver.layout.groups.items()
@@ -33,6 +47,7 @@ class Game:
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         """Start a new game."""
         self.driver.pool.seed(seed, self.driver.everyone.ids)
+        self._forget_infos()
         self.driver.pool.reset(self.driver.everyone.ids, options)
         for player in self.players.values():
             player.start()
@@ -44,9 +59,14 @@ class Game:
 
     def step(self) -> None:
         """Step on the actions that the players have put."""
+        self._forget_infos()
         self.driver.pool.step(self.driver.everyone.ids, autoreset=False)
         for player in self.players.values():
             player.note_step()
+
+    def _forget_infos(self) -> None:
+        if self.infos:
+            self.infos.clear()
 
 
 class Player:
@@ -63,6 +83,7 @@ class Player:
         self.reward = np.zeros(layout.roster.reward_sizes.get(self.agent, 1))
         self._only_me = np.arange(len(layout.groups[group])) == index
         self._observe = make_reader(layout.observation_spaces[self.agent], under(self.views, "observation"))
+        self._whole_infos = game.infos
         self._infos = {
             key: make_reader(slot.space, under(self.views, "info", *key))
             for key, slot in layout.info_slots[group].items()
@@ -126,6 +147,8 @@ class Player:
         return reward
 
     def _info(self) -> dict[str, Any]:
+        if self._whole_infos is not None:
+            return dict(self._whole_infos.get(self.agent, {}))
         given = {key: read() for key, read in self._infos.items() if self.views[("info_mask", *key)]}
         scalars = {key: one.item() for key, one in given.items() if isinstance(one, np.ndarray) and not one.ndim}
         return as_dicts(given | scalars) if given else {}
@@ -165,6 +188,15 @@ class PlayerEnv(gymnasium.Env[Any, Any]):
     def _require_playing(self) -> None:
         if not self._playing:
             raise EnvStateError("The episode is done or has not started. Call reset() first.")
+
+
+def _keep_info(infos: dict[Agent, dict[Any, Any]], agent: Agent, info: Any) -> None:
+    """Keep a copy of an agent's info. Gymnasium needs a dict, so any other info goes under `"info"`."""
+    infos[agent] = _copied(info if isinstance(info, Mapping) else {"info": info})
+
+
+def _copied(info: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: _copied(value) if type(value) is dict else own_copy(value) for name, value in info.items()}
 
 
 def _as_paid(reward: Array) -> float | Array:
