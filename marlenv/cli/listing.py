@@ -4,6 +4,7 @@ import itertools
 
 from marlenv.fast import TWINS
 from marlenv.tasks import catalog
+from marlenv.tasks.openspiel import games as openspiel
 from marlenv.tasks.twins import PREFIX
 
 
@@ -19,6 +20,8 @@ def list_tasks() -> None:
             print(f"  {task.name:<{width}}  {twin}".rstrip())
     if all(entry.family != "mpe" for entry in entries):
         print("mpe (pip install mpe2)\n  not installed")
+    games = [openspiel.PREFIX + name for name in openspiel.names()]
+    print(f"openspiel (pip install {openspiel.PACKAGE})", *(games or ["not installed"]), sep="\n  ")
     listed = {entry.name for entry in entries if entry.family}
     print(f"\nA {PREFIX} name is a twin, which gives the same data sooner (pip install numba).")
     if unlisted := [PREFIX + name for name in TWINS if name not in listed]:

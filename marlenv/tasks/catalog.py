@@ -19,6 +19,7 @@ import pettingzoo
 
 from marlenv._errors import ArgumentError, MissingPackageError
 from marlenv.tasks.atari import make_with_roms
+from marlenv.tasks.openspiel import games as openspiel
 
 Factory = Callable[..., Any]
 
@@ -119,6 +120,8 @@ def find(task: str) -> Entry:
     close = difflib.get_close_matches(wanted, name_of.values()) or [
         entry.name for entry in known if entry.name == wanted.rpartition("/")[2]
     ]
+    if (game := wanted.rpartition("/")[2]) in openspiel.names():
+        close.insert(0, openspiel.PREFIX + game)
     if close:
         raise ArgumentError(f"No task {task!r}. Did you mean {' or '.join(map(repr, close))}?")
     raise ArgumentError(f"No task {task!r}. `marlenv list` shows the names; give your own env as 'my_pkg.my_env:make'.")

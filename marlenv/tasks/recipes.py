@@ -26,6 +26,8 @@ from marlenv.tasks.foreign.adapter import Adapter, can_play, name_of
 from marlenv.tasks.foreign.kinds import adapt
 from marlenv.tasks.foreign.registry import GymFactory, is_gym_name
 from marlenv.tasks.foreign.rllib import is_rllib
+from marlenv.tasks.openspiel.envs import find_game
+from marlenv.tasks.openspiel.games import PREFIX as OPENSPIEL
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
     """The recipe for a name, an import path, a module, a factory or an env."""
     if parallel not in (None, True, False):
         raise ArgumentTypeError(f"parallel must be True, False or None, not {parallel!r}.")
+    if isinstance(task, str) and task.strip().startswith(OPENSPIEL):
+        return Task(task.strip(), find_game(task, parallel, kwargs), kwargs, parallel)
     if isinstance(task, str) and is_gym_name(task):
         return Task(task.strip(), GymFactory.named(task), kwargs, parallel)
     if isinstance(task, str) and ":" not in task:
