@@ -12,7 +12,7 @@ from marlenv.layout.leaves import FIXED_SIZE, MASK, Array, Key, Space, parts
 from marlenv.layout.options import Agent, Options
 from marlenv.layout.survey import Roster, Survey
 from marlenv.layout.values import brief
-from marlenv.sim.masks import is_joint
+from marlenv.sim.masks import is_end_to_end, is_joint
 
 UNDECLARED = {
     "action_mask": "Declare it with has_action_mask=True. Only discrete actions have one.",
@@ -107,7 +107,10 @@ class Declaration:
         mask = self._observed_mask(agent)
         if mask is None and (MASK,) in self.infos:
             mask = self.infos[(MASK,)].space
-        return mask is not None and mask.shape is not None and is_joint(mask.shape, self.action_spaces[agent])
+        if mask is None or mask.shape is None:
+            return False
+        # Nothing splits what a batched env writes, so masks that lie end to end stay where they are too.
+        return any(fits(mask.shape, self.action_spaces[agent]) for fits in (is_joint, is_end_to_end))
 
     def _by_agent(self, name: str, given: Any) -> dict[Agent, Space]:
         if isinstance(given, spaces.Space) or not isinstance(given, Mapping):

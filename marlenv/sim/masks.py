@@ -35,16 +35,50 @@ def is_joint(shape: tuple[int, ...], actions: Space) -> bool:
         nvec = actions.nvec
         by_part = shape in ((*nvec.shape, nvec.max()), (nvec.sum(),))
         return not by_part and (len(shape) > 1 or shape == (math.prod(nvec.ravel().tolist()),))
+    if is_end_to_end(shape, actions):
+        return False
     if isinstance(actions, spaces.Tuple):
         return len(shape) != 2 or len(actions) != shape[0] or any(getattr(p, "n", 0) != shape[1] for p in actions)
     return isinstance(actions, spaces.Dict)
+
+
+def is_end_to_end(shape: tuple[int, ...], actions: Space) -> bool:
+    """Whether this shape fits the masks of a Tuple's or Dict's parts in a row, and not their combinations too."""
+    sizes = _sizes(actions)
+    return parts(actions) is not None and shape == (sum(sizes),) and (len(sizes) == 1 or sum(sizes) != math.prod(sizes))
+
+
+def count_flags(space: Space) -> int:
+    """The length of an action's mask, with its parts end to end."""
+    return sum(_sizes(space))
+
+
+def is_flat(mask: Any) -> bool:
+    """Whether `mask` is one row of flags."""
+    if isinstance(mask, tuple | list):
+        return all(isinstance(flag, int | float | np.generic) for flag in mask)
+    return getattr(mask, "ndim", 0) == 1 and mask.dtype != object
+
+
+def split_flat(mask: Any, sizes: list[int]) -> list[Array]:
+    """The masks of these lengths that lie end to end in `mask`."""
+    return np.split(np.asarray(mask), np.cumsum(sizes)[:-1])
+
+
+def _sizes(space: Space) -> list[int]:
+    """The number of values of each discrete part of an action."""
+    if (entries := parts(space)) is not None:
+        return [size for _, _, part in entries for size in _sizes(part)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return [int(size) for size in space.nvec.flat]
+    return [int(space.n)] if isinstance(space, spaces.Discrete) else []
 
 
 def make_mask_writer(space: Space, views: Arrays) -> MaskWriter:
     """A mask writer for an action space. A discrete part with no legal value offers its first."""
     if (entries := parts(space)) is not None:
         writers = {key: (name, make_mask_writer(part, under(views, name))) for name, key, part in entries}
-        return _mask_parts(writers)
+        return _mask_parts(writers, [count_flags(part) for _, _, part in entries])
     if isinstance(space, spaces.Discrete):
         return _mask_discrete(views[()][: int(space.n)])
     if isinstance(space, spaces.MultiDiscrete):
@@ -96,12 +130,18 @@ def _mask_multi_discrete(nvec: Array, view: Array) -> MaskWriter:
     return write
 
 
-def _mask_parts(writers: dict[Any, tuple[str, MaskWriter]]) -> MaskWriter:
+def _mask_parts(writers: dict[Any, tuple[str, MaskWriter]], sizes: list[int]) -> MaskWriter:
+    total = sum(sizes)
+
     def write(mask: Any) -> bool:
-        if (isinstance(mask, tuple | list) or getattr(mask, "ndim", 0) > 1) and len(mask) == len(writers):
+        if is_flat(mask) and len(mask) == total:
+            mask = dict(zip(writers, split_flat(mask, sizes), strict=True))
+        elif (isinstance(mask, tuple | list) or getattr(mask, "ndim", 0) > 1) and len(mask) == len(writers):
             mask = dict(enumerate(mask))
         if not isinstance(mask, Mapping) or not mask.keys() <= writers.keys():
-            raise Misfit(brief(mask), f"it must mirror the action space, whose parts are {list(writers)}")
+            raise Misfit(
+                brief(mask), f"it must mirror the action space, whose parts are {list(writers)}, or be {total} flags"
+            )
         any_legal = False
         for key, (name, write_part) in writers.items():
             try:

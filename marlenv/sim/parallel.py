@@ -1,5 +1,6 @@
 """The sim of a Parallel env: a step is one joint step of its agents."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ class ParallelSim(Sim):
     A live agent that gets no observation sits out the next step: no action is sent for it.
     """
 
-    _sitting_out: tuple[Agent, ...] = ()
+    _sitting_out: Sequence[Agent] = ()
 
     def asked(self) -> list[Agent]:
         """The live agents that do not sit out."""
-        return [agent for agent in self._live if agent not in self._sitting_out]
+        sitting_out = set(self._sitting_out)
+        return [agent for agent in self._live if agent not in sitting_out]
 
     def _start(self, seed: int | None, options: Any) -> None:
         observations, infos = unpack_reset(self.env.reset(seed=seed, options=options))
@@ -61,10 +63,13 @@ class ParallelSim(Sim):
         """Find out who joined and who finished."""
         agents = list(self.env.agents)
         present = {}
-        for agent in () if terminations.get(ALL) or truncations.get(ALL) else agents:
-            own = self._agent_row(agent)
+        is_over = terminations.get(ALL) or truncations.get(ALL)
+        for agent in agents:
+            if is_over or terminations.get(agent) or truncations.get(agent):
+                if (own := self._agent_rows.get(agent)) is not None and not (own.alive[0] or own.done[0]):
+                    self._join(own)  # It finishes as it appears.
             # A finished agent that is listed but no longer observed has not come back.
-            if not (terminations.get(agent) or truncations.get(agent) or (own.gone and agent not in observations)):
+            elif not (own := self._agent_row(agent)).gone or agent in observations:
                 present[agent] = own
         for agent, own in list(self._live.items()):
             if agent not in present:
@@ -78,13 +83,14 @@ class ParallelSim(Sim):
         infos = infos or {}
         self._show_env(infos)
         observations = require_dict(observations, "observations")
-        self._sitting_out = ()
+        sitting_out: list[Agent] = []
+        self._sitting_out = sitting_out
         for agent, own in self._live.items():
             observation, info = observations.get(agent), infos.get(agent)
             own.show(observation, info)
             if observation is None:
                 own.hide()
-                self._sitting_out += (agent,)
+                sitting_out.append(agent)
             else:
                 own.acts[0] = own.show_legal(observation, info)
         for own in self._finished:

@@ -70,7 +70,7 @@ class Relay:
         seen = [["a_1"], ["a_0"], ["a_0", "a_1", "b_0"], ["b_0"], ["a_1", "b_0"]][self.t - 1]
         seen += ["a_0"] * (self.stale and self.t > 3)
         rewards = {"a_1": float(sum(actions.values()) + 1), "a_0": float(self.t <= 3)}
-        terminateds = {"a_0": self.t == 3, "__all__": False}
+        terminateds = {"a_0": self.t == 3 or (self.stale and self.t > 3), "__all__": False}
         return self._observe(seen), rewards, terminateds, {"__all__": self.t == 5}, {"__common__": {"time": self.t}}
 
     def _observe(self, agents):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import gymnasium
+
 from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.layout.values import brief
 from marlenv.sim.facade import Facade
@@ -67,6 +69,13 @@ class Adapter(Facade):
     def _holder(self, method: str) -> Any:
         """The outermost layer that has this method, or None. Gymnasium's wrappers forward none."""
         return next((layer for layer in self.behind if callable(getattr(layer, method, None))), None)
+
+    def _told(self, name: str) -> Any:
+        """The outermost layer's value for `name`. Gymnasium's wrappers forward none."""
+        for layer in self.behind:
+            if hasattr(layer, name) or not isinstance(layer, gymnasium.Wrapper):
+                return getattr(layer, name, None) or ()
+        return ()
 
     def _declared_state_space(self) -> Any:
         return next((layer.state_space for layer in self.behind if hasattr(layer, "state_space")), None)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from marlenv._errors import ArgumentTypeError
 from marlenv.sim.wrappers import unwrapped
 from marlenv.tasks.foreign.adapter import OLD_GYM, Adapter, can_play
+from marlenv.tasks.foreign.dicts import DictAdapter, has_dicts
 from marlenv.tasks.foreign.rllib import RLlibAdapter, is_rllib
 from marlenv.tasks.foreign.tuples import TupleAdapter, count_entries, has_tuples
 
@@ -16,7 +17,7 @@ _AS_BATCHED = (
     "task that makes one game."
 )
 _TAKEN = (
-    "marlenv takes a PettingZoo env, a Gymnasium env with a Tuple action space and a Tuple observation space that have "
+    "marlenv takes a PettingZoo env, a Gymnasium env whose action and observation spaces are Tuples or Dicts with "
     "an entry for each agent, an RLlib MultiAgentEnv, or a marlenv.BatchedEnv."
 )
 
@@ -27,7 +28,9 @@ def adapt(env: Any, task: str) -> Adapter:
         raise ArgumentTypeError(
             f"Task {task!r} gave {type(unwrapped(env)).__name__}, which is no PettingZoo env. {objection}"
         )
-    return RLlibAdapter(env) if is_rllib(env) else TupleAdapter(env)
+    if is_rllib(env):
+        return RLlibAdapter(env)
+    return TupleAdapter(env) if has_tuples(env) else DictAdapter(env)
 
 
 def _objection(env: Any) -> str | None:
@@ -46,7 +49,7 @@ def _objection(env: Any) -> str | None:
     takes_seed = _takes_seed(env.reset) and _takes_seed(getattr(core, "reset", env.reset))
     if not takes_seed and (actions is not None or is_rllib(env)):
         return f"Its reset takes no seed. {OLD_GYM}"
-    if is_rllib(env) or has_tuples(env):
+    if is_rllib(env) or has_tuples(env) or has_dicts(env):
         return None
     if entries := count_entries(actions):
         return (

@@ -1,20 +1,22 @@
 """An RLlib `MultiAgentEnv`. Nothing here imports Ray."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from marlenv._errors import EnvDataError
 from marlenv.layout.options import Agent
-from marlenv.sim.base import ALL
+from marlenv.sim.base import ALL, is_truncated
 from marlenv.sim.survey import require_dict
 from marlenv.tasks.foreign.adapter import Adapter
 from marlenv.tasks.foreign.tuples import has_tuples
 
 _COMMON = "__common__"
+_NO_AGENTS = {ALL, _COMMON}
 
 
 def is_rllib(env: Any) -> bool:
@@ -42,6 +44,7 @@ class RLlibAdapter(Adapter):
         super().__init__(env)
         self.possible_agents = self._roster(())
         self._is_settled = False
+        self._live: dict[Agent, bool] = {}  # Whether each has been observed.
         self._finished: dict[Agent, bool] = {}  # Whether each has left the env's `agents` since.
 
     def observation_space(self, agent: Agent) -> Any:
@@ -67,53 +70,67 @@ class RLlibAdapter(Adapter):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Mapping[Agent, Any], dict[Any, Any]]:
         """Start an episode."""
         observations, infos = self._reset_env(seed, options)
-        require_dict(observations, "observations")
-        if not self._is_settled and (roster := self._roster(observations)) != self.possible_agents:
-            self.possible_agents = roster
-        self._is_settled, self._finished = True, {}
-        listed = self._told("agents")
-        self.agents = [agent for agent in self.possible_agents if agent in listed or agent in observations]
-        self.agents += [agent for agent in observations if agent not in self.agents and agent not in (ALL, _COMMON)]
+        observations = _given(observations, "observations")
+        if not self._is_settled:
+            roster = self._roster(observations)
+            if roster != self.possible_agents or not self._told("possible_agents"):
+                self.possible_agents = roster  # `group_map` may add agents to a list that a reset replaces.
+        listed = self._listed()
+        first = [agent for agent in self.possible_agents if agent in listed or agent in observations]
+        self._live = {agent: agent in observations for agent in [*first, *observations] if agent not in _NO_AGENTS}
+        self._is_settled, self._finished, self.agents = True, {}, list(self._live)
         return observations, self._infos(infos)
 
     def step(self, actions: Mapping[Agent, Any]) -> tuple[Mapping[Any, Any], ...]:
-        """Take one step of the env."""
+        """Take one step of the env. An agent that finishes as it appears is in `agents` for that step."""
         observations, rewards, terminations, truncations, infos = self._step_env(actions)
-        observations, rewards = require_dict(observations, "observations"), require_dict(rewards, "rewards")
+        observations, rewards = _given(observations, "observations"), _given(rewards, "rewards")
         terminations, truncations = require_dict(terminations, "terminateds"), require_dict(truncations, "truncateds")
-        if self._finished:
-            self._note_returns(observations)
-        paid = (agent for agent in self.possible_agents if agent not in self.agents and np.any(rewards.get(agent)))
-        met = dict.fromkeys([*self.agents, *observations, *paid])
-        is_over = terminations.get(ALL) or truncations.get(ALL)
-        before, self.agents = self.agents, []
-        for agent in met:
-            if is_over or terminations.get(agent) or truncations.get(agent):
-                if agent in before:
-                    self._finished[agent] = agent not in self._told("agents")
-            elif agent not in self._finished and agent not in (ALL, _COMMON):
-                self.agents.append(agent)
+        flagged = {agent for flags in (terminations, truncations) for agent, flag in flags.items() if flag}
+        live, finished = self._live, self._finished
+        listed = self._listed() if finished or flagged else set()
+        for agent, has_left in list(finished.items()):
+            if agent not in listed:
+                finished[agent] = True
+            elif has_left and agent in observations and agent not in flagged:
+                del finished[agent]
+        paid = (agent for agent, reward in rewards.items() if agent not in live and np.any(reward))
+        new = [one for one in (*observations, *paid) if not (one in live or one in finished or one in _NO_AGENTS)]
+        live |= dict.fromkeys(new, False)
+        live |= dict.fromkeys(live.keys() & observations.keys(), True)
+        ended = list(live) if ALL in flagged else flagged & live.keys()
+        for agent in ended:
+            del live[agent]
+            finished[agent] = agent not in listed
+        if any(live.values()):
+            self._refuse_returns(observations, flagged)
+        elif live:  # As in RLlib, agents that were never observed keep no episode going.
+            live.clear()
+            if any(is_truncated(agent, terminations, truncations) for agent in ended):
+                truncations = {**truncations, ALL: True}
+            else:
+                terminations = {**terminations, ALL: True}
+        self.agents = [*live, *(agent for agent in dict.fromkeys(new) if agent not in live)]
         return observations, rewards, terminations, truncations, self._infos(infos)
 
-    def _note_returns(self, observations: Mapping[Agent, Any]) -> None:
-        listed = self._told("agents")
-        for agent, has_left in list(self._finished.items()):
-            if agent not in listed:
-                self._finished[agent] = True
-            elif has_left and agent in observations:
-                del self._finished[agent]
+    def _refuse_returns(self, observations: Mapping[Agent, Any], flagged: set[Agent]) -> None:
+        """Refuse the observation of a finished agent without a flag. It may be a leftover, or a call to act."""
+        for agent in self._finished:
+            if agent in observations and agent not in flagged:
+                raise EnvDataError(
+                    f"Agent {agent!r} has finished, but the env observes it again without a flag, which RLlib refuses "
+                    "too. If it plays again, give it a new id, or take it out of the env's `agents` as it finishes "
+                    "and put it in again as it comes back. If not, leave it out of the observations."
+                )
+
+    def _listed(self) -> set[Agent]:
+        """The ids in the env's `agents`, which may hold objects of its own instead."""
+        return {agent for agent in self._told("agents") if isinstance(agent, Hashable)}
 
     def _infos(self, infos: Any) -> dict[Any, Any]:
         own = dict(require_dict(infos or {}, "infos"))
         common = self._at_root(own.pop(_COMMON, None))
         return own | common
-
-    def _told(self, name: str) -> Any:
-        """The outermost layer's value for `name`. Gymnasium's wrappers forward none."""
-        for layer in self.behind:
-            if hasattr(layer, name) or not isinstance(layer, gymnasium.Wrapper):
-                return getattr(layer, name, None) or ()
-        return ()
 
     def _roster(self, first: Iterable[Agent]) -> list[Agent]:
         """Every agent that can appear, as far as the env and its first observations tell."""
@@ -124,7 +141,7 @@ class RLlibAdapter(Adapter):
         if not ids and not self._told("agents") and (get_ids := self._told("get_agent_ids")):
             ids = get_ids()
         named = [self._told(name) for name in ("action_spaces", "observation_spaces", "agents")]
-        known = [agent for source in (*named, ids, set(first) - {ALL, _COMMON}) for agent in _in_order(source)]
+        known = [agent for source in (*named, ids, set(first) - _NO_AGENTS) for agent in _in_order(source)]
         joint = getattr(self._env, "action_space", None)
         if known and isinstance(joint, spaces.Dict) and known[0] in joint.spaces:
             known = [*joint.spaces, *known]
@@ -139,8 +156,16 @@ class RLlibAdapter(Adapter):
                 return by_agent[agent]
             space = getattr(layer, f"_{name}" if isinstance(layer, gymnasium.Wrapper) else name, None)
             if space is not None:
-                return space[agent] if isinstance(space, Mapping) and agent in space.keys() else space
+                is_by_agent = isinstance(space, Mapping) and not space.keys().isdisjoint(
+                    [agent, *self.possible_agents[:1]]
+                )
+                return space[agent] if is_by_agent else space
         return None
+
+
+def _given(values: Any, name: str) -> dict[Agent, Any]:
+    """A dict by agent without its Nones, which RLlib takes for entries that are left out."""
+    return {agent: value for agent, value in require_dict(values, name).items() if value is not None}
 
 
 def _in_order(agents: Iterable[Agent]) -> list[Agent]:

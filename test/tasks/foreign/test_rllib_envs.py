@@ -1,13 +1,17 @@
 """RLlib's conventions, by small stand-ins."""
 
+import pickle
+
 import gymnasium
+import numpy as np
 import pytest
-from gymnasium.spaces import Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from helpers import F, T, flat, refused
 from other_apis import Relay, assert_equals_own_loop, rllib_loop
 
 from marlenv import PettingZooEnv, VectorEnv
 from marlenv.cli.main import main
+from marlenv.tasks.foreign.config import call_factory
 
 ONE, TWO = Discrete(2), Discrete(3)
 
@@ -95,7 +99,7 @@ def test_an_agent_that_is_paid_before_it_is_observed_joins():
 
 def test_an_agent_comes_back_only_by_leaving_and_joining_agents():
     both = ["x", "y"]
-    script = [(both, {}, []), (both, {}, ["y"]), (both, {}, []), (["x"], {}, [], ["x"]), (both, {}, [], both)]
+    script = [(both, {}, []), (both, {}, ["y"]), (both, {}, ["y"]), (["x"], {}, [], ["x"]), (both, {}, [], both)]
     env = scripted([*script, (both, {}, ["__all__"])], agents=both)
     env.rollout(9)
     assert env.unwrapped.asked == [both, ["x"], ["x"], ["x"], both]
@@ -107,6 +111,26 @@ def test_a_mask_in_the_observation_is_obeyed():
         9, break_when_any_done=False
     )
     assert data["x", "action"].all()
+
+
+@pytest.mark.parametrize(
+    ("actions", "mask", "legal"),
+    [
+        (Tuple([ONE, TWO]), [0, 1, 0, 0, 1], {"0": [F, T], "1": [F, F, T]}),
+        (Dict(a=TWO, b=Box(0, 1), c=ONE), [0, 1, 0, 1, 0], {"a": [F, T, F], "c": [T, F]}),
+        (
+            Tuple([MultiDiscrete([2, 2]), Tuple([TWO])]),
+            [0, 1, 1, 0, 0, 0, 1],
+            {"0": [[F, T], [T, F]], ("1", "0"): [F, F, T]},
+        ),
+    ],
+)
+def test_a_flat_mask_is_split_among_the_parts_of_an_action(actions, mask, legal):
+    space = Dict(observations=ONE, action_mask=Box(0, 1, (len(mask),)))
+    seen = {"observations": 0, "action_mask": np.float32(mask)}
+    env = PettingZooEnv(Scripted, seen=seen, observation_space=space, action_space=actions)
+    shown = env.rollout(1)[0]["x", "action_mask"]
+    assert {key: shown[key][0].tolist() for key in legal} == legal
 
 
 def test_a_latecomer_that_nothing_names_is_refused_until_group_map_does():
@@ -135,3 +159,56 @@ def test_each_env_can_take_keys_out_of_its_config():
     config = {"pay": 7}
     assert VectorEnv(Popping, 3, config=config).rollout(1)["next", "x", "reward"].flatten().tolist() == [7, 7, 7]
     assert config == {"pay": 7}
+
+
+def test_a_finished_agent_that_is_observed_without_a_flag_is_refused():
+    both = ["x", "y"]
+    with refused(ValueError, "'y'", "new id"):
+        scripted([(both, {}, []), (both, {}, ["y"]), (both, {}, []), (both, {}, ["__all__"])]).rollout(9)
+    assert len(scripted([(both, {}, []), (both, {}, ["y"]), (both, {}, ["__all__"])]).rollout(9)) == 2
+
+
+@pytest.mark.parametrize("flag", ["y", "__all__"])
+def test_an_agent_may_finish_as_it_appears(flag):
+    script = [(["x"], {}, []), (["x", "y"], {"y": -5}, [flag]), (["x"], {}, ["__all__"])]
+    after = scripted(script).rollout(9)["next", "all"][:, 1]
+    assert after["terminated"].all()
+    assert not after["truncated"].any()
+    assert (after["observation"][0], after["reward"][0]) == (1, -5)
+
+
+def test_a_reward_may_be_none():
+    data = scripted([(["x"], {}, []), (["x", "y"], {"x": 2, "y": None}, ["__all__"])]).rollout(9)
+    assert flat(data, "next", "all", "reward") == [[2, 0]]
+
+
+def test_an_agent_that_was_never_observed_keeps_no_episode_going():
+    data = scripted([(["x"], {}, []), (["x"], {}, []), (["x"], {}, ["x"])], agents=["x", "y"]).rollout(9)
+    assert flat(data, "next", "terminated") == [F, T]
+
+
+@pytest.mark.parametrize("spaces", [{"action_space": ONE}, {"action_space": Dict(x=ONE, y=ONE)}])
+def test_group_map_adds_an_agent_to_those_that_the_env_lists(spaces):
+    script = [(["x"], {}, []), (["x"], {"y": 1}, []), (["y"], {}, []), ([], {"y": 2}, ["__all__"])]
+    env = PettingZooEnv(Scripted, script=script, agents=["x"], group_map={"all": ["x", "y"]}, **spaces)
+    assert flat(env.rollout(9), "next", "all", "reward") == [[0, 1], [0, 0], [0, 2]]
+
+
+class Named(Scripted):
+    def __init__(self, env_config, extra=0):
+        super().__init__(observation_space=ONE, action_space=ONE, config=env_config, extra=extra)
+
+
+@pytest.mark.parametrize("name", ["config", "env_config"])
+def test_a_class_gets_its_own_config_first_whatever_it_calls_it(name):
+    config = {"sizes": [3]}
+    env = call_factory(Named, {name: config, "extra": 4}, worker_index=2, vector_index=1, num_workers=3)
+    assert (env.config, env.extra) == (config, 4)
+    assert env.config["sizes"] is not config["sizes"]
+    for own in (env.config, pickle.loads(pickle.dumps(env.config))):
+        assert (own.worker_index, own.vector_index, own.num_workers) == (2, 1, 3)
+
+
+def test_a_class_that_needs_a_config_gets_an_empty_one_and_a_default_is_left_alone():
+    assert call_factory(Named, {}).config == {}
+    assert call_factory(Scripted, {}).script == Scripted().script

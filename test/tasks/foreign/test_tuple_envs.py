@@ -111,6 +111,74 @@ def test_masks_and_state_are_found_under_wrappers_and_a_finished_agent_plays_leg
     assert [first for first, _ in env.unwrapped.sent] == [1] * 4
 
 
+@pytest.mark.parametrize("key", ["episode_limit", "TimeLimit.truncated"])
+@pytest.mark.parametrize(
+    ("terminated", "mark", "cut"),
+    [
+        (True, True, [T, T]),
+        ((T, T), np.True_, [T, T]),
+        (True, False, [F, F]),
+        (True, 50, [F, F]),
+        ((T, T), (F, T), [F, T]),
+        ((T, F), True, [F, F]),
+    ],
+)
+def test_the_info_marks_a_time_limit(key, terminated, mark, cut):
+    after = PettingZooEnv(Changed, terminated=terminated, info={key: mark}).rollout(1)["next"]
+    assert flat(after, "agent", "truncated") == [cut]
+    assert flat(after, "agent", "terminated") == [(np.array(terminated) & ~np.array(cut)).tolist()]
+
+
+class Telling(Orchard):
+    def __init__(self, sizes=(3, 3), **info):
+        super().__init__(ends=(4, 4))
+        self.action_space, self.info = Tuple(map(Discrete, sizes)), info
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self.info
+
+    def step(self, actions):
+        self.sent.append(actions)
+        self.t += 1
+        return self._observe(), 0.0, self.t > 4, False, self.info
+
+
+@pytest.mark.parametrize("key", ["action_mask", "avail_actions"])
+@pytest.mark.parametrize(
+    ("masks", "played"),
+    [
+        (([0, 1, 0], [0, 0, 1]), (1, 2)),
+        (np.float32([[0, 1, 0], [0, 0, 1]]), (1, 2)),
+        ({0: [0, 1, 0], 1: [0, 0, 1]}, (1, 2)),
+        ([0, 1, 0, 0, 0, 1], (1, 2)),
+        (np.int8([0, 1, 0]), (1, 1)),
+    ],
+)
+def test_masks_in_the_info_are_obeyed(key, masks, played):
+    env = PettingZooEnv(Telling, **{key: masks})
+    env.rollout(9)
+    assert env.unwrapped.sent == [played] * 4
+
+
+class Healer(Telling):
+    """As on SMAClite's MMM, a mask allows an action beyond the agent's own, though not at first."""
+
+    def get_avail_actions(self):
+        return [np.eye(4)[1 if self.t < 3 else 3], np.eye(4)[2]]
+
+
+@pytest.mark.parametrize("group_map", [None, {"healer": ["agent_0"], "other": ["agent_1"]}])
+def test_a_mask_as_wide_as_the_largest_space_may_allow_any_of_its_actions(group_map):
+    env = PettingZooEnv(Healer, sizes=(3, 4), group_map=group_map)
+    env.rollout(9)
+    assert env.unwrapped.sent == [(1, 2), (1, 2), (3, 2), (3, 2)]
+
+
+def test_a_mask_that_allows_an_action_beyond_every_space_is_refused():
+    with refused(ValueError, "agent_0", "action_mask"):
+        PettingZooEnv(Healer).rollout(9)
+
+
 def test_a_finished_agent_is_sent_a_continuous_action_within_its_bounds():
     game = Orchard(form=tuple)
     game.action_space = Tuple([Box(1, 2, ()), Discrete(3, start=5)])
