@@ -1,38 +1,100 @@
-"""Whether images that stay frozen in `marlenv check` do so for want of a render mode."""
+"""Finding out, by trial, whether an env draws its image observations only when it has a render mode."""
 
 import copy
-import functools
 import inspect
+import zlib
 from typing import Any
 
+import numpy as np
 from gymnasium.utils import EzPickle
 
+from marlenv.chance.global_generators import GlobalGenerators
 from marlenv.cli.findings import Findings
-from marlenv.sim.drawing import MODE, needs_render_mode
-from marlenv.sim.frozen import ImageWatch, frozen_message, suspect_images
+from marlenv.layout.layout import Layout
+from marlenv.layout.leaves import Key, Leaf, Role
+from marlenv.layout.options import MarlGroupMapType, Options
 from marlenv.sim.player import RandomPlayer
+from marlenv.sim.spares import closing_spare
+from marlenv.sim.survey import survey_env
 from marlenv.sim.wrappers import unwrapped
 
+_MODE = "rgb_array"
+_TURNS = 12  # Of each agent, in a trial.
+_SHORTEST_SIDE = 8  # Of an image that is not made of bytes. Smaller arrays are tables of features.
+_OPTIONS = Options(MarlGroupMapType.ONE_GROUP_PER_AGENT, observe="acting", info_spaces=False, max_length=256)
 
-class Blindness:
-    """Follows each of a player's images. Once one looks frozen, spare envs of the same class are put on trial."""
 
-    def __init__(self, player: RandomPlayer, findings: Findings) -> None:
-        self._remake, self._findings = functools.partial(_remake, unwrapped(player.sim.env)), findings
-        keys = suspect_images(player.sim.env, player.layout)
-        self._watches = {key: ImageWatch(player.layout, player.views, [key]) for key in keys}
+def check_images(env: Any, layout: Layout, findings: Findings) -> None:
+    """Add a fault if the env has no render mode, and its images are frozen for want of one."""
+    core, keys = unwrapped(env), _image_keys(layout)
+    if not keys or not _lacks_render_mode(core):
+        return
+    before = GlobalGenerators()
+    try:
+        is_blind, how = _needs_render_mode(core), "draws"
+    except Exception:  # It cannot be made again, so there is nothing to compare it with.
+        is_blind, how = bool(_frozen_images(env)), "probably draws"
+    before.put_back()
+    if is_blind:
+        findings.add_fault(
+            "frozen images",
+            f"The images under {keys[0]} do not change from step to step: the env {how} them only when it has a "
+            f"render_mode. Make it with render_mode={_MODE!r}, which opens no window.",
+        )
 
-    def look(self) -> None:
-        """Take in the player's frame."""
-        for key, watch in list(self._watches.items()):
-            if is_frozen := watch.look():
-                needed = needs_render_mode(lambda: self._remake(None), lambda: self._remake(MODE))
-                if needed is not False:
-                    self._findings.add_fault("frozen images", frozen_message(key, is_sure=bool(needed)))
-                self._watches = {}
-                return
-            if is_frozen is not None:
-                del self._watches[key]
+
+def _lacks_render_mode(core: Any) -> bool:
+    """Whether the env could have a render mode, and has none."""
+    if getattr(core, "render_mode", None) is not None:
+        return False
+    offered = (getattr(core, "metadata", None) or {}).get("render_modes", ())
+    return _MODE in offered or "render_mode" in inspect.signature(core.__init__).parameters
+
+
+def _needs_render_mode(core: Any) -> bool:
+    """Whether an image is frozen in such an env without a render mode, and moves in one with it."""
+    with closing_spare(_remake(core, None)) as plain:
+        frozen = _frozen_images(plain)
+    if not frozen:
+        return False
+    with closing_spare(_remake(core, _MODE)) as drawing:
+        return bool(frozen - _frozen_images(drawing))
+
+
+def _image_keys(layout: Layout) -> list[Key]:
+    """The observation leaves that hold an image for each agent of a group."""
+    return [key for key, leaf in layout.with_role(Role.OBSERVATION).items() if _is_image(leaf)]
+
+
+def _is_image(leaf: Leaf) -> bool:
+    if leaf.kind != "box" or leaf.dtype in (bool, np.int8):  # Board games' planes have these.
+        return False
+    shortest = 2 if leaf.dtype == np.uint8 else _SHORTEST_SIDE
+    return sum(side >= shortest for side in leaf.shape[1:]) >= 2
+
+
+def _frozen_images(env: Any) -> set[Key]:
+    """The images that random play never changes within an episode."""
+    player = RandomPlayer(env, Layout(survey_env(env, _OPTIONS, 0), _OPTIONS))
+    roster, frozen = player.layout.roster, set(_image_keys(player.layout))
+    first: dict[Key, int] = {}
+
+    def look(keys: list[Key]) -> None:
+        for key in keys:
+            checksum = zlib.crc32(player.views[key].data)
+            if first.setdefault(key, checksum) != checksum:
+                frozen.remove(key)
+
+    player.reset(0)
+    for _ in range(_TURNS * (1 if roster.parallel else len(roster.agents))):
+        look([key for key in frozen if player.views[key[0], "mask"][0]])
+        if not frozen:
+            break
+        if player.step():
+            look([key for key in frozen if player.views[key].any()])  # An episode may be over after one step.
+            first.clear()
+            player.reset(None)
+    return frozen
 
 
 def _remake(env: Any, render_mode: str | None) -> Any:

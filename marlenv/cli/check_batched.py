@@ -26,8 +26,7 @@ _EPISODES = 2  # For each env, so that one of them starts among other envs' game
 def inspect_batched(task: Task, env: BatchedEnv, options: Options, seeds: list[int], findings: Findings) -> None:
     """Play the seeds side by side in `env`, under watch, and then each alone, to see that the games are the same."""
     declaration = declaration_of(env)
-    with task.refusing():
-        declaration.survey(options)
+    declaration.survey(options)
     while len(seeds) in (1, len(declaration.agents)):  # As many envs as agents would hide a swap of the two.
         seeds = [*seeds, seeds[-1] + 1]
     stated = replace(options, return_state=declaration.state_space is not None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from marlenv._warnings import Warner
-from marlenv.cli.blindness import Blindness
+from marlenv.cli.blindness import check_images
 from marlenv.cli.findings import Findings
 from marlenv.cli.frames import frame_faults, stray_faults
 from marlenv.cli.oddities import Oddities
@@ -15,9 +15,9 @@ from marlenv.layout import info_keys
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Key
 from marlenv.layout.options import Options
-from marlenv.sim.build import study
 from marlenv.sim.other_infos import Found
 from marlenv.sim.player import RandomPlayer
+from marlenv.sim.spares import survey_by_trial
 from marlenv.tasks.recipes import Task
 
 
@@ -33,7 +33,6 @@ class Inspection:
         self._seeds: list[int | None] = (
             [*seeds] if options.reseed else [*seeds, None]
         )  # That one goes on from the one before.
-        self._blindness: Blindness | None = None
         self._others: Found = {}
         self._infos: dict[Key, list[Any]] = {}
 
@@ -69,9 +68,8 @@ class Inspection:
             self._findings.faults.pop("leftovers", None)
 
     def _traces(self, env: Any, *, inspect: bool) -> list[Trace]:
-        survey = study(env, self._options, self._seeds[0], with_probe=True)
+        survey = survey_by_trial(env, self._options)
         player = RandomPlayer(env, Layout(survey, self._options), Warner(self._findings.add_fault))
-        self._blindness = Blindness(player, self._findings) if inspect else None
         if inspect:
             player.sim.watch_spaces()
             player.sim.keep_other_infos(self._others)
@@ -84,6 +82,7 @@ class Inspection:
             oddities.conclude()
             self._check_reset(player, traces[0])
             self._check_leftovers(player, traces)
+            check_images(env, player.layout, self._findings)
         return traces
 
     def _frames(
@@ -98,8 +97,6 @@ class Inspection:
                 oddities.add(0, player.views, player.sim.asked(), when)
                 for topic, message in frame_faults(player.layout, player.views):
                     self._findings.add_fault(topic, f"{when}: {message}")
-            if self._blindness:
-                self._blindness.look()
             yield checksums(player.layout, player.views)
             if ended:
                 return

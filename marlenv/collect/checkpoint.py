@@ -13,7 +13,7 @@ from marlenv._errors import EnvStateError, MarlEnvError
 from marlenv.collect.bookmark import Bookmark, games_if_possible
 from marlenv.collect.progress import Progress
 from marlenv.collect.usage import usage_of
-from marlenv.layout.leaves import Key
+from marlenv.layout.leaves import Key, Role
 from marlenv.play.actor import Actor
 from marlenv.pool.base import Pool
 from marlenv.remote.flight import Flight
@@ -65,7 +65,8 @@ class Checkpoint:
         if theirs[_TASKS] == other_tasks(driver, with_defaults=True):  # As format 2 has them.
             theirs[_TASKS] = ours[_TASKS]
         require_same_env(ours, theirs, "state")
-        require_same_infos(ours, theirs)
+        if state["format_version"] > 2:  # The releases that wrote 1 and 2 found info keys without playing a spare.
+            require_same_infos(ours, theirs)
         self._streams = streams = fields["streams"] | {"options": own_pickle(fields["streams"]["options"], trusted)}
         if "settings" in streams:
             streams["settings"] = own_pickles(streams["settings"], trusted)
@@ -117,6 +118,9 @@ def _batch(stored: Mapping[Key, Any], driver: Driver[Pool], steps: int) -> Tenso
         key: raw.clone().view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
         for key, (dtype, shape, raw) in stored.items()
     }
+    for key, leaf in driver.layout.with_role(Role.INFO, Role.INFO_MASK).items():  # An old state may lack some.
+        for place in {key, ("next", *key)} - tensors.keys():
+            tensors[place] = torch.from_numpy(np.zeros((*driver.everyone.batch_size, steps, *leaf.shape), leaf.dtype))
     return driver.nest_steps(tensors, steps)
 
 

@@ -43,4 +43,4 @@ def _as_it_was(make: Any) -> Any:
     if not isinstance(make, partial) or getattr(make.func, "__name__", None) != "VectorEnv":
         return make
     in_process = {} if make.keywords.get("num_workers") else {"backend": "process", "actor_options": None}
-    return partial(make, reseed=make.keywords.get("reseed", False), **in_process)
+    return partial(make, **{"reseed": False, "probe_steps": 0} | make.keywords | in_process)

@@ -36,7 +36,9 @@ class PettingZooEnv(EnvBase):
         max_episode_steps: Truncate episodes after this many steps.
         info_spaces: Info keys to keep besides those seen while building, such as
             `{"won": bool}`. False turns infos off.
-        probe_steps: Random steps to take while building, to find more info keys.
+        probe_steps: How many random steps a spare env plays, to find the info keys. By default it plays one
+            episode, of at most 200 steps. With 0 there is no spare, and the env is reset once as it is
+            built. So is an env that you have built, which is played only if you give a number.
         max_length: The most items that a Sequence or Graph can hold.
         seed: Goes to PettingZoo at the first `reset`, and seeds `rand_action`.
         reseed: Give every episode a seed, derived from `seed` or else from entropy. If False, the env goes on with its
@@ -60,7 +62,7 @@ class PettingZooEnv(EnvBase):
         observe: Literal["all", "acting"] = "all",
         max_episode_steps: int | None = None,
         info_spaces: InfoSpacesLike = None,
-        probe_steps: int = 0,
+        probe_steps: int | None = None,
         max_length: int | None = None,
         seed: int | None = None,
         reseed: bool = True,

@@ -202,7 +202,9 @@ def _recipes(task: Any, num_envs: int, parallel: bool | None, kwargs: dict[str, 
         raise ArgumentTypeError("A VectorEnv builds its own envs. Pass a name, or a function that makes an env.")
     if isinstance(task, list | tuple) and len(task) != num_envs:
         raise ArgumentError(f"task lists {len(task)} factories, but num_envs is {num_envs}. Give one for each env.")
-    return objects(recipes.resolve(source, parallel, kwargs) for source in sources).repeat(num_envs // len(sources))
+    distinct = {id(source): source for source in sources}  # One that is listed twice gets one spare.
+    resolved = {key: recipes.resolve(source, parallel, kwargs) for key, source in distinct.items()}
+    return objects(resolved[id(source)] for source in sources).repeat(num_envs // len(sources))
 
 
 def _backend(

@@ -38,7 +38,7 @@ class Options:
     observe: str = "all"
     max_episode_steps: int | None = None
     info_spaces: InfoSpacesLike = None
-    probe_steps: int = 0
+    probe_steps: int | None = None
     max_length: int | None = None
     reseed: bool = True
 
@@ -59,7 +59,8 @@ class Options:
             raise ArgumentTypeError(
                 f"info_spaces must be False or a dict such as {{'won': bool}}, not {self.info_spaces!r}."
             )
-        self.probe_steps = require_count("probe_steps", self.probe_steps, minimum=0)
+        if self.probe_steps is not None:
+            self.probe_steps = require_count("probe_steps", self.probe_steps, minimum=0)
         if self.max_episode_steps is not None:
             self.max_episode_steps = require_count("max_episode_steps", self.max_episode_steps)
         if self.max_length is not None:

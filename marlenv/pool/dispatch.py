@@ -27,7 +27,7 @@ from marlenv.sim.other_infos import OtherInfo, shifted
 
 _GRACE = 3.0  # Seconds for workers to close their envs.
 _HEARTBEAT = 0.5  # The longest sleep between looks at whether the workers are alive.
-_START_UP = ("build", "attach", "equip")  # The timeout does not cover these.
+_START_UP = ("study", "build", "attach", "equip")  # The timeout does not cover these.
 
 
 @dataclass(eq=False)

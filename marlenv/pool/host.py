@@ -11,6 +11,7 @@ from marlenv.batched.env import BatchedEnv
 from marlenv.block.attributes import own_copy
 from marlenv.block.entries import Entries
 from marlenv.block.protocol import Block, OnError
+from marlenv.chance.global_generators import GlobalGenerators, seed_global_generators
 from marlenv.chance.seeds import NO_SEED, as_int64
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import EPISODE_SEED, EPISODE_STEP
@@ -20,6 +21,7 @@ from marlenv.layout.survey import Survey
 from marlenv.pool.values import ValueByEnv, places_by_identity, places_in
 from marlenv.sim.block import SimBlock
 from marlenv.sim.other_infos import Found
+from marlenv.sim.spares import Spare
 
 
 class Host:
@@ -38,27 +40,64 @@ class Host:
         self._warner, self._on_error = warner, on_error
         self._options: ValueByEnv | None = None
         self.other_infos: Found = {}
+        self._made: dict[int, Any] = {}  # The envs that the block is yet to take.
+
+    def study(
+        self, ids: Array, tasks: Array, envs: range, workers: list[range], options: Options
+    ) -> list[Spare | None] | None:
+        """Try a spare of each task, one after the other. An env that turns out to need none is kept for `build`."""
+        spares: list[Spare | None] = []
+        for index, task in zip(ids.tolist(), tasks, strict=True):
+            before = GlobalGenerators()
+            try:
+                env = task.make(**_place(envs, workers), vector_index=index)
+                if not task.is_spare(env):
+                    self._made[index] = env
+                    spares.append(None)
+                    continue
+                spares.append(Spare.study(env, options))
+                del env
+            except Exception as error:
+                self._on_error(ids[ids == index], error)
+                return None
+            before.put_back()
+        return spares
 
     def build(
-        self, ids: Array, tasks: Array, seeds: Array, envs: range, neighbours: int, options: Options
+        self,
+        ids: Array,
+        tasks: Array,
+        seeds: Array,
+        spares: Array,
+        envs: range,
+        workers: list[range],
+        neighbours: int,
+        options: Options,
     ) -> Survey | None:
-        """Make these envs, or make them again. `envs` are all the block's ids outside it."""
-        makers = [task.make for task in tasks]
-        if not hasattr(self, "block"):
+        """Make these envs, or make them again.
+
+        `envs` are all the block's ids outside it, and `workers` those of every worker. It is empty in the parent.
+        """
+        is_new = not hasattr(self, "block")
+        if is_new:
+            self.tasks, self._size, self._place = tasks, len(envs), _place(envs, workers)
             try:
-                first = makers[0]()
+                first = self._made[0] = self._make(0)
             except Exception as error:
                 self._on_error(ids[:1], error)
                 return None
-            self.tasks, self._size, makers[0] = tasks, len(envs), lambda: first
             if not isinstance(first, BatchedEnv):
-                self.block = SimBlock(envs, neighbours, options, self._warner, self._on_error)
+                self.block = SimBlock(envs, neighbours, spares, options, self._warner, self._on_error)
             elif all(task is tasks[0] or task == tasks[0] for task in tasks):
-                with tasks[0].refusing():
-                    self.block = BatchedBlock(first, len(envs), neighbours, options)
+                self._made.clear()
+                self.block = BatchedBlock(first, len(envs), neighbours, options)
             else:
                 raise ArgumentError("One batched env holds all the envs, so give one task and not a list of them.")
-        return self.block.build(ids, makers, seeds)
+        one_by_one = ids.tolist() if isinstance(self.block, SimBlock) else []
+        survey = self.block.build(ids, [functools.partial(self._make, index) for index in one_by_one], seeds)
+        if is_new and workers:  # Many envs seed these as they are made, alike in every worker.
+            seed_global_generators(None if seeds[0] == NO_SEED else [envs.start + 1, int(seeds[0])])
+        return survey
 
     def attach(self, ids: Array, buffers: Buffers) -> None:
         """Give built envs their place in the block's own buffers."""
@@ -118,3 +157,13 @@ class Host:
         """Close the envs, if there are any."""
         if hasattr(self, "block"):
             self.block.close()
+
+    def _make(self, index: int) -> Any:
+        if index in self._made:
+            return self._made.pop(index)
+        return self.tasks[index].make(**self._place, vector_index=index)
+
+
+def _place(envs: range, workers: list[range]) -> dict[str, int]:
+    """Where a block runs, as RLlib counts: the parent is 0, and workers start at 1."""
+    return {"worker_index": workers.index(envs) + 1 if workers else 0, "num_workers": len(workers)}

@@ -31,7 +31,9 @@ class SinglePool(Pool):
     def __init__(self, task: Task, options: Options, seed: SeedLike, warner: Warner, *, borrowed: bool = False) -> None:
         self.host, ids = Host(warner, _raise), np.arange(1)
         try:
-            survey = self.host.build(ids, objects([task]), seeds_for(seed, ids, 1), range(1), 1, options)
+            tasks, seeds = objects([task]), seeds_for(seed, ids, 1)
+            spares = self.host.study(ids, tasks, range(1), [], options) if task.may_need_spare(options) else None
+            survey = self.host.build(ids, tasks, seeds, objects(spares or [None]), range(1), [], 1, options)
             assert survey is not None  # A failure has raised.
             layout = Layout(survey, options)
             super().__init__(layout, Buffers(layout, range(1)), warner)

@@ -16,6 +16,7 @@ from marlenv.pool.dispatch import Dispatcher, Job
 from marlenv.pool.server import Failure
 from marlenv.pool.settings import Settings
 from marlenv.pool.starts import Starts
+from marlenv.pool.values import objects, places_by_identity
 
 MAX_RESTARTS = 3
 """How often an env may be restarted without completing a step in between."""
@@ -41,12 +42,15 @@ class Supervisor:
         self.first = 0
         self.log: Callable[[str], None] = log_restart
         self.dispatcher, self._tasks = dispatcher, tasks
-        self._building = {"options": options, "neighbours": neighbours}
+        self._options, self._neighbours = options, neighbours
+        self._workers = [] if dispatcher.backend.in_process else [worker.envs for worker in dispatcher.workers]
+        self._spares = np.full(len(tasks), None)
         self._broken = np.zeros(len(tasks), bool)
         self._strikes = np.zeros(len(tasks), np.int8)
 
     def survey(self, ids: Array, seeds: Array) -> Survey:
         """Build envs for the first time, and say what they are like."""
+        self._study_spares()
         first, *others = jobs = self._build(ids, seeds)
         self.require_success(jobs)
         survey: Survey = first.result
@@ -113,8 +117,31 @@ class Supervisor:
             raise self.error(hopeless, f"Gave up after {MAX_RESTARTS} restarts without one good step. ")
         self.log(f"Restarting. {self.error(failures)}")
 
+    def _study_spares(self) -> None:
+        """Have a spare of each task tried where its first env will run, and wait until all are closed."""
+        shared = {int(ids[0]): ids for ids in places_by_identity(self._tasks)}
+        firsts = np.array(sorted(one for one in shared if self._tasks[one].may_need_spare(self._options)), np.intp)
+        if not len(firsts):
+            return
+        jobs = self.dispatcher.submit(
+            "study", firsts, {"tasks": self._tasks[firsts]}, workers=self._workers, options=self._options
+        )
+        if self.restart:
+            self.dispatcher.finish(jobs, patient=True)
+            for job in [job for job in jobs if job.reply is None]:
+                self.log(f"Restarting without a spare env. {self.error(job.failures)}")
+                self.dispatcher.relaunch(job.worker)
+                jobs.remove(job)
+        self.require_success(jobs)
+        for job in jobs:
+            for first, spare in zip(job.ids.tolist(), job.result, strict=True):
+                self._spares[shared[first]] = objects([spare])
+
     def _build(self, ids: Array, seeds: Array) -> list[Job]:
-        return self.dispatcher.submit("build", ids, {"tasks": self._tasks[ids], "seeds": seeds}, **self._building)
+        each = {"tasks": self._tasks[ids], "seeds": seeds, "spares": self._spares[ids]}
+        return self.dispatcher.submit(
+            "build", ids, each, workers=self._workers, neighbours=self._neighbours, options=self._options
+        )
 
     def _rebuild(self, ids: Array, layout: Layout, starts: Starts, settings: Settings) -> list[Failure]:
         """One attempt. The envs of a worker that fails at any stage stay broken."""

@@ -22,8 +22,10 @@ from marlenv.layout.options import Options
 from marlenv.layout.survey import Survey
 from marlenv.sim.api import is_env
 from marlenv.sim.base import Sim
-from marlenv.sim.build import make_sim, study
+from marlenv.sim.player import make_sim
 from marlenv.sim.replay import Recorder
+from marlenv.sim.spares import Spare, survey_by_trial
+from marlenv.sim.survey import survey_env
 from marlenv.sim.wrappers import assign, owner, unwrapped
 
 _SAMPLE = 64  # Envs to build before their memory is taken as a guide to that of the rest.
@@ -35,10 +37,13 @@ class SimBlock:
     Args:
         envs: The ids that the envs have outside the block.
         neighbours: How many envs share this machine's memory.
+        spares: For each env, what the spare of its task showed, or None.
     """
 
-    def __init__(self, envs: range, neighbours: int, options: Options, warner: Warner, on_error: OnError) -> None:
-        self._range, self._neighbours = envs, neighbours
+    def __init__(
+        self, envs: range, neighbours: int, spares: Array, options: Options, warner: Warner, on_error: OnError
+    ) -> None:
+        self._range, self._neighbours, self._spares = envs, neighbours, spares
         self._options, self._warner, self._on_error = options, warner, on_error
         self._envs: dict[int, Any] = {}
         self._sims: dict[int, Recorder] = {}
@@ -53,7 +58,7 @@ class SimBlock:
                 if merged and count in (_SAMPLE // 2, _SAMPLE):
                     self._require_room(merged, memory)
                 survey = self._build_one(index, makers[count], seed)
-                if merged is not None:
+                if merged is not None and survey is not merged:
                     merged.merge(survey, self._range[index])
                 merged = merged or survey
             except Exception as error:
@@ -162,7 +167,13 @@ class SimBlock:
                 "The task must make a new one each call."
             )
         self._envs[index], self._places[id(inner)] = env, index
-        return study(env, self._options, seed, with_probe=self._range[index] == 0)
+        spare: Spare | None = self._spares[index]
+        if spare is not None:
+            spare.require_alike(env, self._range[index])
+            return spare.survey
+        if self._options.probe_steps and self._range[index] == 0:
+            return survey_by_trial(env, self._options)
+        return survey_env(env, self._options, seed)
 
     def _require_room(self, survey: Survey, memory: list[int]) -> None:
         """Measure this process, and refuse to go on if the envs since the last measure are too large."""

@@ -1,6 +1,5 @@
 """The layer that shows an env of any other API as a Parallel env."""
 
-from collections.abc import Callable
 from typing import Any
 
 from pettingzoo import ParallelEnv
@@ -11,11 +10,9 @@ class Facade(ParallelEnv):  # type: ignore[misc]
 
     Attributes:
         behind: The user's wrappers and env, outermost first.
-        make_another: Makes an env like this one, so that this one need not be reset to be surveyed.
     """
 
     behind: list[Any]
-    make_another: Callable[[], Any]
 
     def chance(self) -> bytes:
         """The state of the generator that this episode's seed made. It is empty if none is known."""

@@ -14,8 +14,8 @@ from marlenv.sim.base import Sim
 from marlenv.sim.parallel import ParallelSim
 
 
-def plain_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
-    """The sim for `env`'s API, with nothing that watches its images."""
+def make_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
+    """The sim for `env`'s API. The row stays as it is until the first reset."""
     return (ParallelSim if layout.roster.parallel else AECSim)(env, layout, row, warner)
 
 
@@ -25,7 +25,7 @@ class RandomPlayer:
     def __init__(self, env: Any, layout: Layout, warner: Warner | None = None) -> None:
         row = np.zeros(layout.row_size, np.uint8)
         self.layout, self.views = layout, layout.views(row)
-        self.sim = plain_sim(env, layout, row, warner or Warner(lambda topic, message: None))
+        self.sim = make_sim(env, layout, row, warner or Warner(lambda topic, message: None))
         self._sampler, self._ids = NumpySampler(layout, 1), np.arange(1)
         self._episode_seeds = stream(None, EPISODES)
 

@@ -1,7 +1,7 @@
 """Finding out, as an env is built, how many numbers its rewards hold and where to read them.
 
 A wrapper may turn vectors into one number and still forward `reward_space`, or change rewards
-in `last()` alone. Only trying it shows that, so it is tried on a copy of the wrappers.
+in `last()` alone. Only trying it shows that.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from marlenv.layout.leaves import MASK, Space
 from marlenv.layout.options import Agent
 from marlenv.layout.values import as_array
 from marlenv.sim.api import is_parallel
-from marlenv.sim.last import ask_last, has_own_last
-from marlenv.sim.wrappers import definers, layers, stand_in
+from marlenv.sim.last import ask_last
+from marlenv.sim.wrappers import definers, layers, undone
 
 _SAMPLES = (0.0, 0.375, -1234.5)  # Scaling, shifting, clipping and rounding each change one of these.
 
@@ -35,8 +35,8 @@ def reward_sizes(env: Any, declared: Mapping[Agent, Space], observations: Mappin
     holder = reward_holder(env)
     around = itertools.takewhile(lambda layer: layer is not holder, layers(env))
     if max(sizes.values()) > 1 and any(not type(layer).__module__.startswith("pettingzoo.") for layer in around):
-        with contextlib.suppress(Exception):  # What goes wrong here is reported in play, with its context.
-            given = _first_rewards(stand_in(env), observations)
+        with contextlib.suppress(Exception), undone(env):  # What goes wrong here is reported in play.
+            given = _first_rewards(env, observations)
             # A plain 0 is how PettingZoo clears a reward of any size.
             seen = {agent: as_array(paid).size for agent, paid in given.items() if type(paid) is not int or paid}
             changed = {sizes[agent]: size for agent, size in seen.items()}
@@ -46,21 +46,23 @@ def reward_sizes(env: Any, declared: Mapping[Agent, Space], observations: Mappin
 
 def pays_in_last(env: Any) -> bool:
     """Whether an AEC env's `last()` gives other rewards than the ones that the env holds."""
-    if not has_own_last(env):
-        return False
     try:
-        trial = stand_in(env, whole=True)
-        ledgers = definers(trial, "_cumulative_rewards")
-        if not ledgers:
-            return False
-        for agent, flag, sample in itertools.product(env.agents, (False, True), _SAMPLES):
-            reward = np.full(np.shape(ledgers[0]._cumulative_rewards[agent]), sample)[()]
-            if not np.array_equal(np.ravel(_last_reward(trial, agent, reward, flag)), np.ravel(reward)):
-                return True
+        with undone(env, whole=True):
+            return _last_changes_rewards(env)
     except Exception:  # Reading `last()` alone is right for every env.
         return True
+
+
+def _last_changes_rewards(env: Any) -> bool:
+    ledgers = definers(env, "_cumulative_rewards")
+    if not ledgers:
+        return False
+    for agent, flag, sample in itertools.product(env.agents, (False, True), _SAMPLES):
+        reward = np.full(np.shape(ledgers[0]._cumulative_rewards[agent]), sample)[()]
+        if not np.array_equal(np.ravel(_last_reward(env, agent, reward, flag)), np.ravel(reward)):
+            return True
     with contextlib.suppress(Exception):  # An env may hold 0 at first, and vectors later.
-        return np.size(_last_reward(trial, agent, np.array(_SAMPLES), False)) != len(_SAMPLES)
+        return np.size(_last_reward(env, agent, np.array(_SAMPLES), False)) != len(_SAMPLES)
     return False
 
 

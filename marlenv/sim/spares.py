@@ -1,64 +1,134 @@
-"""Envs that are made to be tried out and thrown away."""
+"""The spare: an env that is made first, tried and closed, so that the user's envs need not be touched."""
 
 import contextlib
-import copy
-import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from marlenv._errors import ArgumentError
+from marlenv.chance.global_generators import GlobalGenerators, seed_global_generators
+from marlenv.layout.layout import Layout
+from marlenv.layout.options import Options
+from marlenv.layout.survey import Survey
+from marlenv.sim.api import is_parallel
+from marlenv.sim.player import RandomPlayer
+from marlenv.sim.survey import survey_env
+from marlenv.sim.wrappers import assign, unwrapped
 
-from marlenv.sim.wrappers import facade_of, unwrapped
+_SEED = 0  # It is fixed, so that an env's keys do not depend on the user's seed.
+_PROBE_STEPS = 200
 
 
-@contextlib.contextmanager
-def throwaway(make: Callable[[], Any]) -> Iterator[Any]:
-    """An env that leaves no trace in warnings or in the global random generators."""
-    with _traceless() as afterwards:
-        env = make()
-        _close_with(afterwards, env)
-        yield env
+@dataclass(frozen=True)
+class Spare:
+    """What a spare showed.
 
-
-@contextlib.contextmanager
-def spare_for(env: Any) -> Iterator[Any]:
-    """An env to survey in place of `env`, whose first episode may depend on the resets before it.
-
-    A PettingZoo env serves itself, since its seeded data has always followed that reset.
+    Attributes:
+        declared: What it said of itself before its first reset, and still said afterwards.
     """
-    if (facade := facade_of(env)) is None:
-        yield env
-        return
-    with _traceless() as afterwards:
-        spare = facade.make_another()
-        if spare.unwrapped is not env.unwrapped:
-            _close_with(afterwards, spare)
-        else:  # The user built it. A copy may share what it has opened, and so is not closed.
-            with contextlib.suppress(Exception):
-                spare = copy.deepcopy(spare)
-        yield spare
+
+    survey: Survey
+    declared: dict[str, Any]
+
+    @classmethod
+    def study(cls, env: Any, options: Options) -> "Spare":
+        """Try a new env, and close it."""
+        with closing_spare(env):
+            if getattr(unwrapped(env), "render_mode", None) == "human":  # Nobody wants to watch it.
+                with contextlib.suppress(AttributeError):
+                    assign(env, "render_mode", None)
+            before = _declarations(env)
+            with _seeded():
+                survey = survey_env(env, options, _SEED)
+                after = _declarations(env)
+                _probe(env, survey, options)
+        return cls(survey, {name: value for name, value in before.items() if _same(value, after.get(name))})
+
+    def require_alike(self, env: Any, env_id: int) -> None:
+        """Refuse an env that declares anything else. What only a reset reveals is checked by its sim, in play."""
+        own = _declarations(env)
+        for name, value in self.declared.items():
+            if not _same(value, own.get(name)):
+                raise ArgumentError(
+                    f"Env {env_id} differs from the spare env that was made first, in `{name}`: {own.get(name)} "
+                    f"against {value}. All envs of a task need the same API, agents and spaces. If a single env "
+                    "cannot be made twice alike, pass probe_steps=0, which makes no spare."
+                )
+
+
+def survey_by_trial(env: Any, options: Options) -> Survey:
+    """Survey an env that may be played like a spare, and leave it open."""
+    with _seeded():
+        survey = survey_env(env, options, _SEED)
+        _probe(env, survey, options)
+    return survey
 
 
 @contextlib.contextmanager
-def _traceless() -> Iterator[contextlib.ExitStack]:
+def closing_spare(env: Any) -> Iterator[Any]:
+    """Silence an env's warnings, and close it afterwards. The envs that are kept will tell of its faults."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            yield env
+        finally:
+            with _keeping_pygame(), contextlib.suppress(Exception):
+                env.close()
+
+
+def _probe(env: Any, survey: Survey, options: Options) -> None:
+    """Play at random, and add the info keys that this shows to `survey`."""
+    if options.probe_steps == 0 or options.info_spaces is False:
+        return
+    player = RandomPlayer(env, Layout(survey, options))
+    player.sim.watch_infos(survey.learn)
+    # An env may refuse random actions and take the user's. A real fault is raised when the user's env meets it.
+    with contextlib.suppress(Exception):
+        player.reset(_SEED)
+        for steps_left in reversed(range(options.probe_steps or _PROBE_STEPS)):
+            if player.step():
+                if options.probe_steps is None or not steps_left:
+                    break
+                player.reset(None)
+    vars(player.sim).clear()  # Its cycles would keep alive an env that frees what it holds only as it is deleted.
+
+
+def _declarations(env: Any) -> dict[str, Any]:
+    """The API, agents and spaces of an env, as far as it can tell them now."""
+    declared: dict[str, Any] = {"parallel": is_parallel(env)}
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        declared["agents"] = set(env.possible_agents)
+        for name in ("observation_space", "action_space"):
+            with contextlib.suppress(Exception):
+                declared[f"{name}s"] = {agent: getattr(env, name)(agent) for agent in env.possible_agents}
+    return declared
+
+
+def _same(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except ValueError:  # Arrays, given in the place of spaces.
+        return False
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """Have even an env that draws from the global generators play the same game each time."""
+    before = GlobalGenerators()
+    try:
+        seed_global_generators([_SEED])
+        yield
+    finally:
+        before.put_back()
+
+
+@contextlib.contextmanager
+def _keeping_pygame() -> Iterator[None]:
+    """Turn off `pygame.quit()`, with which many envs close. It would take the fonts and windows of all the others."""
     with contextlib.ExitStack() as afterwards:
-        afterwards.enter_context(warnings.catch_warnings(action="ignore"))
-        afterwards.callback(random.setstate, random.getstate())
-        afterwards.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            afterwards.callback(torch.set_rng_state, torch.get_rng_state())
-        yield afterwards
-
-
-def _close_with(afterwards: contextlib.ExitStack, env: Any) -> None:
-    classes = type(unwrapped(env)).__mro__
-    # Envs that use pygame close with `pygame.quit()`, which takes other envs' fonts and windows.
-    if not any(hasattr(sys.modules.get(cls.__module__), "pygame") for cls in classes):
-        afterwards.callback(_close, env)
-
-
-def _close(env: Any) -> None:
-    with contextlib.suppress(Exception):  # The env that is kept will tell of it.
-        env.close()
+        for name in ("pygame", "pygame.display", "pygame.font", "pygame.freetype"):
+            if (module := sys.modules.get(name)) is not None:
+                afterwards.callback(setattr, module, "quit", module.quit)
+                vars(module)["quit"] = lambda: None
+        yield

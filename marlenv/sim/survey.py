@@ -21,7 +21,7 @@ from marlenv.sim.last import ask_last, has_own_last
 from marlenv.sim.masks import is_joint, is_packed, mask_in
 from marlenv.sim.rewards import pays_in_last, reward_holder, reward_sizes
 from marlenv.sim.spaces import declared_space, declares_observations, space_like
-from marlenv.sim.wrappers import layers, stand_in
+from marlenv.sim.wrappers import layers, undone
 
 _BAD_SIGNATURE = re.compile(r"reset\(\) (got|missing|takes)")
 _ABOUT_OPTIONS = re.compile(r"option|KeyError|'NoneType'", re.IGNORECASE)
@@ -53,7 +53,7 @@ def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
     _find_masks(survey, observations, infos)
     if options.info_spaces is not False:
         survey.learn(infos)
-    survey.roster.pays_in_last = not parallel and pays_in_last(env)
+    survey.roster.pays_in_last = not parallel and has_own_last(env) and pays_in_last(env)
     if (holder := reward_holder(env)) is not None:
         survey.roster.reward_sizes = reward_sizes(env, declared(holder, "reward_space"), observations)
     return survey
@@ -108,7 +108,8 @@ def _first_turn(env: Any) -> tuple[ByAgent, ByAgent]:
     mover = env.agent_selection
     if not has_own_last(env):
         return {mover: env.observe(mover)}, infos
-    observation, *_, info = ask_last(stand_in(env))
+    with undone(env):
+        observation, *_, info = ask_last(env)
     return {mover: observation}, {**infos, mover: info}
 
 

@@ -85,25 +85,25 @@ def facade_of(env: Any) -> Facade | None:
     return next((layer for layer in layers(env) if isinstance(layer, Facade)), None)
 
 
-def stand_in(env: Any, *, whole: bool = False) -> Any:
-    """A copy of the wrappers around the same env, to try things on without changing what they remember.
+@contextlib.contextmanager
+def undone(env: Any, *, whole: bool = False) -> Iterator[None]:
+    """Have the wrappers forget what happens meanwhile, since an env that has no spare is surveyed itself.
 
-    With `whole`, the env is copied too, but only so far that its attributes can be rebound.
+    With `whole`, the env's own attributes are put back too, unless they were changed in place.
     """
-    *around, core = layers(env)
-    copies = {id(core): _shallow_copy(core) if whole else core}
-    for layer in reversed(around):
-        copies[id(layer)] = twin = _shallow_copy(layer)
-        for name, value in vars(layer).items():
-            with contextlib.suppress(Exception):  # What cannot be copied, such as an open file, is shared.
-                vars(twin)[name] = copy.deepcopy(value, copies)
-    return copies[id(env)]
-
-
-def _shallow_copy(layer: Any) -> Any:
-    twin = object.__new__(type(layer))  # `copy.copy` would build an EzPickle env anew.
-    vars(twin).update(vars(layer))
-    return twin
+    *around, core = found = list(layers(env))
+    shared = {id(layer): layer for layer in found}
+    held = [(vars(layer), dict(vars(layer))) for layer in ([*around, core] if whole else around)]
+    try:
+        for attributes, before in held[: len(around)]:
+            for name, value in before.items():
+                with contextlib.suppress(Exception):  # What cannot be copied, such as an open file, is shared.
+                    attributes[name] = copy.deepcopy(value, shared)
+        yield
+    finally:
+        for attributes, before in held:
+            attributes.clear()
+            attributes.update(before)
 
 
 def _defines(layer: Any, name: str) -> bool:

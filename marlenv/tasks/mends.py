@@ -168,7 +168,7 @@ def _on_own_board(env: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _never_cut(env: Any, update_endings: Method, /) -> None:
-    """shimmy counts chance's moves against OpenSpiel's bound on the players' moves, which no game can pass."""
+    """Shimmy counts chance's moves against OpenSpiel's bound on the players' moves, which no game can pass."""
     length, env.game_length = env.game_length, 0
     update_endings()
     env.game_length = length

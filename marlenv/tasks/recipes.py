@@ -5,9 +5,10 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,14 +19,14 @@ from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
 from marlenv.batched.env import BatchedEnv, declaration_of
-from marlenv.block.attributes import own_copy
+from marlenv.layout.options import Options
 from marlenv.sim.api import is_env, is_parallel
-from marlenv.sim.drawing import MODE, needs_render_mode
-from marlenv.tasks import catalog, twins
+from marlenv.sim.wrappers import layers
+from marlenv.tasks import catalog, mends, twins
 from marlenv.tasks.foreign.adapter import Adapter, can_play, name_of
+from marlenv.tasks.foreign.config import call_factory
 from marlenv.tasks.foreign.kinds import adapt
 from marlenv.tasks.foreign.registry import GymFactory, is_gym_name
-from marlenv.tasks.foreign.rllib import is_rllib
 from marlenv.tasks.openspiel.envs import find_game
 from marlenv.tasks.openspiel.games import PREFIX as OPENSPIEL
 
@@ -40,21 +41,22 @@ class Task:
     parallel: bool | None
     entry: catalog.Entry | None = None
 
-    @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
-        """Have what a twin refuses meanwhile name its plain task."""
-        try:
-            yield
-        except ArgumentError as error:
-            if not self.name.startswith(twins.PREFIX) or ":" in self.name:
-                raise
-            raise ArgumentError(f"{error}{twins.plain_instead(self.name.removeprefix(twins.PREFIX))}") from None
+    def may_need_spare(self, options: Options) -> bool:
+        """Whether to try a spare first, as far as can be told before any env is made."""
+        is_batched = isinstance(self.factory, type) and issubclass(self.factory, BatchedEnv)
+        if options.probe_steps == 0 or is_batched:
+            return False
+        return options.probe_steps is not None or not mends.has_known_keys(self)
 
-    def make(self) -> Any:
-        """Build the env, in the API that was asked for."""
+    def is_spare(self, env: Any) -> bool:
+        """Whether `env`, the first that this task made, is to be tried and closed. If not, it is used."""
+        is_users = any(layer is held for held in _held(self.factory) for layer in layers(env))
+        return not is_users and not isinstance(env, BatchedEnv)
+
+    def make(self, **place: int) -> Any:
+        """Build the env, in the API that was asked for. `place` is for an RLlib class's config."""
         try:
-            with self.refusing():
-                env = self.factory(**self._own_arguments())
+            env = call_factory(self.factory, self.kwargs, **place)
         except ImportError as error:
             if self.entry is None:
                 raise
@@ -68,18 +70,11 @@ class Task:
             ) from error
         if isinstance(env, BatchedEnv):
             return self._require_api(env)
+        mends.mend(env)
         if not is_env(env):
             env = adapt(env, self.name)
-            env.make_another = self.make
         _supply(env, unwrapped=env, close=_do_nothing)  # A base class would have.
         return self._convert(env)
-
-    def _own_arguments(self) -> Mapping[str, Any]:
-        """An RLlib class may take keys out of its `config`, since RLlib gives each env a copy."""
-        is_class = isinstance(self.factory, type) and not issubclass(self.factory, AECEnv | ParallelEnv | BatchedEnv)
-        if is_class and is_rllib(self.factory):
-            return {name: own_copy(value) for name, value in self.kwargs.items()}
-        return self.kwargs
 
     def _require_api(self, env: BatchedEnv) -> BatchedEnv:
         turn_based = declaration_of(env).turn_based
@@ -109,6 +104,17 @@ class Task:
 def is_built(thing: object) -> bool:
     """Whether `thing` is an env of any kind, as opposed to a way to make one."""
     return isinstance(thing, BatchedEnv) or is_env(thing) or (can_play(thing) and not callable(thing))
+
+
+def _held(factory: object) -> list[object]:
+    """The objects that a function names. An env among them, as in `lambda: env`, is one that the user has built."""
+    if not inspect.isfunction(factory):
+        return []
+    held = [*(factory.__defaults__ or ()), *map(factory.__globals__.get, factory.__code__.co_names)]
+    for cell in factory.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            held.append(cell.cell_contents)
+    return held
 
 
 def _supply(env: Any, **defaults: Any) -> None:
@@ -149,7 +155,7 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
             factories = entry.factories()
         except ImportError as error:
             raise entry.missing(error) from error
-        return _able_to_draw(Task(entry.name, _choose(task, *factories, parallel), kwargs, parallel, entry))
+        return Task(entry.name, _choose(task, *factories, parallel), kwargs, parallel, entry)
 
     source = _load(task) if isinstance(task, str) else task
     name = task if isinstance(task, str) else getattr(source, "__name__", type(source).__name__)
@@ -168,14 +174,6 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
     if callable(source):
         return Task(name, source, kwargs, parallel)
     raise ArgumentTypeError(f"A task is a name, an env or a function that makes one, not a {type(source).__name__}.")
-
-
-def _able_to_draw(task: Task) -> Task:
-    """`task`, with a render mode if it draws its observations only under one and the user named none."""
-    if "render_mode" in task.kwargs:
-        return task
-    drawing = replace(task, kwargs={**task.kwargs, "render_mode": MODE})
-    return drawing if needs_render_mode(task.make, drawing.make) else task
 
 
 def _choose(

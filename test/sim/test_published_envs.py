@@ -12,7 +12,7 @@ from marlenv import PettingZooEnv, VectorEnv
 from marlenv._warnings import Warner
 from marlenv.layout.layout import Layout
 from marlenv.layout.options import Options
-from marlenv.sim.build import RandomPlayer
+from marlenv.sim.player import RandomPlayer
 from marlenv.sim.survey import survey_env
 
 
