@@ -15,7 +15,7 @@ import time
 import ray
 from batched_envs import PlainRace, Race
 from compiled import Compiles
-from envs import Dice
+from envs import Dice, Together
 from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused, run_python
 from in_workers import Marker, assert_as_without_workers, assert_loss_is_as_before_the_batch
 from processes import is_gone
@@ -208,3 +208,10 @@ def test_with_the_policy_in_the_actors_the_timeout_bounds_a_step():
         pause[0] = 100
         with refused(WorkerError, "worker_timeout=2"):
             next(batches)
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_other_infos_come_back(cluster, in_workers):
+    with on_ray(Together, 2, agents=["a_0"], tell=lambda agent, t: {"path": ["go"] * t}) as venv:
+        next(iter(Collector(venv, frames_per_batch=4, policy_in_workers=in_workers)))
+        assert venv.other_infos() == [(i, t, "a_0", "path", ["go"] * (t + 1)) for i in range(2) for t in range(2)]
