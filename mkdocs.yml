@@ -41,6 +41,7 @@ nav:
   - Other libraries:
       - torchrl.md
       - other_envs.md
+      - openspiel.md
   - Reference:
       - glossary.md
       - rules.md
