@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from marlenv._errors import ArgumentError
 from marlenv.sim.wrappers import layers
+from marlenv.tasks.openspiel.games import PREFIX as OPENSPIEL
 
 if TYPE_CHECKING:
     from marlenv.tasks.recipes import Task
@@ -57,6 +58,8 @@ def mend(env: Any) -> Any:
 
 def has_known_keys(task: "Task") -> bool:
     """Whether `task` makes a stock env, with none of the user's wrappers, whose reset shows all its info keys."""
+    if task.name.startswith(OPENSPIEL) and ":" not in task.name:
+        return True
     factory, arguments = task.factory, dict(task.kwargs)
     if isinstance(factory, functools.partial) and task.entry is None:
         if factory.args:
