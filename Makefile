@@ -57,7 +57,7 @@ test-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py test/examples/test_foraging_example.py
 
 test-rllib: $(RLLIB)/has-rllib
-	test/loopback $(RLLIB)/bin/python -c "import ray.rllib"
+	test/loopback $(RLLIB)/bin/python -c "import ray.rllib, tree"
 	test/loopback $(RLLIB)/bin/pytest -q test/tasks/foreign/test_real_rllib.py
 
 test-benchmarl: $(BENCHMARL)/has-benchmarl

@@ -87,7 +87,7 @@ def learn(episodes):
     with torch.no_grad():
         best = torch.zeros_like(episodes["reward"])
         best[filled] = q_values(seen).amax(-1).sum(-1, keepdim=True)
-        # Every episode of this task terminates, so no value is needed after its last step.
+        # The score counts nothing after the time limit, so no value follows the last step, even a truncated one.
         target = td_lambda_return_estimate(GAMMA, LAMBDA, best.roll(-1, 1), episodes["reward"], episodes["done"])
         target = target[filled]
     for rows in torch.randperm(len(seen)).tensor_split(40):

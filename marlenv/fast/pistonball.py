@@ -55,7 +55,8 @@ class _Game(pistonball.raw_env):  # type: ignore[misc]
 
     def __init__(self, *, render_mode: str | None = None, **kwargs: Any) -> None:
         if render_mode not in (None, "rgb_array"):
-            raise ArgumentError(f"This pistonball has the render_mode 'rgb_array' only, not {render_mode!r}.")
+            instead = " For a window, use the plain task 'pistonball_v6'." if render_mode == "human" else ""
+            raise ArgumentError(f"This pistonball has the render_mode 'rgb_array' only, not {render_mode!r}.{instead}")
         if isinstance(pistons := kwargs.get("n_pistons"), numbers.Integral):
             require_room(int(pistons) * _BYTES_A_PISTON, f"n_pistons={pistons:,}", "Use fewer pistons.")
         super().__init__(render_mode="rgb_array", **kwargs)

@@ -13,6 +13,8 @@ class Twin(BatchedEnv):
 
     def render(self, ids: Array) -> NoReturn:
         """Refuse, and name the task that can be drawn."""
+        raise EnvAttributeError(f"A twin draws nothing. Use the plain task {self._plain_task()!r} with render_mode=.")
+
+    def _plain_task(self) -> str:
         modules = {kind.__module__ for kind in type(self).__mro__}
-        plain = next(task for task, module in TWINS.items() if module in modules)
-        raise EnvAttributeError(f"A twin draws nothing. Use the plain task {plain!r} with render_mode=.")
+        return next(task for task, module in TWINS.items() if module in modules)

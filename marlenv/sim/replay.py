@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from marlenv.block.entries import pickled
 from marlenv.layout.layout import Layout
 from marlenv.layout.leaves import Array, Key, Role
 from marlenv.sim.base import Sim
-from marlenv.sim.wrappers import facade_of
+from marlenv.sim.wrappers import facade_of, layers
 
 MAX_ACTION_BYTES = 16 << 20
 """An episode stops being recorded when its actions take this much."""
@@ -77,7 +77,7 @@ class Recorder:
         """The episode so far. Its settings go by the step that they came before, or -1 for the reset."""
         if self._log is None:
             raise EnvStateError(self._obstacle)
-        return pickled(self._episode | {"actions": bytes(self._log), "checksums": self._checksums()})
+        return pickled(self._episode | {"actions": bytes(self._log), "checksums": self._checksums(), "mended": True})
 
     def replay(self, saved: bytes) -> tuple[int, int]:
         """Play what `save` gave, and refuse to end anywhere else. Returns the episode's seed and its steps so far."""
@@ -86,7 +86,8 @@ class Recorder:
             self._play(episode)
         except Exception as error:
             raise _did_not_repeat(f"raised {error!r}") from error
-        for key, checksum in self._checksums().items():
+        changed = set() if "mended" in episode else _changed_by_mends(self._sim.env)
+        for key, checksum in self._checksums(changed).items():
             if checksum != episode["checksums"].get(key):
                 raise _did_not_repeat(f"ended with another {key}")
         return episode["seed"], episode["steps"]
@@ -110,10 +111,11 @@ class Recorder:
                 offset += stored.nbytes
             ended = self.step()
 
-    def _checksums(self) -> dict[Key, int]:
+    def _checksums(self, without: Collection[Role] = ()) -> dict[Key, int]:
         views = self._layout.views(self._sim.comparable_row())
+        unchecked = (*_UNCHECKED, *without)
         checksums = {
-            key: zlib.crc32(views[key].data) for key, leaf in self._layout.leaves.items() if leaf.role not in _UNCHECKED
+            key: zlib.crc32(views[key].data) for key, leaf in self._layout.leaves.items() if leaf.role not in unchecked
         }
         if (facade := facade_of(self._sim.env)) is not None:  # It tells of other draws that no agent has seen yet.
             checksums[("np_random",)] = zlib.crc32(facade.chance())
@@ -123,6 +125,16 @@ class Recorder:
 def last_values(saved: bytes) -> dict[str, Any]:
     """The `set_attr` values at the end of an episode that `Recorder.save` gave."""
     return {name: value for values in pickle.loads(saved)["settings"].values() for name, value in values.items()}
+
+
+def note_mended(env: Any, roles: Collection[Role]) -> None:
+    """Say that a mend changes these parts of `env`'s data. An episode saved without mends is not compared in them."""
+    if roles:
+        env._changed_by_mend = frozenset(roles)
+
+
+def _changed_by_mends(env: Any) -> set[Role]:
+    return {role for layer in layers(env) for role in getattr(layer, "__dict__", {}).get("_changed_by_mend", ())}
 
 
 def _did_not_repeat(how: str) -> EnvStateError:

@@ -7,11 +7,13 @@ import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marlenv._errors import ArgumentError
+from marlenv.layout.leaves import Role
+from marlenv.sim.replay import note_mended
 from marlenv.sim.wrappers import layers
 from marlenv.tasks.openspiel.games import PREFIX as OPENSPIEL
 
@@ -22,6 +24,7 @@ Method = Callable[..., Any]
 
 _STOCK_PACKAGES = ("pettingzoo.", "mpe2.")
 _DRAWING = "rgb_array"  # The render mode that opens no window.
+_IMAGES, _ENDINGS = {Role.OBSERVATION, Role.STATE}, {Role.ENDING}
 _GO_GLOBALS = ("N", "ALL_COORDS", "EMPTY_BOARD", "NEIGHBORS", "DIAGONALS")
 _GO_BOARDS: dict[int, dict[str, Any]] = {}  # Those globals for each size.
 _SEEDED_BY_PARAMETER = ("deep_sea", "hanabi", "mfg_garnet")  # shimmy hands their seed to OpenSpiel, as a C int.
@@ -85,8 +88,16 @@ def receiver_of(factory: Any) -> Any:
         return factory
 
 
+def registry_spec(factory: Any) -> Any:
+    """The entry of PettingZoo's registry whose `make` is `factory`, or None."""
+    spec = getattr(factory, "__self__", None)
+    return spec if hasattr(spec, "entry_point") and type(spec).__module__.startswith(_STOCK_PACKAGES) else None
+
+
 def _stock_class(factory: Any) -> Any:
     """The `raw_env` to which a stock module's `env` or `parallel_env` passes its keywords, or else `factory`."""
+    if (spec := registry_spec(factory)) is not None:
+        factory = pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     if not inspect.isfunction(factory) or not str(factory.__module__).startswith(_STOCK_PACKAGES):
         return factory
     modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith(_STOCK_PACKAGES)]
@@ -120,10 +131,14 @@ def _envs_within(env: Any, seen: set[int]) -> Iterator[Any]:
             yield from _envs_within(one, seen)
 
 
-def _around(**replacements: Method) -> Callable[[Any], None]:
-    """The mend that replaces methods. Each replacement gets the env and its own method, then the call's arguments."""
+def _around(changes: Collection[Role] = (), /, **replacements: Method) -> Callable[[Any], None]:
+    """The mend that replaces methods. Each replacement gets the env and its own method, then the call's arguments.
+
+    `changes` is what the same game then shows otherwise.
+    """
 
     def replace(env: Any) -> None:
+        note_mended(env, changes)
         for name, replacement in replacements.items():
             if getattr(method := getattr(env, name), "func", None) is not replacement:
                 setattr(env, name, functools.partial(replacement, env, method))
@@ -139,12 +154,14 @@ def _draw_pistons(env: Any) -> None:
     """Without a render mode nothing is drawn, so every observation is the same."""
     if env.render_mode is None:
         env.render_mode = _DRAWING
+        note_mended(env, _IMAGES)
 
 
 def _draw_pong(env: Any) -> None:
     """As for pistonball. Here an inner game draws, and each seeded reset builds it anew from the keywords."""
     if env.render_mode is None:
         env.render_mode = env.env.render_mode = env._kwargs["render_mode"] = _DRAWING
+        note_mended(env, _IMAGES)
 
 
 def _reset_spawning(env: Any, reset: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -226,8 +243,10 @@ KNOWN = {
     "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0": Known(
         _around(reset=_reset_within_seeds, _update_termination_truncation=_never_cut)
     ),
-    "lbforaging.foraging.environment:ForagingEnv": Known(_around(reset=_reset_off_the_field, step=_step_foragers)),
-    "rware.warehouse:Warehouse": Known(_around(step=_step_robots)),
+    "lbforaging.foraging.environment:ForagingEnv": Known(
+        _around(_ENDINGS, reset=_reset_off_the_field, step=_step_foragers)
+    ),
+    "rware.warehouse:Warehouse": Known(_around(_ENDINGS, step=_step_robots)),
     "mpe2._mpe_utils.simple_env:SimpleEnv": Known(adds_infos="benchmark_data"),
     f"{_WALKERS}:raw_env": Known(keywords_go_to=f"{_WALKERS}:_env"),
     f"{_PURSUIT}:raw_env": Known(keywords_go_to=f"{_PURSUIT}:_env"),

@@ -9,6 +9,7 @@ from typing import Any
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError, MissingPackageError
 from marlenv.fast import RULES_FROM, TWINS
 from marlenv.tasks import catalog
+from marlenv.tasks.mends import receiver_of
 
 PREFIX = "fast/"
 
@@ -38,17 +39,29 @@ def find_twin(
     _require_same_rules(plain)
     factory = (joint or aec) if parallel is None else joint if parallel else aec
     if factory is None:
-        raise ArgumentError(f"Task {task!r} has no {'Parallel' if parallel else 'AEC'} form.{plain_instead(plain)}")
+        if parallel:
+            raise ArgumentError(f"Task {task!r} is turn-based and has no Parallel form. Leave parallel= out.")
+        raise ArgumentError(f"Task {task!r} has no AEC form.{plain_instead(plain)}")
     parameters = inspect.signature(factory).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return plain, factory, dict(kwargs)
     given = {name: value for name, value in kwargs.items() if name != "render_mode" or value is not None}
     if unknown := [name for name in given if name not in parameters]:
+        advice = plain_instead(plain) if _may_take(plain, unknown) else " Check the spelling."
         raise ArgumentTypeError(
             f"Task {task!r} does not take {', '.join(map(repr, unknown))}. It takes "
-            f"{', '.join(parameters) or 'no arguments'}.{plain_instead(plain)}"
+            f"{', '.join(parameters) or 'no arguments'}.{advice}"
         )
     return plain, factory, given
+
+
+def _may_take(plain: str, names: list[str]) -> bool:
+    """Whether the plain task has these arguments, or is not installed to be asked."""
+    try:
+        factory = next(filter(None, catalog.find(plain).factories()))
+    except (ImportError, MarlEnvError):
+        return True
+    return set(names) <= inspect.signature(receiver_of(factory)).parameters.keys()
 
 
 def _require_same_version(wanted: str, plain: str) -> None:
@@ -81,5 +94,5 @@ def _require_same_rules(plain: str) -> None:
 
 
 def plain_instead(plain: str) -> str:
-    """The sentence that ends each refusal of a twin."""
+    """The sentence that ends a twin's refusal of what its plain task can do."""
     return f" For what the twin does not reproduce, use the plain task {plain!r}."

@@ -1,5 +1,3 @@
-"""Plain Go keeps its size in module globals, so no test holds plain envs of two sizes at once."""
-
 import numpy as np
 import pytest
 import torch

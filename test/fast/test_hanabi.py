@@ -4,14 +4,13 @@ import math
 import pickle
 
 import numpy as np
-import pettingzoo
 import pytest
 import torch
 from helpers import refused, run_python
 from scipy.stats import chisquare
 from twins import ENVS, LONG, assert_bits_equal, compare, draw_options
 
-from marlenv import PettingZooEnv, VectorEnv
+from marlenv import MarlEnvError, PettingZooEnv, VectorEnv
 from marlenv._errors import ActionError
 from marlenv.fast.hanabi.rules import draw
 
@@ -72,10 +71,10 @@ def playing(env, strategy):
     return policy
 
 
-def assert_plain_repeats(data, seed, task=NAME, **arguments):
+def assert_plain_repeats(data, seed, **arguments):
     """Give the plain task the actions of a twin's rollout, and require the same data."""
     actions = iter(data["player", "action"].unbind(1))
-    with VectorEnv(task, len(data), seed=seed, **arguments) as env:
+    with VectorEnv(NAME, len(data), seed=seed, **arguments) as env:
         plain = env.rollout(
             data.shape[1], lambda td: td.set(("player", "action"), next(actions)), break_when_any_done=False
         )
@@ -196,34 +195,19 @@ def test_an_illegal_move_costs_the_offender_one_point():
     assert game[-1]["next", "terminated"]
 
 
-@pytest.mark.parametrize(
-    ("colors", "moves"),
-    [(5, 75), (4, 61)],
-    ids=["75 moves and 44 cards pass 118", "61 moves and 37 cards just reach 98"],
-)
-def test_dealt_cards_count_towards_the_cut(colors, moves):
+@pytest.mark.parametrize("colors", [4, 5])
+def test_the_longest_games_are_played_to_their_end(colors):
     game = play(staller, 0, colors=colors)
-    assert len(game) == moves
-    assert game[-1]["next", "truncated"]
-    assert not game[-1]["next"][SEEN].equal(game[-1][SEEN])
+    assert len(game) > 15 * colors
+    assert game[-1]["next", "terminated"]
 
 
-class Uncut(pettingzoo.utils.BaseWrapper):
-    def __init__(self):
-        super().__init__(pettingzoo.make("aec", f"classic/{NAME}"))
-
-    def step(self, action):
-        self.unwrapped.hanabi_env.game_length = 0
-        super().step(action)
-
-
-def test_the_cut_costs_a_slow_game_points_unless_it_is_lifted():
-    cut = play(expert, 109)
+def test_a_length_that_is_set_cuts_a_slow_game():
+    whole = play(expert, 109)
     with VectorEnv(TWIN, 1, seed=109) as env:
-        env.set_attr("max_game_length", math.inf)
-        whole = env.rollout(200, playing(env, expert))
-    assert_plain_repeats(whole, 109, Uncut)
-    found = [(len(game), rewards(game)[:, 0].sum(), game[-1]["next", "truncated"]) for game in (cut, whole[0])]
+        env.set_attr("max_game_length", 118)
+        cut = env.rollout(200, playing(env, expert))[0]
+    found = [(len(game), rewards(game)[:, 0].sum(), game[-1]["next", "truncated"]) for game in (cut, whole)]
     assert found == [(69, 15, True), (71, 17, False)]
 
 
@@ -244,10 +228,10 @@ def test_a_seeded_run_repeats(task):
 
 
 def test_the_plain_task_says_that_a_seed_is_too_large():
-    with pytest.raises(Exception, match=r"only seeds below 2\*\*31"):
+    with pytest.raises(MarlEnvError, match=r"only seeds below 2\*\*31"):
         VectorEnv(NAME, 1, seed=2**31).reset()
     with PettingZooEnv(NAME) as env:
-        with pytest.raises(Exception, match=r"only seeds below 2\*\*31"):
+        with pytest.raises(MarlEnvError, match=r"only seeds below 2\*\*31"):
             env.reset(seed=2**31)
         assert_bits_equal(env.reset(seed=2**31 - 1), PettingZooEnv(TWIN).reset(seed=2**31 - 1))
 

@@ -1,7 +1,5 @@
 """Envs and wrappers from other packages."""
 
-import math
-
 import pytest
 import supersuit
 from helpers import returns
@@ -28,18 +26,10 @@ def test_magent_agents_die_in_turns():
     assert assert_replays(data, env.group_map, battle_v4.env(map_size=12, max_cycles=5), 0) == 1
 
 
-class PlayedOut(OpenSpielCompatibilityV0):
-    """shimmy counts chance towards the limit on moves, so it would cut Kuhn poker after one and Goofspiel halfway."""
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed, options)
-        self.game_length = -math.inf
-
-
 @pytest.mark.parametrize("game", ["tic_tac_toe", "kuhn_poker", "backgammon", "matrix_rps", "goofspiel", "liars_dice"])
 @pytest.mark.filterwarnings("ignore:.*counts the final move's reward again")
 def test_openspiel_returns_are_the_games_own(game):
-    env, paid = PettingZooEnv(PlayedOut, game_name=game, seed=0), []
+    env, paid = PettingZooEnv(OpenSpielCompatibilityV0, game_name=game, seed=0), []
     for _ in range(3):
         paid.append(returns(env.rollout(10_000), "player"))
         assert env.unwrapped.game_state.is_terminal()

@@ -25,7 +25,11 @@ def bare(name, parallel, **kwargs):
     if name.startswith(("pistonball", "cooperative_pong")):
         kwargs["render_mode"] = "rgb_array"  # They draw nothing without it.
     module = importlib.import_module(ENTRIES[name].module)
-    return (module.parallel_env if parallel else module.env)(**kwargs)
+    env = (module.parallel_env if parallel else module.env)(**kwargs)
+    if hasattr(spawning := getattr(env.unwrapped, "zombie_spawn_interval", None), "reset"):
+        reinit = env.unwrapped.reinit
+        env.unwrapped.reinit = lambda: (spawning.reset(), reinit())  # As a new env would start.
+    return env
 
 
 @pytest.mark.skipif(not CURRENT, reason="older releases ship other tasks")

@@ -27,7 +27,7 @@ class Hanabi(Twin):
     At a reset without a seed, the original takes a new generator from the system. The twin goes on with its own.
 
     Attributes:
-        max_game_length: A game is cut once its moves and dealt cards add up to this. Set it to `math.inf` for no cut.
+        max_game_length: A game is cut once its moves and dealt cards add up to this. By default no game is.
         length: That sum.
         last_turns: How many moves are left once the deck is empty.
     """
@@ -64,8 +64,7 @@ class Hanabi(Twin):
                 "Use a smaller hand_size, or more colors or ranks."
             )
         self._rules = Rules(colors, ranks, players, hand_size, deck_size, tokens, lives, observation_type == "seer")
-        # OpenSpiel's bound on the moves of a game. shimmy counts each dealt card against it too, so it cuts good games.
-        self.max_game_length = players * hand_size + 2 * deck_size + tokens
+        self.max_game_length = math.inf
 
         actions, size = count_actions(self._rules), view_size(self._rules, observation_type != "minimal")
         seen: dict[str, spaces.Space[Any]] = {

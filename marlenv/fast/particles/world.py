@@ -63,7 +63,10 @@ class Particles(Twin):
         """Describe the world. The agents at `speakers` say one of `words` on each step, or a blend of them."""
         for name, default in _ONLY_AT_DEFAULT.items():
             if (value := getattr(self, name, default)) != default:
-                raise ArgumentError(f"The twin takes only {name}={default!r}, not {value!r}.")
+                raise ArgumentError(
+                    f"The twin takes only {name}={default!r}, not {value!r}. "
+                    f"For other values, use the plain task {self._plain_task()!r}."
+                )
         for name, require in _READ_IN_PLAY.items():
             if hasattr(self, name):
                 require(getattr(self, name))
