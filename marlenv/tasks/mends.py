@@ -5,9 +5,10 @@ A mend changes one env and never its class, so envs that marlenv was not given s
 
 import functools
 import inspect
+import itertools
 import pkgutil
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -47,13 +48,14 @@ class Known:
 
 def mend(env: Any) -> Any:
     """Put right the known faults of `env` and of each env within it, in place. Returns `env`."""
-    for inner in _envs_within(env, set()):
+    around = list(layers(env))
+    for inner in _envs_within(around, set()):
         mode = vars(inner).get("render_mode")
         for known in _known_of(type(inner)):
             if known.mend is not None:
                 known.mend(inner)
-        if vars(inner).get("render_mode") != mode:
-            for layer in layers(env):  # Converters keep a copy.
+        if vars(inner).get("render_mode") != mode and inner is around[-1]:
+            for layer in around:  # Converters keep a copy.
                 if getattr(layer, "__dict__", {}).get("render_mode", "") is None:
                     layer.render_mode = inner.render_mode
     return env
@@ -71,8 +73,8 @@ def has_known_keys(task: "Task") -> bool:
     if task.entry is not None:
         is_stock = task.entry.module is not None
     else:
-        home = str(getattr(_stock_class(factory), "__module__", ""))
-        is_stock = home.startswith("marlenv.fast.") or (home.startswith(_STOCK_PACKAGES) and ".utils." not in home)
+        name = _name_of(_stock_class(factory))
+        is_stock = name.startswith("marlenv.fast.") or (name.startswith(_STOCK_PACKAGES) and name.endswith(":raw_env"))
     return is_stock and not any(arguments.get(known.adds_infos or "") for known in KNOWN.values())
 
 
@@ -114,21 +116,19 @@ def _known_of(kind: type) -> list[Known]:
 
 
 def _is_playable(thing: Any) -> bool:
-    return hasattr(type(thing), "reset") and hasattr(type(thing), "step") and hasattr(thing, "__dict__")
+    return hasattr(type(thing), "reset") and hasattr(type(thing), "step")
 
 
-def _envs_within(env: Any, seen: set[int]) -> Iterator[Any]:
-    """`env` and the envs that it holds, under any name, alone or in a list or dict of envs."""
-    if id(env) in seen or not hasattr(env, "__dict__"):
-        return
-    seen.add(id(env))
-    yield env
-    for value in [*vars(env).values(), *layers(env)]:
-        held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        for one in held:
-            if not _is_playable(one):
-                break
-            yield from _envs_within(one, seen)
+def _envs_within(envs: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    """These envs and all that they hold, under any name, alone or in a list or dict of envs."""
+    for env in envs:
+        if id(env) in seen or not hasattr(env, "__dict__"):
+            continue
+        seen.add(id(env))
+        yield env
+        for value in list(vars(env).values()):
+            held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            yield from _envs_within(itertools.takewhile(_is_playable, held), seen)
 
 
 def _around(changes: Collection[Role] = (), /, **replacements: Method) -> Callable[[Any], None]:
