@@ -41,13 +41,13 @@ def find_twin(
     if factory is None:
         if parallel:
             raise ArgumentError(f"Task {task!r} is turn-based and has no Parallel form. Leave parallel= out.")
-        raise ArgumentError(f"Task {task!r} has no AEC form.{plain_instead(plain)}")
+        raise ArgumentError(f"Task {task!r} has no AEC form.{_plain_instead(plain)}")
     parameters = inspect.signature(factory).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return plain, factory, dict(kwargs)
     given = {name: value for name, value in kwargs.items() if name != "render_mode" or value is not None}
     if unknown := [name for name in given if name not in parameters]:
-        advice = plain_instead(plain) if _may_take(plain, unknown) else " Check the spelling."
+        advice = _plain_instead(plain) if _may_take(plain, unknown) else " Check the spelling."
         raise ArgumentTypeError(
             f"Task {task!r} does not take {', '.join(map(repr, unknown))}. It takes "
             f"{', '.join(parameters) or 'no arguments'}.{advice}"
@@ -93,6 +93,6 @@ def _require_same_rules(plain: str) -> None:
         )
 
 
-def plain_instead(plain: str) -> str:
+def _plain_instead(plain: str) -> str:
     """The sentence that ends a twin's refusal of what its plain task can do."""
     return f" For what the twin does not reproduce, use the plain task {plain!r}."

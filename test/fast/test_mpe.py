@@ -145,12 +145,16 @@ def test_arguments_have_the_names_and_defaults_of_mpe2(task):
 
 
 @pytest.mark.parametrize(
+    "argument", [{"N": 0}, {"local_ratio": 1.5}, {"local_ratio": np.float32(0.3)}, {"max_cycles": None}]
+)
+def test_a_bad_argument_is_refused_by_name(argument):
+    with pytest.raises(ArgumentError, match=f"{next(iter(argument))} must be"):
+        VectorEnv("fast/simple_spread_v4", 1, **argument)
+
+
+@pytest.mark.parametrize(
     "argument",
     [
-        {"N": 0},
-        {"local_ratio": 1.5},
-        {"local_ratio": np.float32(0.3)},
-        {"max_cycles": None},
         {"benchmark_data": True},
         {"curriculum": True},
         {"num_agent_neighbors": 1},
