@@ -131,7 +131,9 @@ def _follows(order: Order, left: dict[Key, Array], under_way: Array, ids: Array)
         follows &= ~(has & differs(key, left["expected", *key], order.found[key][:, 0]))
     if not (order.is_known and STEP in known):
         return follows
-    astray = known[STEP] & ~follows & ~order.is_init[:, 0]
+    # TorchRL's collector can mark a batch's last step as done although the env goes on.
+    was_cut = ~under_way & np.all([left["expected", *key] == order.found[key][:, 0] for key in (STEP, SEED)], 0)
+    astray = known[STEP] & ~follows & ~was_cut & ~order.is_init[:, 0]
     if TRAJECTORY in known:  # The same batch again may well begin with a reset.
         same = [left["first", *key] == order.found[key][:, 0] for key in (STEP, SEED, TRAJECTORY)]
         astray |= np.all([*same, known[TRAJECTORY], order.found[SEED][:, 0] >= 0], 0)

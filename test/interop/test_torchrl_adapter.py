@@ -243,3 +243,22 @@ def test_envs_in_flight_are_not_reset_through_the_adapter():
     with refused(RuntimeError, "in flight"):
         adapter.reset()
     assert venv.recv(2)[0]["next", "a", "observation"].eq(1).all()
+
+
+def test_torchrls_collector_refuses_to_go_on_after_other_play_in_its_env():
+    env = VectorEnv("tictactoe_v3", 2, seed=0)
+    batches = iter(
+        torchrl.collectors.Collector(adapter := to_torchrl(env), LegalRandomPolicy(adapter), frames_per_batch=4)
+    )
+    next(batches), next(batches)
+    env.rollout(2, tensordict=env.reset(seed=5))
+    with refused(RuntimeError, "Something else has played"):
+        next(batches)
+
+
+def test_batches_that_torchrl_marks_as_truncated_give_every_turn():
+    adapter, turns = to_torchrl(VectorEnv("tictactoe_v3", 2, seed=0)), AgentTransitions("player")
+    batches = torchrl.collectors.Collector(
+        adapter, LegalRandomPolicy(adapter), frames_per_batch=6, total_frames=24, set_truncated=True
+    )
+    assert [len(turns(batch)) for batch in batches] == [6] * 4

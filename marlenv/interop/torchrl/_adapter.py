@@ -8,7 +8,7 @@ import torch
 import torchrl.envs
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError
 from marlenv.env.base import EnvBase, driver_of
 from marlenv.env.pickling import pickled_as
 from marlenv.env.specs import leaf_on
@@ -77,6 +77,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         self.full_done_spec = composite(driver, flags, self.device)
         self._input_keys = list(leaves)
         self._outcome_keys = [*self._input_keys, *layout.rewards]
+        self._moves: int | None = None  # The pool's count after this adapter's last call.
         self.is_closed = False
 
     def to(self, device: Any) -> Any:
@@ -117,11 +118,13 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     def _reset(self, tensordict: TensorDictBase | None = None, *, seed: Any = None, options: Any = None) -> TensorDict:
         driver = self._driver
         with driver.pool.claim():
-            ids = self._chosen(tensordict, "_reset").ids
+            ids, goes_on = self._chosen(tensordict, "_reset").ids, self._moves == driver.pool.moves
             driver.pool.require_idle(ids)
             driver.pool.seed(seed, ids)
             self._expire_masks()
             driver.pool.reset(ids, options, automatic=tensordict is not None)  # TorchRL's own resets pass one.
+            if len(ids) == driver.num_envs or goes_on:
+                self._moves = driver.pool.moves
             return self._nest(self._present(on_cpu(driver, self._input_keys), {}))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
@@ -133,17 +136,30 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         driver.pool.require_ready(chosen.ids)
         partial = chosen is not driver.everyone
         given = tensordict[torch.from_numpy(chosen.ids)] if partial and self.batch_size else tensordict
+        if self._moves != driver.pool.moves:
+            self._require_latest(tensordict)
         were_alive = self._alive()
         if len(chosen.ids):
             driver.load_actions({key: given.get(key, None) for key in driver.layout.actions}, chosen)
             self._expire_masks()
             driver.pool.step(chosen.ids, autoreset=False)
-        outcome = on_cpu(driver, self._outcome_keys)
+        outcome, self._moves = on_cpu(driver, self._outcome_keys), driver.pool.moves
         if partial:  # The other envs stay as they are, and earn nothing.
             idle = ~tensordict["_step"].reshape(self.batch_size).cpu()
             for key in driver.layout.rewards:
                 outcome[key][idle] = 0
         return self._nest(self._present(outcome, were_alive))
+
+    def _require_latest(self, tensordict: TensorDictBase) -> None:
+        """Refuse an input from before something else played in the env, since the step would join two games."""
+        for key, own in on_cpu(self._driver, self._driver.layout.with_role(Role.EPISODE)).items():
+            if (given := tensordict.get(key, None)) is not None and not torch.equal(
+                given.cpu().reshape(own.shape), own
+            ):
+                raise EnvStateError(
+                    "Something else has played in this env since TorchRL got this input, such as evaluate or rollout. "
+                    "Reset TorchRL's env or collector first, or give each use an env of its own."
+                )
 
     def _nest(self, tensors: Tensors) -> TensorDict:
         """A frame on this env's device, which `to` may have made another than the driver's."""
