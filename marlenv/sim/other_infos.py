@@ -66,7 +66,7 @@ class OtherInfos(list[OtherInfo]):
 
 def shifted(infos: Iterable[OtherInfo], *, envs: int = 0, steps: int = 0) -> list[OtherInfo]:
     """These infos with `envs` added to each env id, and `steps` to each step."""
-    return [OtherInfo(env_id + envs, step + steps, *rest) for env_id, step, *rest in infos]
+    return [OtherInfo(env_id + envs, step + steps, agent, key, value) for env_id, step, agent, key, value in infos]
 
 
 def copy_of(value: Any) -> Any:
