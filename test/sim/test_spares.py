@@ -12,7 +12,7 @@ import torch
 from helpers import run_python
 from spare_envs import Exclusive, Lazy, Placed, Seeding, Walk
 
-from marlenv import MarlEnvError, PettingZooEnv, VectorEnv, WorkerError
+from marlenv import Collector, MarlEnvError, PettingZooEnv, VectorEnv, WorkerError
 from marlenv.env.pickling import pickled_as
 
 
@@ -143,3 +143,16 @@ def test_an_rllib_class_is_told_its_place():
 def test_an_old_pickle_without_probe_steps_keeps_its_keys():
     load, arguments = pickled_as(partial(VectorEnv, Walk, 2))
     assert "info" not in load(*arguments).reset()["a"]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_only_a_state_of_an_earlier_release_may_have_fewer_info_keys(version):
+    old, new = (Collector(VectorEnv(Walk, 2, seed=0, probe_steps=n), frames_per_batch=6) for n in (0, None))
+    next(iter(old))
+    state = old.state_dict() | {"format_version": version}
+    if version == 3:
+        with pytest.raises(MarlEnvError, match="other info keys"):
+            new.load_state_dict(state)
+        return
+    new.load_state_dict(state)
+    assert next(iter(new))["next", "a", "info", "won"][0, :, 0].tolist() == [True, False, False]
