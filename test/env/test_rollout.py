@@ -182,14 +182,14 @@ def test_the_seed_reaches_the_env_unchanged_once(seed):
     assert env.unwrapped.options == {"level": 2}
     env.set_seed(5)
     env.reset()
-    assert env.unwrapped.seeds[1:] == [seed, None, None, 4, 5]
+    assert env.unwrapped.seeds == [seed, None, None, 4, 5]
 
 
 def test_reseed_gives_each_episode_its_own_repeatable_seed():
     def seeds():
         env = PettingZooEnv(Together, seed=3)
         env.rollout(16, break_when_any_done=False)
-        return env.unwrapped.seeds[1:]
+        return env.unwrapped.seeds
 
     assert seeds() == seeds()
     assert (seeds()[0], len(set(seeds()) - {None})) == (3, 4)
@@ -268,7 +268,7 @@ def test_a_rollout_that_cannot_fit_is_refused_before_it_starts():
     env = PettingZooEnv(Together)
     with refused(MemoryError, "GB", "Collector"):
         env.rollout(10**13, break_when_any_done=False)
-    assert len(env.unwrapped.seeds) == 1
+    assert not env.unwrapped.seeds
 
 
 def test_tensors_go_to_the_envs_device():

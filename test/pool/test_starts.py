@@ -86,7 +86,7 @@ def test_set_seed_reaches_each_envs_next_autoreset(num_workers):
         next(batches)
         venv.set_seed([99, 2**70])
         next(batches), next(batches)
-        assert venv.get_attr("seeds") == [[None, None, 99, None], [None, None, 2**70, None]]
+        assert venv.get_attr("seeds") == [[None, 99, None], [None, 2**70, None]]
 
 
 def test_a_seed_given_while_a_step_is_in_flight_waits_for_the_reset_after():

@@ -198,7 +198,7 @@ def test_a_game_goes_into_an_env_that_saw_other_infos_as_it_was_built():
         env.announce = lambda t: {} if env.seeds[0] % 2 else {"round": t}
         return env
 
-    one, other = PettingZooEnv(moody, seed=1), PettingZooEnv(moody, seed=2)
+    one, other = PettingZooEnv(moody(), seed=1), PettingZooEnv(moody(), seed=2)
     td = one.reset()
     again = other.restore(one.snapshot())
     assert ("info" in td["a"], "info" in again["a"], "info" in again) == (True, False, True)

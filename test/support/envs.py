@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -176,10 +177,17 @@ def in_api(parallel, **stage):
     return Together(**stage) if parallel else InTurn(**stage)
 
 
+def is_being_surveyed():
+    """Whether marlenv is resetting or playing the caller to learn its layout."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(name in ("marlenv.sim.spares", "marlenv.sim.survey") for name in modules)
+
+
 class Dice(Together):
     """Observes its own random numbers, and does `fault` when told: "raise", "exit", "hang" or "spin".
 
     The fault comes `at` "init", "reset" or a step number. With `once`, a file there makes it come once only.
+    A spare has it only at "init".
     """
 
     def __init__(self, fault=None, at=None, once=None, delay=0.0, length=5):
@@ -189,14 +197,14 @@ class Dice(Together):
         self.strike("init")
 
     def reset(self, seed=None, options=None):
-        if self.seeds:  # The first reset is the one that learns the layout.
-            self.strike("reset")
+        self.strike("reset")
         if seed is not None:
             self.rng = np.random.default_rng(seed)
         return super().reset(seed, options)
 
     def step(self, actions):
-        time.sleep(self.delay)
+        if self.delay and not is_being_surveyed():
+            time.sleep(self.delay)
         self.strike(self.t + 1)
         return super().step(actions)
 
@@ -204,7 +212,7 @@ class Dice(Together):
         return one + other + self.length
 
     def strike(self, now):
-        if now != self.at or (self.once and Path(self.once).exists()):
+        if now != self.at or (self.once and Path(self.once).exists()) or is_being_surveyed():
             return
         if self.once:
             Path(self.once).touch()

@@ -223,7 +223,7 @@ def test_a_built_env_is_used_itself_and_closed_even_if_it_cannot_be_copied():
 def test_the_spare_is_closed():
     made = []
     with PettingZooEnv(lambda: made.append(Orchard()) or made[-1]):
-        assert [(game.closed, game.t) for game in made] == [(False, 0), (True, 1)]
+        assert [game.closed for game in made] == [True, False]
 
 
 def test_a_game_goes_on_in_an_unpickled_env():
