@@ -33,7 +33,7 @@ class EnvConfig(dict[Any, Any]):
 
 def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any], **place: int) -> Any:
     """What `factory` makes of `kwargs`. An RLlib class gets an `EnvConfig` with the attributes in `place`."""
-    if not isinstance(factory, type) or issubclass(factory, AECEnv | ParallelEnv | BatchedEnv) or not is_rllib(factory):
+    if not _is_rllib_class(factory):
         return factory(**kwargs)
     parameters = inspect.signature(factory).parameters
     first = next((one for one in parameters.values() if one.kind < one.KEYWORD_ONLY), None)
@@ -49,3 +49,8 @@ def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any], **place
     if first.default is first.empty and first.kind is not first.VAR_POSITIONAL and name not in own:
         return factory(EnvConfig({}, **place), **own)
     return factory(**own)
+
+
+def _is_rllib_class(factory: object) -> bool:
+    is_foreign = isinstance(factory, type) and not issubclass(factory, AECEnv | ParallelEnv | BatchedEnv)
+    return is_foreign and is_rllib(factory)

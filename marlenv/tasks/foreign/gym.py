@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marlenv._errors import EnvDataError
-from marlenv.layout.leaves import MASK, Space
+from marlenv.layout.leaves import MASK, Space, parts
 from marlenv.layout.options import Agent
 from marlenv.layout.values import brief
 from marlenv.sim.masks import count_flags, is_flat, mask_in, split_flat
@@ -207,15 +207,29 @@ def _fitted(mask: Any, space: Space, is_widened: bool) -> Any:
     return mask if any(mask[space.n :]) else mask[: space.n]
 
 
+def _by_part(mask: Any, keys: list[Any], sizes: list[int]) -> Mapping[Any, Any]:
+    """The mask of each of an action's parts. It is empty if `mask` is None or joint."""
+    if isinstance(mask, Mapping):
+        return mask
+    if is_flat(mask):
+        mask = split_flat(mask, sizes) if len(mask) == sum(sizes) else ()
+    elif getattr(mask, "ndim", 0) and mask.shape != (len(keys), max(sizes, default=0)):
+        return {}
+    return dict(zip(keys, mask, strict=True)) if mask is not None and len(mask) == len(keys) else {}
+
+
 def _first_action(space: Space, mask: Any = None) -> Any:
-    """The first value of each discrete part, and the value nearest to zero of each continuous one."""
-    if isinstance(space, spaces.Tuple):
-        return tuple(map(_first_action, space))
-    if isinstance(space, spaces.Dict):
-        return {name: _first_action(part) for name, part in space.items()}
+    """The first legal value of each discrete part, and the value nearest to zero of each continuous one."""
+    if (entries := parts(space)) is not None:
+        masks = _by_part(mask, [key for _, key, _ in entries], [count_flags(part) for _, _, part in entries])
+        by_key = {key: _first_action(part, masks.get(key)) for _, key, part in entries}
+        return tuple(by_key.values()) if isinstance(space, spaces.Tuple) else by_key
     if isinstance(space, spaces.Discrete):
         return int(space.start + (0 if mask is None else np.argmax(mask)))
     if isinstance(space, spaces.MultiDiscrete):
-        return space.start.copy()
+        action = space.start.copy()
+        for place, own in _by_part(mask, list(range(action.size)), space.nvec.ravel().tolist()).items():
+            action.flat[place] += np.argmax(own) if is_flat(own) else 0
+        return action
     zeros = np.zeros(space.shape or (), space.dtype)
     return np.clip(zeros, space.low, space.high) if isinstance(space, spaces.Box) else zeros

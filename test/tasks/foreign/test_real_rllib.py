@@ -77,7 +77,8 @@ def rllibs_episode(steps):
         actions = dict.fromkeys(episode.get_agents_to_act(), 0)
         episode.add_env_step(observations, actions, rewards, terminateds=terminateds, truncateds=truncateds)
         if episode.is_done:
-            return episode
+            break
+    return episode
 
 
 X, XY = {"x": 1}, {"x": 1, "y": 1}

@@ -209,6 +209,15 @@ def test_a_class_gets_its_own_config_first_whatever_it_calls_it(name):
         assert (own.worker_index, own.vector_index, own.num_workers) == (2, 1, 3)
 
 
+@pytest.mark.parametrize(
+    ("num_workers", "places"), [(0, [(0, 0), (0, 1), (0, 2), (0, 3)]), (2, [(1, 0), (1, 1), (2, 0), (2, 1)])]
+)
+def test_a_config_tells_each_env_its_place(num_workers, places):
+    with VectorEnv(Named, 4, num_workers=num_workers, config={}) as env:
+        told = [(one.worker_index, one.vector_index, one.num_workers) for one in env.get_attr("config")]
+    assert told == [(*place, num_workers) for place in places]
+
+
 def test_a_class_that_needs_a_config_gets_an_empty_one_and_a_default_is_left_alone():
     assert call_factory(Named, {}).config == {}
     assert call_factory(Scripted, {}).script == Scripted().script

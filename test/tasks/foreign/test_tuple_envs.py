@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 from helpers import F, T, assert_same, flat, refused, returns
 from other_apis import Orchard, assert_equals_own_loop, tuple_loop
 
@@ -177,6 +177,16 @@ def test_a_mask_as_wide_as_the_largest_space_may_allow_any_of_its_actions(group_
 def test_a_mask_that_allows_an_action_beyond_every_space_is_refused():
     with refused(ValueError, "agent_0", "action_mask"):
         PettingZooEnv(Healer).rollout(9)
+
+
+@pytest.mark.parametrize("space", [Tuple([Discrete(2), Discrete(3)]), MultiDiscrete([2, 3])])
+@pytest.mark.parametrize("mask", [[0, 1, 0, 0, 1], ([0, 1], [0, 0, 1])])
+def test_a_finished_agent_plays_legally_in_each_part(space, mask):
+    game = Telling(action_mask=[mask, mask])
+    game.action_space, step = Tuple([space] * 2), game.step
+    game.step = lambda actions: (step(actions)[0], 0.0, (T, game.t > 4), False, game.info)
+    PettingZooEnv(game).rollout(9)
+    assert np.array(game.sent).tolist() == [[[1, 2], [1, 2]]] * 4
 
 
 def test_a_finished_agent_is_sent_a_continuous_action_within_its_bounds():
