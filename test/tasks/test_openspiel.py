@@ -171,7 +171,14 @@ def test_chance_follows_its_probabilities():
 
 
 @pytest.mark.parametrize(
-    "name", ["leduc_poker", "negotiation", "misere(game=negotiation())", "hanabi(random_start_player=True)"]
+    "name",
+    [
+        "leduc_poker",
+        "negotiation",
+        "misere(game=negotiation())",
+        "hanabi(random_start_player=True)",
+        "hanabi(random_start_player=True,seed=1)",
+    ],
 )
 def test_an_episode_depends_on_its_seed_alone(name):
     env = PettingZooEnv(f"openspiel/{name}")
@@ -222,6 +229,9 @@ def test_parameters_may_be_written_in_the_name_or_loosely():
     assert_same(plain, PettingZooEnv("openspiel/kuhn_poker", players=np.float32(3), seed=0).rollout(9))
     env = PettingZooEnv("openspiel/repeated_game", stage_game="matrix_pd", num_repetitions=5)
     assert len(env.rollout(9)) == 5
+    env = PettingZooEnv("openspiel/turn_based_simultaneous_game(game=goofspiel(num_cards = 4, imp_info=True))")
+    inner = env.unwrapped.game.get_parameters()["game"]
+    assert (inner["num_cards"], inner["imp_info"]) == (4, True)
 
 
 @pytest.mark.parametrize(
@@ -236,6 +246,8 @@ def test_parameters_may_be_written_in_the_name_or_loosely():
         ("openspiel/leduc_poker", {"render_mode": "rgb_array"}, "'ansi'"),
         ("openspiel/leduc_poker(players=3", {}, "brackets"),
         ("openspiel/leduc_poker(players=3)", {"players": 3}, "once"),
+        ("openspiel/leduc_poker(players=-)", {}, "must be an int"),
+        ("openspiel/leduc_poker(players=99999999999)", {}, "32 bits"),
         ("openspiel/hanabi", {"players": 9}, "cannot play"),  # OpenSpiel aborts.
         ("openspiel/misere", {}, "cannot play"),
         ("openspiel/negotiation", {"rng_seed": 1}, "seed="),

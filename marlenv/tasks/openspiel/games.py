@@ -4,6 +4,7 @@ import difflib
 import functools
 import importlib
 import importlib.util
+import json
 import numbers
 import os
 import pickle
@@ -37,16 +38,7 @@ def names() -> list[str]:
 
 def parse(text: str, arguments: Mapping[str, Any]) -> Parameters:
     """The game for a name such as `leduc_poker` or `leduc_poker(players=3)`, and further parameters."""
-    text = text.strip()
-    written = {"name": text}
-    if "(" in text:
-        if not text.endswith(")") or text.count("(") != text.count(")"):
-            raise ArgumentError(f"The brackets of {text!r} do not match. Write it as 'leduc_poker(players=3)'.")
-        try:
-            written = _pyspiel().game_parameters_from_string(text.replace(", ", ","))
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise ArgumentError(f"OpenSpiel cannot read {text!r}: {error}. Give the parameters as keywords.") from None
-    name = written.pop("name")
+    name, written = _read(text.strip())
     if twice := sorted(written.keys() & arguments.keys()):
         raise ArgumentError(f"{twice} are given both in the name {text!r} and as keywords. Give each once.")
     kind = _type_of(name)
@@ -59,6 +51,8 @@ def parse(text: str, arguments: Mapping[str, Any]) -> Parameters:
             )
         if key == "rng_seed":
             raise ArgumentError(f"Chance in {name!r} comes from the episode's seed. Pass seed= in place of rng_seed=.")
+        if key in written and not isinstance(defaults[key], str):
+            value = _literal(value)
         game[key] = _as_kind_of(defaults[key], value, f"Parameter {key!r} of {name!r}")
     return game
 
@@ -70,15 +64,13 @@ def load(game: Parameters) -> Any:
 
 def has_generator(game: Parameters) -> bool:
     """Whether the game, or one inside it, may draw from a generator of its own, which outlives an episode."""
-    return seeded(game, 0) != game
+    return bool(_seed_names(game)) or any(has_generator(value) for value in game.values() if isinstance(value, dict))
 
 
 def seeded(game: Parameters, seed: int) -> Parameters:
-    """The game with `seed` for its own generators. The seed of a game without chance is part of its rules, and stays."""
-    kind = _type_of(game["name"])
-    has_chance = kind.chance_mode != _pyspiel().GameType.ChanceMode.DETERMINISTIC
-    own = {key: seed for key in _SEEDS if has_chance and key in kind.parameter_specification}
-    return own | {key: seeded(value, seed) if isinstance(value, dict) else value for key, value in game.items()}
+    """The game with `seed` for each generator of its own that the user has not seeded."""
+    given = {key: seeded(value, seed) if isinstance(value, dict) else value for key, value in game.items()}
+    return dict.fromkeys(_seed_names(game), seed) | given
 
 
 def is_simultaneous(game: Any) -> bool:
@@ -100,6 +92,36 @@ def require_playable(game: Parameters) -> None:
         obstacle = obstacle or "it draws its own chance and takes no seed, so its episodes could not be repeated"
     if obstacle:
         raise ArgumentError(f"OpenSpiel's {name!r} cannot be a task: {obstacle}. `marlenv list` shows the others.")
+
+
+def _read(text: str) -> tuple[str, dict[str, str]]:
+    """The name and the parameters' texts in `name(key=value,...)`. OpenSpiel's own reader prints what it refuses."""
+    name, bracket, rest = text.partition("(")
+    if bracket and (not rest.endswith(")") or text.count("(") != text.count(")")):
+        raise ArgumentError(f"The brackets of {text!r} do not match. Write it as 'leduc_poker(players=3)'.")
+    items: list[str] = []
+    for piece in rest[:-1].split(","):
+        if items and items[-1].count("(") > items[-1].count(")"):  # The comma is an inner game's.
+            items[-1] += f",{piece}"
+        elif piece.strip():
+            items.append(piece)
+    pairs = (item.partition("=") for item in items)
+    return name.strip(), {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _literal(text: str) -> Any:
+    """The number or truth value that `text` spells, or else `text`."""
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
+
+
+def _seed_names(game: Parameters) -> list[str]:
+    """The parameters that seed chance. The seed of a game without chance is part of its rules."""
+    kind = _type_of(game["name"])
+    has_chance = kind.chance_mode != _pyspiel().GameType.ChanceMode.DETERMINISTIC
+    return [key for key in _SEEDS if has_chance and key in kind.parameter_specification]
 
 
 def _obstacle(kind: Any) -> str | None:
