@@ -29,9 +29,15 @@ class Changed(gymnasium.Wrapper):
         return tuple((dict(zip(names, super().step(actions), strict=True)) | self.changes).values())
 
 
-@pytest.mark.parametrize("task", [Orchard, Orchard(), lambda: Orchard(), "other_apis:Orchard"])
+@pytest.mark.parametrize("task", [Orchard, lambda: Orchard(), "other_apis:Orchard"])
 def test_each_form_of_task_equals_a_fresh_envs_own_loop(task):
     assert assert_equals_own_loop(task, Orchard, tuple_loop, 9) == 2
+
+
+def test_a_built_env_equals_the_own_loop_of_one_that_was_reset_once():
+    used = Orchard()
+    used.reset()
+    assert assert_equals_own_loop(Orchard(), lambda: used, tuple_loop, 9) == 2
 
 
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda values: np.array(values)[:, None]])
