@@ -1,6 +1,7 @@
 """A host: one block, its standing reset options, autoreset, and where each episode is."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +44,7 @@ class Host:
         self._made: dict[int, Any] = {}  # The envs that the block is yet to take.
 
     def study(
-        self, ids: Array, tasks: Array, envs: range, workers: list[range], options: Options
+        self, ids: Array, tasks: Array, envs: range, workers: list[range], options: Options, timeout: float = math.inf
     ) -> list[Spare | None] | None:
         """Try a spare of each task, one after the other. An env that turns out to need none is kept for `build`."""
         spares: list[Spare | None] = []
@@ -55,7 +56,7 @@ class Host:
                     self._made[index] = env
                     spares.append(None)
                     continue
-                spares.append(Spare.study(env, options))
+                spares.append(Spare.study(env, options, timeout if workers else math.inf))
                 del env
             except Exception as error:
                 self._on_error(ids[ids == index], error)

@@ -123,9 +123,8 @@ class Supervisor:
         firsts = np.array(sorted(one for one in shared if self._tasks[one].may_need_spare(self._options)), np.intp)
         if not len(firsts):
             return
-        jobs = self.dispatcher.submit(
-            "study", firsts, {"tasks": self._tasks[firsts]}, workers=self._workers, options=self._options
-        )
+        arguments = {"workers": self._workers, "options": self._options, "timeout": self.dispatcher.timeout}
+        jobs = self.dispatcher.submit("study", firsts, {"tasks": self._tasks[firsts]}, **arguments)
         if self.restart:
             self.dispatcher.finish(jobs, patient=True)
             for job in [job for job in jobs if job.reply is None]:

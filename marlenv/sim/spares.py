@@ -1,6 +1,8 @@
 """The spare: an env that is made first, tried and closed, so that the user's envs need not be touched."""
 
 import contextlib
+import faulthandler
+import math
 import sys
 import warnings
 from collections.abc import Iterator
@@ -19,6 +21,8 @@ from marlenv.sim.wrappers import assign, unwrapped
 
 _SEED = 0  # It is fixed, so that an env's keys do not depend on the user's seed.
 _PROBE_STEPS = 200
+_LONGEST_TIMEOUT = 1e6  # Seconds. A longer one counts as none.
+_COMPILING = 600  # Seconds that a step gets on top of its timeout if numba may be at work.
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,8 @@ class Spare:
     declared: dict[str, Any]
 
     @classmethod
-    def study(cls, env: Any, options: Options) -> "Spare":
-        """Try a new env, and close it."""
+    def study(cls, env: Any, options: Options, timeout: float) -> "Spare":
+        """Try a new env, and close it. A step that takes more than `timeout` seconds ends the process."""
         with closing_spare(env):
             if getattr(unwrapped(env), "render_mode", None) == "human":  # Nobody wants to watch it.
                 with contextlib.suppress(AttributeError):
@@ -43,7 +47,7 @@ class Spare:
             with _seeded():
                 survey = survey_env(env, options, _SEED)
                 after = _declarations(env)
-                _probe(env, survey, options)
+                _probe(env, survey, options, timeout)
         return cls(survey, {name: value for name, value in before.items() if _same(value, after.get(name))})
 
     def require_alike(self, env: Any, env_id: int) -> None:
@@ -77,7 +81,7 @@ def closing_spare(env: Any) -> Iterator[Any]:
                 env.close()
 
 
-def _probe(env: Any, survey: Survey, options: Options) -> None:
+def _probe(env: Any, survey: Survey, options: Options, timeout: float = math.inf) -> None:
     """Play at random, and add the info keys that this shows to `survey`."""
     if options.probe_steps == 0 or options.info_spaces is False:
         return
@@ -87,7 +91,9 @@ def _probe(env: Any, survey: Survey, options: Options) -> None:
     with contextlib.suppress(Exception):
         player.reset(_SEED)
         for steps_left in reversed(range(options.probe_steps or _PROBE_STEPS)):
-            if player.step():
+            with _exiting_after(timeout):
+                has_ended = player.step()
+            if has_ended:
                 if options.probe_steps is None or not steps_left:
                     break
                 player.reset(None)
@@ -110,6 +116,19 @@ def _same(one: Any, other: Any) -> bool:
         return bool(one == other)
     except ValueError:  # Arrays, given in the place of spaces.
         return False
+
+
+@contextlib.contextmanager
+def _exiting_after(seconds: float) -> Iterator[None]:
+    """End a worker that hangs, with its traceback. The parent's own timeout does not cover start-up."""
+    if seconds > _LONGEST_TIMEOUT:
+        yield
+        return
+    faulthandler.dump_traceback_later(seconds + _COMPILING * ("numba" in sys.modules), exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def game():
 
 
 def test_infos_come_back_in_their_own_types():
-    env = PettingZooEnv(game, info_spaces=DECLARED)
+    env = PettingZooEnv(game(), info_spaces=DECLARED)
     data = env.rollout(2)
     infos = [env.by_agent(data[0], "info"), *env.by_agent(data["next"], "info")]
     assert infos[1:] == [{"a_0": {"lives": 0.5}, "a_1": {"lives": 0.5}}, {"a_0": {}, "a_1": END}]

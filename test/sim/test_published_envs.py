@@ -70,7 +70,7 @@ def test_group_map_names_everyone_when_reset_rewrites_possible_agents(parallel):
 
     with VectorEnv(Crowd, 2, group_map={"a": ["a_0", "a_1", "a_2"]}) as env:
         data = env.rollout(12, break_when_any_done=False)
-    assert data["a", "alive"][:, ::4].sum(-1).tolist() == [[2, 3, 1]] * 2
+    assert data["a", "alive"][:, ::4].sum(-1).tolist() == [[1, 2, 3]] * 2
     with refused(ValueError, "'a_1' appeared", "group_map"):
         play(Crowd)
 

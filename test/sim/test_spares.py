@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import run_python
-from spare_envs import Exclusive, Lazy, Placed, Seeding, Walk
+from spare_envs import Exclusive, Hanging, Lazy, Placed, Seeding, Walk
 
 from marlenv import Collector, MarlEnvError, PettingZooEnv, VectorEnv, WorkerError
 from marlenv.env.pickling import pickled_as
@@ -120,6 +120,11 @@ def test_a_spare_that_kills_its_worker_is_an_error_unless_workers_are_restarted(
         VectorEnv(Walk, 1, num_workers=1, exits_at=3)
     with VectorEnv(Walk, 1, num_workers=1, on_failure="restart", exits_at=3) as venv:
         assert not venv.rollout(2)["next", "failed"].any()
+
+
+def test_a_spare_that_hangs_is_caught_by_the_timeout():
+    with pytest.raises(WorkerError):
+        VectorEnv(Hanging, 1, num_workers=1, worker_timeout=0.2)
 
 
 def test_workers_seed_their_global_generators_apart_and_repeatably():

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -44,6 +45,11 @@ class Walk(ParallelEnv):
 
     def close(self):
         self.log.append("close")
+
+
+class Hanging(Walk):
+    def step(self, actions):
+        time.sleep(600)
 
 
 class Lazy(Walk):
