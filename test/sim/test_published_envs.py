@@ -72,7 +72,7 @@ def test_group_map_names_everyone_when_reset_rewrites_possible_agents(parallel):
         data = env.rollout(12, break_when_any_done=False)
     assert data["a", "alive"][:, ::4].sum(-1).tolist() == [[1, 2, 3]] * 2
     with refused(ValueError, "'a_1' appeared", "group_map"):
-        play(Crowd)
+        play(Crowd())
 
 
 def test_a_parallel_agent_with_no_observation_sits_out():
