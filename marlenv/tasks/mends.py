@@ -65,11 +65,13 @@ def has_known_keys(task: "Task") -> bool:
     """Whether `task` makes a stock env, with none of the user's wrappers, whose reset shows all its info keys."""
     if task.name.startswith(OPENSPIEL) and ":" not in task.name:
         return True
-    factory, arguments = task.factory, dict(task.kwargs)
+    factory: Any = task.factory
+    arguments = dict(task.kwargs)
     if isinstance(factory, functools.partial) and task.entry is None:
         if factory.args:
             return False
-        factory, arguments = factory.func, factory.keywords | arguments
+        arguments = factory.keywords | arguments
+        factory = factory.func
     if task.entry is not None:
         is_stock = task.entry.module is not None
     else:
@@ -187,6 +189,13 @@ def _on_own_board(env: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any
         rules.update(others)
 
 
+def _mend_shimmy(env: Any) -> None:
+    """Each reset loads the game anew by its bare name and `config`, so parameters that came another way are lost."""
+    if getattr(env, "config", {}) is None and not str(env._env).endswith("()"):
+        env.config = env._env.get_parameters()
+    _around(reset=_reset_within_seeds, _update_termination_truncation=_never_cut)(env)
+
+
 def _never_cut(env: Any, update_endings: Method, /) -> None:
     """Shimmy counts chance's moves against OpenSpiel's bound on the players' moves, which no game can pass."""
     length, env.game_length = env.game_length, 0
@@ -240,9 +249,7 @@ KNOWN = {
     f"{_PONG}:raw_env": Known(_draw_pong, keywords_go_to=f"{_PONG}:CooperativePong"),
     f"{_ZOMBIES}:raw_env": Known(_around(reset=_reset_spawning)),
     "pettingzoo.classic.go.go:raw_env": Known(_around(reset=_on_own_board, step=_on_own_board, render=_on_own_board)),
-    "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0": Known(
-        _around(reset=_reset_within_seeds, _update_termination_truncation=_never_cut)
-    ),
+    "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0": Known(_mend_shimmy),
     "lbforaging.foraging.environment:ForagingEnv": Known(
         _around(_ENDINGS, reset=_reset_off_the_field, step=_step_foragers)
     ),

@@ -9,6 +9,7 @@ import pickle
 
 import numpy as np
 import pettingzoo
+import pyspiel
 import pytest
 import supersuit
 from helpers import assert_same, refused, run_python
@@ -133,6 +134,17 @@ def test_long_games_are_played_to_their_end(make, choose):
     env = mend(make())
     assert turns(env, 0, choose)[-1][2:4] == (True, False)
     assert getattr(env.unwrapped, "hanabi_env", env).game_state.is_terminal()
+
+
+@pytest.mark.parametrize("way", ["env", "game_name"])
+def test_a_games_parameters_are_lost_at_a_bare_reset_and_kept_at_a_mended_one(way):
+    def columns(treat):
+        game = "connect_four(columns=5)"
+        env = treat(OpenSpielCompatibilityV0(**{way: pyspiel.load_game(game) if way == "env" else game}))
+        env.reset(seed=0)
+        return len(env.game_state.legal_actions())
+
+    assert (columns(lambda env: env), columns(mend)) == (7, 5)
 
 
 def test_a_large_seed_of_hanabi_is_openspiels_error_when_bare_and_ours_when_mended():
