@@ -96,6 +96,11 @@ class PettingZooEnv(EnvBase):
         """The env beneath all its wrappers."""
         return self._env
 
+    def get_attr(self, name: str) -> Any:
+        """An attribute, from the outermost wrapper or env that itself defines it."""
+        with self._driver.pool.claim():
+            return self._driver.pool.ask("get_attr", self._driver.everyone.ids, name=name)[0]
+
     def render(self) -> Any:
         """What the env's `render` returns. Build it with `render_mode=` for that."""
         with self._driver.pool.claim():

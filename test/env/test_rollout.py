@@ -289,3 +289,7 @@ def test_pettingzoo_style_dicts_in_and_out(one_hot):
         env.set_actions(step_mdp(td), action)
     with refused(TypeError, "set_actions"):
         env.step(action)
+
+
+def test_one_env_gives_an_attribute_from_beneath_its_wrappers():
+    assert PettingZooEnv("simple_spread_v4", max_cycles=7).get_attr("max_cycles") == 7
