@@ -1,0 +1,107 @@
+"""The one way to copy a policy: `torch.save` with cloudpickle, and reducers for what those two get wrong or refuse."""
+
+import contextvars
+import copyreg
+import io
+import pickle
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
+
+from marlenv._pickling import Pickler
+
+PARALLEL = (DataParallel, DistributedDataParallel)
+_MODULE_STATE = tuple(vars(Module()))
+_shared = contextvars.ContextVar[list[Any]]("shared")
+
+
+def to_bytes(policy: Any, pickler: type[Pickler]) -> bytes:
+    """A policy as a subclass of `PolicyPickler` writes it."""
+    file, module = io.BytesIO(), SimpleNamespace(__name__="cloudpickle", Pickler=pickler)
+    torch.save(policy, file, pickle_module=module, pickle_protocol=5)
+    return file.getvalue()
+
+
+def from_bytes(saved: bytes, device: torch.device | None = None) -> Any:
+    """What `to_bytes` wrote, on `device` or else where it was."""
+    return torch.load(io.BytesIO(saved), device, pickle_module=pickle, weights_only=False, mmap=False)
+
+
+def copy_of(policy: Any) -> Any:
+    """A copy in this process, on the policy's own devices.
+
+    It shares classes, Python modules and importable functions with the original, and so all that they name. Any other
+    function is copied, with its closure and the globals that it names.
+    """
+    token = _shared.set([])
+    try:
+        return from_bytes(to_bytes(policy, _LocalPickler))
+    finally:
+        _shared.reset(token)
+
+
+class Wrapper(Module):
+    """Stands for a compiled or data-parallel Module. It has that one's hooks, and calls the Module within."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the Module within returns."""
+        return next(self.children())(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or not vars(self).get("_modules"):
+                raise
+            return getattr(next(self.children()), name)
+
+
+class PolicyPickler(Pickler):
+    """Also takes scripted, parametrized, compiled and data-parallel Modules. The last two play as the one within."""
+
+    device: str | None = None  # Where a scripted Module is loaded, if not where it was.
+
+    def reducer_override(self, value: Any) -> Any:
+        """See `Pickler.reducer_override`."""
+        kind: Any = type(value)
+        if kind is FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
+            return _same, (vars(value)["_torchdynamo_orig_callable"],)
+        if not issubclass(kind, Module):
+            return super().reducer_override(value)
+        if issubclass(kind, torch.jit.ScriptModule):
+            torch.jit.save(value, file := io.BytesIO())
+            return _scripted, (file.getvalue(), self.device)
+        if issubclass(kind, PARALLEL) or "_orig_mod" in value._modules:
+            own = vars(value) | {"training": value.training}
+            return Wrapper, (), {name: own[name] for name in _MODULE_STATE if name in own}
+        if is_parametrized(value):  # Its own __getstate__ refuses.
+            return copyreg.__newobj__, (kind,), super(kind, value).__getstate__()  # type: ignore[attr-defined]
+        return NotImplemented
+
+
+class _LocalPickler(PolicyPickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Loading a class that went by value would write over the original.
+        if isinstance(value, ModuleType | type) and super().reducer_override(value) is not NotImplemented:
+            _shared.get().append(value)
+            return _original, (len(_shared.get()) - 1,)
+        if is_lazy(value):  # It would arrive on the CPU, as float32.
+            return type(value), (value.requires_grad, value.device, value.dtype)
+        return super().reducer_override(value)
+
+
+def _original(place: int) -> Any:
+    return _shared.get()[place]
+
+
+def _scripted(saved: bytes, device: str | None) -> Any:
+    return torch.jit.load(io.BytesIO(saved), map_location=device)  # type: ignore[no-untyped-call]
+
+
+def _same(value: Any) -> Any:
+    return value
