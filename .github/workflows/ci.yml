@@ -42,9 +42,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: pip install torch
-      - run: pip install ".[classic,fast,mpe]" hypothesis pytest pytest-timeout
+      - run: pip install -c constraints.txt torch
+      - run: pip install ".[classic,fast,mpe,torchrl]" hypothesis pytest pytest-timeout
       - name: The core tests
         run: >-
-          pytest -q test/fast/test_tictactoe.py
+          pytest -q test/fast/test_tictactoe.py test/project/test_assumptions.py test/remote/test_policy_in_workers.py
           test/*/test_{batched,collector,drawn_envs,groups,infos,lives,policies,random_streams,rollout,spaces,turns,vector}.py

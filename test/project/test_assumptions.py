@@ -1,5 +1,11 @@
 """What marlenv takes for granted of other libraries, beyond their public API."""
 
+import inspect
+import io
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from envs import PAIR, InTurn
@@ -8,6 +14,8 @@ from pettingzoo.utils import wrappers
 from tensordict import TensorDict
 
 from marlenv import PettingZooEnv, VectorEnv
+from marlenv.pool.life import _is_compiling
+from marlenv.saving.trust import _BUILDERS
 from marlenv.sim.wrappers import _TURN_STATE, turn_state
 
 
@@ -74,3 +82,76 @@ def test_a_users_wrapper_is_never_read_beneath():
 
     mine = Mine(InTurn())
     assert turn_state(mine) is mine
+
+
+def test_a_tensor_counts_the_writes_into_it_and_its_views():
+    tensor = torch.zeros(3)
+    tensor.sum()
+    assert tensor._version == 0
+    tensor[1:].add_(1)
+    assert tensor._version == 1
+
+
+def test_torch_pickles_tensors_with_the_functions_that_a_snapshot_may_call():
+    asked = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            asked.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    tensors = [torch.ones(2), torch.nn.Parameter(torch.ones(2))]
+    Recording(io.BytesIO(pickle.dumps(tensors))).load()
+    assert "torch._utils._rebuild_tensor_v2" in asked
+    assert asked <= _BUILDERS.keys()
+
+
+def test_a_module_keeps_its_parts_in_three_dicts_and_its_hooks_under_names_that_say_so():
+    module = torch.nn.Sequential(norm := torch.nn.BatchNorm1d(1))
+    assert dict(module._modules) == {"0": norm}
+    assert list(norm._parameters) == ["weight", "bias"]
+    assert list(norm._buffers) == ["running_mean", "running_var", "num_batches_tracked"]
+    module.register_forward_hook(print)
+    assert list(module._forward_hooks.values()) == [print]
+
+
+def test_a_lock_knows_whether_this_thread_holds_it():
+    lock = threading.RLock()
+    assert not lock._is_owned()
+    with lock, ThreadPoolExecutor(1) as other:
+        assert (lock._is_owned(), other.submit(lock._is_owned).result()) == (True, False)
+
+
+def test_another_thread_can_tell_that_numba_is_compiling():
+    numba, seen = pytest.importorskip("numba"), []
+
+    def one():
+        raise NotImplementedError
+
+    @numba.extending.overload(one)
+    def _():
+        seen.append(other.submit(_is_compiling).result())
+        return lambda: 1
+
+    with ThreadPoolExecutor(1) as other:
+        assert numba.njit(lambda: one())() == 1
+        assert (set(seen), other.submit(_is_compiling).result()) == ({True}, False)
+
+
+def test_numba_copies_bytes_between_addresses():
+    pytest.importorskip("numba")
+    from numba.core import cgutils
+
+    assert list(inspect.signature(cgutils.raw_memcpy).parameters)[:5] == ["builder", "dst", "src", "count", "itemsize"]
+
+
+def test_ray_has_a_key_value_store_that_overwrites():
+    """`test/pool/test_ray.py` uses it on a real cluster."""
+    pytest.importorskip("ray")
+    from ray.experimental import internal_kv
+
+    put = inspect.signature(internal_kv._internal_kv_put).bind(b"key", "value")
+    put.apply_defaults()
+    assert put.arguments["overwrite"] is True
+    for function in internal_kv._internal_kv_get, internal_kv._internal_kv_del:
+        assert inspect.signature(function).bind(b"key").arguments == {"key": b"key"}
