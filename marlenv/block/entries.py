@@ -8,6 +8,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError
+from marlenv._limits import require_room
 from marlenv._pickling import dumps
 from marlenv.layout.leaves import Arrays, Key
 
@@ -23,7 +24,13 @@ class Entries:
     @classmethod
     def joined(cls, parts: Sequence["Entries"]) -> "Entries":
         """Several blocks' entries, one after the other."""
+        parts[0].require_room(sum(map(len, parts)))
         return cls({key: np.concatenate([part.arrays[key] for part in parts]) for key in parts[0].arrays})
+
+    def require_room(self, count: int) -> None:
+        """Refuse `count` games like these if they cannot fit in memory."""
+        size = sum(array.nbytes for array in self.arrays.values()) / max(1, len(self))
+        require_room(count * size, f"A snapshot of {count:,} games", "Take fewer games at once.")
 
     def forms(self) -> Forms:
         """The dtype and shape of one game's entry in each array."""

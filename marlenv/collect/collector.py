@@ -80,7 +80,8 @@ class Collector(HoldsEnv):
             self._launcher = Launcher(
                 cast(Driver[VectorPool], self._driver), self._runner.actor, self._steps, self._exploration
             )
-        self._runner.require_room(self._steps)
+        # With a lag, the loop holds one batch while it is handed the next and a third is started.
+        self._runner.require_room(self._steps, min(3, self._batches or 3) if self._lag else 1)
         self._progress = Progress(current=np.zeros(num_envs, np.int64))
         self._resumes = False  # The next iterator goes on from the batches that are counted.
         self._policy, self._usage = policy, usage_of(self._driver)

@@ -24,6 +24,7 @@ from marlenv.tensors.transfer import CPU, download, upload
 
 _FILLED = ("filled",)
 _LARGE = 1 << 18  # Bytes from which fresh memory is slow.
+_PLACE_BYTES = 48  # What the indices take for each step of the result, while it is made.
 
 
 class _Parts(NamedTuple):
@@ -116,9 +117,9 @@ class WholeEpisodes:
         sizes = parts.earlier + parts.size
         shape = (len(sizes), self._length or int(sizes.max(initial=0)))
         step_size = sum(tensor[:1].nbytes for tensor in tensors.values())
-        require_room(
-            shape[0] * shape[1] * step_size * (steps.device.type == "cpu"),
-            f"{shape[0]:,} episodes of {shape[1]:,} steps",
+        require_room(  # A length that leaves no room for one episode is refused before any has ended.
+            max(shape[0], 1) * shape[1] * (step_size * (steps.device.type == "cpu") + _PLACE_BYTES),
+            f"{shape[0]:,} episodes of {shape[1]:,} steps" if shape[0] else f"An episode of length={shape[1]:,}",
             "Pass a smaller length, or shorter batches.",
         )
         rows, padding, device = np.arange(shape[0]) * shape[1], shape[1] - sizes, steps.device

@@ -98,11 +98,12 @@ class Runner:
         self.actor.pause()
         return tape.finish(steps), shifted((info for info in infos if info.step == steps), steps=-steps)
 
-    def require_room(self, steps: int) -> None:
-        """Refuse a run that cannot fit in memory."""
+    def require_room(self, steps: int, runs: int = 1) -> None:
+        """Refuse a run that cannot fit in memory, if so many `runs` are held at once."""
         layout, total = self._driver.layout, steps * self._driver.num_envs
         advice = "Ask for fewer steps, or gather them in batches with a Collector."
-        require_room(total * (layout.row_size + layout.frame_size), f"{total:,} steps", advice)
+        what = f"{total:,} steps" if runs == 1 else f"With a lag, {runs} batches of {total:,} steps"
+        require_room(runs * total * (layout.row_size + layout.frame_size), what, advice)
 
     def _require_latest(self, given: Tensors) -> None:
         """Refuse an input that is not the env's latest. It may have been cast, and may lack keys."""

@@ -1,5 +1,6 @@
 """How a pool reaches its workers, and the backend whose one worker is this process."""
 
+import contextlib
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -8,8 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import psutil
+
 from marlenv.layout.frames import Buffers
 from marlenv.layout.layout import Layout
+from marlenv.pool.memfd import Board
 from marlenv.pool.server import Reply, Request, Server
 
 File = Callable[[int, Reply], None]
@@ -49,6 +53,12 @@ class Connection(ABC):
         """
         return False
 
+    def is_stopped(self) -> bool:
+        """Whether the worker's process is known to be suspended."""
+        with contextlib.suppress(psutil.Error):
+            return self.pid is not None and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
     @abstractmethod
     def kill(self) -> None:
         """End the worker at once, and free what it held. Doing so again is harmless."""
@@ -63,6 +73,8 @@ class Backend(ABC, Generic[ConnectionType]):
     buffers: Buffers
     in_process = False
     on_this_machine = True
+    board: Board | None = None
+    """Where to post memory for the workers, if they can share more than the buffers."""
 
     def prepare(self, num_workers: int) -> None:
         """Get ready to launch that many workers."""

@@ -27,7 +27,8 @@ from marlenv.sim.other_infos import OtherInfo, shifted
 
 _GRACE = 3.0  # Seconds for workers to close their envs.
 _HEARTBEAT = 0.5  # The longest sleep between looks at whether the workers are alive.
-_START_UP = ("study", "build", "attach", "equip")  # The timeout does not cover these.
+# The requests that start a worker up, and the seconds of silence that each is forgiven while the process can run.
+_START_UP = {"study": math.inf, "build": math.inf, "attach": math.inf, "equip": 600.0}
 
 
 @dataclass(eq=False)
@@ -52,6 +53,7 @@ class Job:
     places: Any
     timeout: float = math.inf
     reply: Reply | None = None
+    patience: float = 0.0  # What is left of its time for starting up.
 
     @property
     def is_over(self) -> bool:
@@ -132,8 +134,7 @@ class Dispatcher:
             return job
         if method in _START_UP:
             arguments["envs"] = worker.envs
-        else:
-            job.timeout = self.timeout
+        job.timeout, job.patience = self.timeout, _START_UP.get(method, 0.0)
         try:
             own = np.subtract(job.ids, worker.envs.start, dtype=np.intp)  # One dtype, so kernels compile once.
             worker.connection.send(number, Request(method, own, arguments, parcels))
@@ -185,7 +186,10 @@ class Dispatcher:
             busy[connection].since = time.monotonic()
         if not ready:
             for worker in (worker for worker, deadline in deadlines.items() if time.monotonic() >= deadline):
-                if worker.connection.showed_life():
+                job = next(iter(worker.jobs.values()))
+                if job.patience > 0 and not worker.connection.is_stopped():
+                    worker.since, job.patience = time.monotonic(), job.patience - job.timeout
+                elif worker.connection.showed_life():
                     worker.since = time.monotonic()
                 else:
                     self._lose(worker, f"gave no answer within worker_timeout={self.timeout:g} s, and was ended")

@@ -111,7 +111,9 @@ class Loan:
         }
         new = {name: parcel for name, parcel in self._parcels if name not in held}
         pulse = min(dispatcher.timeout / 4, _LONGEST_PULSE)
-        equip = dispatcher.send(Job(worker, ids, None), "equip", arguments, new)
+        # Loading the parcels counts as start-up. Taking them does not, so a worker that no longer reads is caught.
+        dispatcher.send(Job(worker, ids, None), "store", {"names": arguments["names"]}, new)
+        equip = dispatcher.send(Job(worker, ids, None), "equip", arguments)
         play = dispatcher.send(Job(worker, ids, None), "play", {"pulse": pulse})
         play.timeout += pulse + 2 * life.INTERVAL
         share.jobs = equip, play

@@ -1,12 +1,17 @@
 """Linux's files in memory, which have no name and do not count against /dev/shm."""
 
+import array
+import contextlib
 import ctypes
 import os
+import socket
 import sys
+from collections.abc import Iterator, Sequence
 
 # conda's Python is built without `os.memfd_create`, even where the C library has it.
 _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _CLOSE_ON_EXEC = 1
+_MESSAGE_BYTES = 4096
 
 ARE_AVAILABLE = hasattr(_LIBC, "memfd_create")
 
@@ -18,3 +23,44 @@ def create(label: str) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+class Board:
+    """Where the parent posts files for its workers, which may not be allowed to open them under /proc.
+
+    It is a socket that holds one message. Workers only peek at that, so it serves them all, and restarted ones too.
+
+    Attributes:
+        number: The descriptor that workers inherit.
+    """
+
+    def __init__(self) -> None:
+        self._writing, self._reading = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.number = self._reading.fileno()
+
+    def post(self, names: Sequence[str], descriptors: Sequence[int]) -> None:
+        """Put up these files, under names without spaces, in place of the last."""
+        self._clear()
+        socket.send_fds(self._writing, [" ".join(names).encode()], descriptors)
+
+    def close(self) -> None:
+        """Let go of the files, even if a fork still has the socket."""
+        with self._writing, self._reading, contextlib.suppress(OSError):
+            self._clear()
+
+    def _clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reading.recv(1, socket.MSG_DONTWAIT)
+
+
+@contextlib.contextmanager
+def posted(board: int) -> Iterator[dict[str, int]]:
+    """In a worker, the descriptors of the files on a `Board`, by name."""
+    with socket.socket(fileno=os.dup(board)) as reading:
+        names, rights, _, _ = reading.recvmsg(_MESSAGE_BYTES, _MESSAGE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    descriptors = [descriptor for _, _, data in rights for descriptor in array.array("i", data)]
+    try:
+        yield dict(zip(names.decode().split(), descriptors, strict=True))
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

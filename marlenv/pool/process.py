@@ -35,11 +35,13 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 class ProcessConnection(Connection):
     """One worker process. Its standard input is a lifeline: it exits when that closes."""
 
-    def __init__(self, memory: IO[bytes], folder: str) -> None:
+    def __init__(self, memory: IO[bytes], board: memfd.Board | None, folder: str) -> None:
         ours, theirs = socket.socketpair()
         self.channel, self._killed = Channel(ours), False
         with theirs:
             handles, settings = _inherit(theirs.fileno(), memory.fileno())
+            if board is not None:
+                settings["pass_fds"] += (board.number,)
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, handles), *import_path(folder)],
                 stdin=subprocess.PIPE,
@@ -103,6 +105,7 @@ class ProcessBackend(Backend[ProcessConnection]):
         require_room(num_workers * _WORKER_BYTES, f"num_workers={num_workers:,}", advice, processes=num_workers)
         _fill_standard_streams()
         self._memory = _nameless_file()
+        self.board = memfd.Board() if memfd.ARE_AVAILABLE else None
         self._folder = os.getcwd()  # Where a restarted worker finds what the first ones found.
 
     def allocate(self, layout: Layout, num_envs: int) -> Buffers:
@@ -122,7 +125,7 @@ class ProcessBackend(Backend[ProcessConnection]):
         return self.buffers
 
     def launch(self, envs: range) -> ProcessConnection:
-        return ProcessConnection(self._memory, self._folder)
+        return ProcessConnection(self._memory, self.board, self._folder)
 
     def wait(self, connections: Sequence[ProcessConnection], timeout: float) -> list[ProcessConnection]:
         if ready := [connection for connection in connections if connection.channel.has_message]:
@@ -150,6 +153,8 @@ class ProcessBackend(Backend[ProcessConnection]):
                 connection.kill()
             with contextlib.suppress(OSError):
                 self._memory.close()
+            if self.board is not None:
+                self.board.close()
             vars(self).pop("buffers", None)
 
 

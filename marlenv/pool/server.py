@@ -117,8 +117,11 @@ class Server:
             if method == "attach":
                 self.buffers = self.buffers or self._find_buffers(**arguments)
                 self.host.attach(ids, self.buffers)
+            elif method == "store":
+                known = {**self._parcels, **(parcels or {})}
+                self._parcels = {name: known[name] for name in arguments["names"]}
             elif method == "equip":
-                self._equip(parcels or {}, **arguments)
+                self._equip(**arguments)
             elif method == "play":
                 result = self._play(**arguments)
             else:
@@ -144,15 +147,7 @@ class Server:
         with contextlib.suppress(Exception):
             self.host.close()
 
-    def _equip(
-        self,
-        parcels: Mapping[str, bytes],
-        names: list[str],
-        guest: Callable[["Server", range], Guest],
-        envs: range,
-        orders: Any,
-    ) -> None:
-        self._parcels = {name: parcels[name] if name in parcels else self._parcels[name] for name in names}
+    def _equip(self, names: list[str], guest: Callable[["Server", range], Guest], envs: range, orders: Any) -> None:
         self._guest = self._guest or guest(self, envs)
         self._guest.equip([self._parcels[name] for name in names], **orders)
 

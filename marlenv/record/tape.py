@@ -16,7 +16,7 @@ from marlenv.pool.values import places_in
 from marlenv.record.stage import Finals, Stage
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.flat import Tensors
-from marlenv.tensors.memory import Lender
+from marlenv.tensors.memory import Lender, fresh
 from marlenv.tensors.selection import Selection
 from marlenv.tensors.table import ArrivalTable, TensorTable
 
@@ -121,7 +121,7 @@ class Tape:
             return self._into[place]
         leaf = self._leaves[key]
         shape = (self._driver.num_envs, length, *leaf.shape)
-        return self._driver.lender.empty(place, shape, leaf.dtype) if self._borrows else np.empty(shape, leaf.dtype)
+        return self._driver.lender.empty(place, shape, leaf.dtype) if self._borrows else fresh(shape, leaf.dtype)
 
     def _add_piece(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length

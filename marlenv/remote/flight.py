@@ -8,21 +8,20 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
-from marlenv._errors import ArgumentError, WorkerError
+from marlenv._errors import ArgumentError, TooLargeError, WorkerError
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.play.actor import Actor
-from marlenv.pool import memfd
 from marlenv.pool.base import Pool
 from marlenv.pool.loan import Loan
 from marlenv.pool.vector import VectorPool
 from marlenv.remote.copies import parcel_of
 from marlenv.remote.guest import Orders, Player, Rows
-from marlenv.remote.plan import Plan, own_forms
-from marlenv.remote.segments import SMALLEST, Segments
+from marlenv.remote.plan import SMALLEST, Plan, own_forms
+from marlenv.remote.segments import Segments, are_mappings_scarce
 from marlenv.remote.tensors import Form, TensorPickler
 from marlenv.sim.other_infos import OtherInfo
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.memory import Lender
+from marlenv.tensors.memory import Lender, fresh
 from marlenv.tensors.transfer import CPU
 
 # An env's segments last as long as its other memory for batches: until it is closed.
@@ -65,9 +64,9 @@ class Flight:
         policies, build = actor.lend()
         parcels = list(map(parcel_of, policies))
         self._plan, memory = Plan(dict(launcher.forms), driver.num_envs), None
-        if pool.dispatcher.backend.on_this_machine and memfd.ARE_AVAILABLE and self._plan.size >= SMALLEST:
+        if (board := pool.dispatcher.backend.board) is not None and self._plan.size >= SMALLEST:
             segments = _SEGMENTS.setdefault(driver.lender, Segments())
-            lent, address = segments.lend(self._plan.size)
+            lent, address = segments.lend(self._plan.sizes, board)
             self._shared, memory = self._plan.rows(lent), (self._plan, address, segments.names)
         seed = int(torch.randint(2**62, (), device=CPU))
         common = Orders(
@@ -103,7 +102,7 @@ class Flight:
         actor.pause()
         try:
             batch = self._join(results)
-        except ArgumentError as error:
+        except (ArgumentError, TooLargeError) as error:
             self.outcome = error
         else:
             self._other_infos = [info for rows in results for info in rows.other_infos]
@@ -118,7 +117,10 @@ class Flight:
             if others:
                 raise ArgumentError(f"The policy wrote {key} as {form} in one worker, and as {others[0]} in another.")
             is_shared = self._shared and self._plan.forms.get(key) == form
-            raw = self._shared[key] if is_shared else self._room(key, form)
+            stays = is_shared and key in self._plan.apart and not are_mappings_scarce()
+            raw = self._shared[key] if stays else self._room(key, form)
+            if is_shared and not stays:
+                raw[...] = self._shared[key]
             for envs, part in zip(self._shares, parts, strict=True):
                 if part is None or part[1] is not None:  # A league's learner may not have acted in some worker.
                     raw[envs] = 0 if part is None else part[1]
@@ -128,4 +130,4 @@ class Flight:
     def _room(self, key: Key, form: Form) -> Array:
         driver = self._launcher.driver
         shape, is_large = (driver.num_envs, form.nbytes), self._plan.size in driver.lender.SIZES
-        return driver.lender.empty(key, shape, np.dtype(np.uint8)) if is_large else np.empty(shape, np.uint8)
+        return driver.lender.empty(key, shape, np.dtype(np.uint8)) if is_large else fresh(shape, np.dtype(np.uint8))

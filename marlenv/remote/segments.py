@@ -8,7 +8,8 @@ import mmap
 import os
 import uuid
 import weakref
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,66 +18,85 @@ from marlenv._errors import TooLargeError
 from marlenv.layout.leaves import Array
 from marlenv.pool import memfd
 
-SMALLEST = 256 << 10
-"""A batch of fewer bytes is not worth a mapping, of which a process can have only so many."""
-
 _KEPT = 3  # The batch that a loop still holds, the one that it is being handed, and the one under way.
+_MOST_MAPPED = 8192  # An eighth of the mappings that Linux allows a process by default.
+
+Use = TypeVar("Use", bound=Hashable)
 
 
 class Address(NamedTuple):
-    """Where a worker finds a segment."""
+    """Where a worker finds the segments of a batch.
 
-    name: str
-    path: str
+    Attributes:
+        board: The number of the `memfd.Board` that they are posted on.
+    """
+
+    names: list[str]
+    board: int
 
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        name = f"marlenv-batch-{uuid.uuid4()}"
-        descriptor = memfd.create(name)
-        weakref.finalize(self, os.close, descriptor)
-        self.address = Address(name, f"/proc/{os.getpid()}/fd/{descriptor}")
-        os.ftruncate(descriptor, size)
+        self.name, self.descriptor = uuid.uuid4().hex, memfd.create("marlenv-batch")
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size)
         # Python's own mmap would hold a descriptor for each batch that the user keeps.
-        self.memory = torch.from_file(
-            self.address.path, shared=True, size=size, dtype=torch.uint8, device="cpu"
-        ).numpy()
+        path = f"/proc/self/fd/{self.descriptor}"
+        self.memory = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+        _MAPPED[self.name] = self.memory
         self.loan: weakref.ref[Array] | None = None
+
+    @property
+    def is_free(self) -> bool:
+        return self.loan is None or self.loan() is None
 
 
 class Segments:
     """The parent's segments. One is used again once no tensor refers to it, since fresh memory is slow to write to."""
 
     def __init__(self) -> None:
-        self._kept: list[_Segment] = []
+        self._kept: dict[Hashable, list[_Segment]] = {}
         _ALL.add(self)
 
     @property
     def names(self) -> set[str]:
         """Those that may be used again."""
-        return {segment.address.name for segment in self._kept}
+        return {segment.name for kept in self._kept.values() for segment in kept}
 
-    def lend(self, size: int) -> tuple[Array, Address]:
-        """So many bytes, which are the caller's for as long as any view of them lives."""
-        free = [one for one in self._kept if len(one.memory) == size and (one.loan is None or one.loan() is None)]
+    def lend(self, sizes: Mapping[Use, int], board: memfd.Board) -> tuple[list[Array], Address]:
+        """A segment of each size, posted on `board`. Each is the caller's for as long as any view of it lives."""
+        self._kept = {use: [one for one in self._kept.get(use, []) if len(one.memory) == sizes[use]] for use in sizes}
         try:
-            segment = free[0] if free else _Segment(size)
-        except OSError as error:
+            segments = [self._free_segment(use, size) for use, size in sizes.items()]
+            address = Address([segment.name for segment in segments], board.number)
+            board.post(address.names, [segment.descriptor for segment in segments])
+        except (OSError, RuntimeError) as error:  # The second is torch's.
             raise TooLargeError(
-                f"There is no room for a batch of {size / 1e6:.0f} MB in shared memory ({error}). "
-                "Collect shorter batches."
+                f"There is no room for another batch of {sum(sizes.values()) / 1e6:,.0f} MB in shared memory "
+                f"({error}). Collect shorter batches, or keep fewer."
             ) from error
-        lent = np.frombuffer(segment.memory.data, np.uint8)  # Through the buffer, it is the base of all its views.
-        segment.loan = weakref.ref(lent)
-        others = [one for one in self._kept if one is not segment and len(one.memory) == size]
-        self._kept = [*others, segment][-_KEPT:]
-        return lent, segment.address
+        # Through the buffer, each is the base of all its views.
+        lent: list[Array] = [np.frombuffer(segment.memory.data, np.uint8) for segment in segments]
+        for segment, memory in zip(segments, lent, strict=True):
+            segment.loan = weakref.ref(memory)
+        return lent, address
+
+    def _free_segment(self, use: Hashable, size: int) -> _Segment:
+        segment = next((one for one in self._kept[use] if one.is_free), None) or _Segment(size)
+        self._kept[use] = [*(one for one in self._kept[use] if one is not segment), segment][-_KEPT:]
+        return segment
 
     def _retire_lent(self) -> None:
         """A fork shares the batches that exist, and must not see them written over."""
-        for segment in self._kept:
-            if segment.loan is not None and segment.loan() is not None:
-                segment.loan = weakref.ref(segment.memory)
+        for kept in self._kept.values():
+            for segment in kept:
+                if not segment.is_free:
+                    segment.loan = weakref.ref(segment.memory)
+
+
+def are_mappings_scarce() -> bool:
+    """Whether the user keeps so many segments that further batches must be copied out of theirs."""
+    return len(_MAPPED) >= _MOST_MAPPED
 
 
 class Mappings:
@@ -85,15 +105,16 @@ class Mappings:
     def __init__(self) -> None:
         self._mapped: dict[str, Array] = {}
 
-    def find(self, address: Address, kept: set[str]) -> Array:
-        """The bytes of a segment. Those of any that is no longer `kept` are let go."""
+    def find(self, address: Address, kept: set[str]) -> list[Array]:
+        """The bytes of a batch's segments. Those of any that is no longer `kept` are let go."""
         self._mapped = {name: memory for name, memory in self._mapped.items() if name in kept}
-        if address.name not in self._mapped:
-            with open(address.path, "r+b") as file:
-                if address.name not in os.readlink(f"/proc/self/fd/{file.fileno()}"):
+        if missing := set(address.names) - self._mapped.keys():
+            with memfd.posted(address.board) as descriptors:
+                if not missing <= descriptors.keys():
                     raise FileNotFoundError("The parent has given up the batch.")
-                self._mapped[address.name] = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
-        return self._mapped[address.name]
+                for name in missing:
+                    self._mapped[name] = np.frombuffer(mmap.mmap(descriptors[name], 0), np.uint8)
+        return [self._mapped[name] for name in address.names]
 
 
 def _before_fork() -> None:
@@ -101,6 +122,7 @@ def _before_fork() -> None:
         segments._retire_lent()
 
 
+_MAPPED: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 _ALL: weakref.WeakSet[Segments] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork)

@@ -53,6 +53,7 @@ class Snapshot:
         chosen = to_array(index) if isinstance(index, torch.Tensor) else index
         if not isinstance(chosen, slice):
             chosen = np.ravel(chosen) if np.size(chosen) else np.zeros(0, np.intp)
+            entries.require_room(np.count_nonzero(chosen) if chosen.dtype == bool else len(chosen))
         try:
             arrays = {key: array[chosen] for key, array in entries.arrays.items()}
         except IndexError as error:
@@ -88,6 +89,9 @@ torch.serialization.add_safe_globals([Snapshot])
 
 def take_snapshot(driver: Driver[Pool], ids: Array) -> Snapshot:
     """The games of these envs."""
+    if len(ids) > driver.num_envs:  # Repeats are made here, where the size of the whole can be checked.
+        distinct, places = np.unique(ids, return_inverse=True)
+        return take_snapshot(driver, distinct)[torch.from_numpy(places)]
     return _make(describe(driver), own_entries(driver.pool.snapshot(ids, afresh=True), trusted=True))
 
 

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from marlenv._errors import TooLargeError
 from marlenv.layout.leaves import Array, Key
+
+
+def fresh(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As `np.empty`. What fitted when it was first asked for may no longer fit beside the batches that are kept."""
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        raise TooLargeError(f"There is no room for more steps ({error}). Ask for fewer, or keep fewer.") from error
 
 
 class Lender:
@@ -28,7 +37,7 @@ class Lender:
         """As `np.empty`."""
         size, loans = math.prod(shape) * dtype.itemsize, self._loans.get(key, [])
         free = [memory for memory, loan in loans if loan() is None and size <= len(memory) <= 2 * size]
-        memory = free[0] if free else np.empty(size, np.uint8)
+        memory = free[0] if free else fresh((size,), np.dtype(np.uint8))
         # Through the buffer, NumPy makes this array the base of all its views. So it lives as long as any of them.
         lent = np.frombuffer(memory.data, np.uint8, size)
         in_use = [(other, loan) for other, loan in loans if loan() is not None]

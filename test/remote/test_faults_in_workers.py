@@ -13,7 +13,7 @@ from envs import Dice
 from helpers import assert_same, refused
 from in_workers import Marker, assert_loss_is_as_before_the_batch
 from interrupts import interrupt_before
-from processes import is_gone, nothing_is_left_behind  # noqa: F401
+from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
 
 from marlenv import Collector, VectorEnv, WorkerError
 
@@ -75,6 +75,41 @@ def test_the_timeout_bounds_a_step_and_neither_a_batch_nor_start_up():
         pause, batches = [0.25], iter(collect(env, {"a": policy}, steps=8))
         assert next(batches).shape == (2, 8)
         pause[0] = 100
+        with refused(WorkerError, "worker_timeout=1"):
+            next(batches)
+
+
+@linux_only
+@pytest.mark.parametrize(("lag", "on_failure"), [(0, "raise"), (1, "restart")])
+def test_a_worker_that_freezes_between_batches_is_caught(lag, on_failure):
+    ballast = torch.zeros(1 << 20)  # More than a socket holds.
+    with VectorEnv(Clock, 600, num_workers=1, worker_timeout=2, on_failure=on_failure) as env:
+        batches = iter(collect(env, {"a": lambda agents: Marker(int(ballast[0]))(agents)}, steps=9, lag=lag))
+        next(batches)
+        os.kill(frozen := env.worker_pids[0], signal.SIGSTOP)
+        ballast += 1
+        if on_failure == "raise":
+            with refused(WorkerError, "worker_timeout=2"):
+                next(batches)
+        else:
+            assert torch.cat([next(batches), next(batches)], 1)["next", "failed"].sum() == 600
+        assert is_gone(frozen)
+
+
+@linux_only
+def test_a_slow_load_of_the_policy_is_no_silence_but_a_freeze_in_it_is():
+    class Loading(Marker):
+        def __setstate__(self, state):
+            vars(self).update(state)
+            if os.getpid() != self.parent:
+                os.kill(os.getpid(), signal.SIGSTOP) if self.freezes else time.sleep(2.5)
+
+    policy = Loading()
+    policy.parent, policy.freezes = os.getpid(), False
+    with VectorEnv(Clock, 2, num_workers=1, worker_timeout=1) as env:
+        batches = iter(collect(env, {"a": policy}))
+        assert next(batches).shape == (2, 3)
+        policy.freezes = True
         with refused(WorkerError, "worker_timeout=1"):
             next(batches)
 
