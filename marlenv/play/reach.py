@@ -1,21 +1,20 @@
 """Looking inside a policy, which may be a Module, or a function that refers to some."""
 
 import contextlib
-import dis
 import functools
 import gc
 import sys
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import cloudpickle
 from torch import Tensor
 from torch.nn import Module
 
 _LIBRARIES = {"cloudpickle", "marlenv", "numpy", "tensordict", "torch", "torchrl", *sys.stdlib_module_names}
 _LIBRARIES -= {"__main__"}
-_GLOBALS = frozenset({dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_NAME"]})
 _SHORT = 64  # The longest list or dict in which `modules_in` looks.
 
 
@@ -29,15 +28,27 @@ def is_users(thing: object) -> bool:
 def named_globals(function: FunctionType) -> dict[str, Any]:
     """The globals that a function's code names."""
     known = function.__globals__
-    return {name: known[name] for name in names_in(function.__code__, _GLOBALS) if name in known}
+    return {name: known[name] for name in _global_names(function.__code__) if name in known}
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType, opcodes: frozenset[int] = frozenset(dis.hasname)) -> list[str]:
-    """The names that some instructions use, in code and in the code within it."""
-    own = (instruction.argval for instruction in dis.get_instructions(code) if instruction.opcode in opcodes)
-    inner = (name for one in code.co_consts if isinstance(one, CodeType) for name in names_in(one, opcodes))
-    return [*dict.fromkeys([*own, *inner])]
+def _global_names(code: CodeType) -> list[str]:
+    """Those of its names that are globals: the ones that cloudpickle takes along with a function of this code."""
+    marks = {name: _Mark() for name in _names(code)}
+    cloudpickle.dumps(FunctionType(code, {**marks, "__name__": "__main__"}, closure=tuple(CellType() for _ in code.co_freevars)))
+    return [name for name, mark in marks.items() if mark.is_taken]
+
+
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one))]
+
+
+class _Mark:
+    is_taken = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.is_taken = True
+        return int, ()
 
 
 def modules_in(policy: object, depth: int = 4) -> Iterator[Module]:
