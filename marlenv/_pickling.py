@@ -23,7 +23,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         """How to build `value` again, or `NotImplemented` for the usual way."""
-        if type(value) is CachedFunction and not _is_importable(value):
+        if type(value) is CachedFunction and not is_importable(value):
             attributes = dict(vars(value))
             return _cached, (attributes["__wrapped__"], attributes.pop("cache_parameters")()), attributes
         if type(value) is functools.cached_property:  # Python 3.11 gives it a lock.
@@ -39,15 +39,15 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def goes_by_name(module: str) -> bool:
+def _goes_by_name(module: str) -> bool:
     """Whether what a module defines is pickled as its name, for another process to import."""
     by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
     return module in sys.modules and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
 
 
-def _is_importable(function: Any) -> bool:
-    """Whether another process finds this very function under its name."""
-    if not goes_by_name(module := str(getattr(function, "__module__", None))):
+def is_importable(function: Any) -> bool:
+    """Whether another process finds this very function or class under its name."""
+    if not _goes_by_name(module := str(getattr(function, "__module__", None))):
         return False
     try:
         return functools.reduce(getattr, function.__qualname__.split("."), sys.modules[module]) is function

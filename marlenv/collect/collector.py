@@ -78,7 +78,7 @@ class Collector(HoldsEnv):
         if policy_in_workers:
             require_copyable(policies_in(policy))
             self._launcher = Launcher(
-                cast(Driver[VectorPool], self._driver), self._runner.actor, self._steps, self._exploration
+                cast(Driver[VectorPool], self._driver), self._runner.actor, self._steps, self._exploration, self._lag
             )
         # With a lag, the loop holds one batch while it is handed the next and a third is started.
         self._runner.require_room(self._steps, min(3, self._batches or 3) if self._lag else 1)

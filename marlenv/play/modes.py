@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensordict.nn import InteractionType, set_interaction_type
@@ -13,6 +13,8 @@ from tensordict.nn.probabilistic import interaction_type
 _THIS_THREAD = {"thread_local": True} if "thread_local" in inspect.signature(set_interaction_type).parameters else {}
 
 is_scoring = contextvars.ContextVar("is_scoring", default=False)
+witness = contextvars.ContextVar[Callable[..., None] | None]("witness", default=None)
+"""What is shown each call of a policy beforehand: the policy, and the arguments of its `BoundPolicy`."""
 
 
 def exploring(kind: InteractionType | None = None) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from torch.nn import Module, ModuleDict
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.layout.leaves import Array, Key
-from marlenv.play.modes import is_scoring
+from marlenv.play.modes import is_scoring, witness
 from marlenv.play.reach import modules_in
 from marlenv.play.stateful import KeptKeys
 from marlenv.tensors.flat import Tensors, flatten, nest, require_tensordict, to_array
@@ -63,6 +63,8 @@ class BoundPolicy:
         self, inputs: Tensors, state: Tensors, batch_size: Sequence[int], group_sizes: Mapping[str, int]
     ) -> Tensors:
         """What the policy returns beside its `inputs`, with each kept key under `"next"` too."""
+        if (note := witness.get()) is not None:
+            note(self._policy, inputs, state, batch_size, group_sizes)
         given = inputs | state
         if self._narrows:
             given |= {key: value.float() for key, value in inputs.items() if value.dtype is torch.float64}

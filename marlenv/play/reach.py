@@ -35,7 +35,9 @@ def named_globals(function: FunctionType) -> dict[str, Any]:
 def _global_names(code: CodeType) -> list[str]:
     """Those of its names that are globals: the ones that cloudpickle takes along with a function of this code."""
     marks = {name: _Mark() for name in _names(code)}
-    cloudpickle.dumps(FunctionType(code, {**marks, "__name__": "__main__"}, closure=tuple(CellType() for _ in code.co_freevars)))
+    cloudpickle.dumps(
+        FunctionType(code, {**marks, "__name__": "__main__"}, closure=tuple(CellType() for _ in code.co_freevars))
+    )
     return [name for name, mark in marks.items() if mark.is_taken]
 
 

@@ -1,33 +1,33 @@
-"""Copying a policy for the workers. What would silently play otherwise as a copy is refused."""
+"""A policy's parcel: its bytes for the workers, which are made again only if it has changed."""
 
-import copyreg
+import enum
 import functools
-import hashlib
-import inspect
 import io
 import marshal
-import pickle
 import random
+import struct
 import sys
-from types import CodeType, FunctionType, MethodType, ModuleType
+import uuid
+import zipfile
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
 import pettingzoo
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import is_parametrized
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
-from marlenv._pickling import CachedFunction
 from marlenv.batched.env import BatchedEnv
 from marlenv.env.base import EnvBase
-from marlenv.play.reach import is_users, modules_in, named_globals, reachable
-from marlenv.remote.imported import Imported, is_installed
-from marlenv.remote.tensors import TensorPickler
+from marlenv.play.copying import PolicyPickler, to_bytes
+from marlenv.play.reach import is_users, modules_in
+from marlenv.remote import code
 from marlenv.tensors.driver import Driver
+from marlenv.tensors.transfer import CPU
 
 _ENVS = (EnvBase, Driver, BatchedEnv, pettingzoo.AECEnv, pettingzoo.ParallelEnv, gymnasium.Env)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
@@ -37,94 +37,177 @@ class HoldsEnv:
     """The base of what a policy may not refer to, as it would bring an env with it."""
 
 
-def parcel_of(policy: Any) -> tuple[str, bytes]:
-    """A policy as it is now: a name that changes with it, and its pickle."""
+class Description:
+    """All that a copy of a policy would hold, without copying its tensors.
+
+    Attributes:
+        structure: The pickle of all but the tensors' values.
+        storages: The memory of the tensors.
+        with_own_code: It includes the classes and modules of the user's files, which otherwise go by name.
+    """
+
+    def __init__(self, policy: Any, with_own_code: bool) -> None:
+        describer = _Describer(file := io.BytesIO(), protocol=5)
+        describer.with_own_code = self.with_own_code = with_own_code
+        describer.dump(policy)
+        self.structure, self.storages = file.getvalue(), [storage for _, storage in describer.storages.values()]
+
+    def values(self) -> list[memoryview]:
+        """The bytes of each storage, as they are now."""
+        return [
+            torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage.cpu()).numpy().data for storage in self.storages
+        ]
+
+
+class Parcel:
+    """A policy as it was at one moment.
+
+    Args:
+        description: Of the policy at that moment.
+        saved: What `from_bytes` makes a copy from.
+
+    Attributes:
+        name: No other parcel has it.
+    """
+
+    def __init__(self, description: Description, saved: bytes) -> None:
+        self.name, self.saved, self.with_own_code = "p" + uuid.uuid4().hex, saved, description.with_own_code
+        self._structure, self._starts = description.structure, _storage_starts(saved)
+
+    @classmethod
+    def of(cls, policy: Any) -> "Parcel":
+        """That of a policy as it is now."""
+        description = describe(policy)
+        try:
+            return cls(description, to_bytes(policy, _Whole if description.with_own_code else _Sparing))
+        except Exception as error:
+            _refuse_pickling(error)
+
+    def holds(self, policy: Any) -> bool:
+        """Whether the policy is still as it was. All its bytes are read, since nothing counts writes to `.data`."""
+        try:
+            now = Description(policy, self.with_own_code)
+        except Exception:
+            return False
+        if now.structure != self._structure or len(now.storages) > len(self._starts):
+            return False
+        return all(map(self.saved.startswith, now.values(), self._starts))
+
+
+def describe(policy: Any) -> Description:
+    """A policy with the user's classes and modules or, if those hold what cannot be copied, without."""
     try:
-        pickled = _PolicyPickler().parcel(policy)
-    except MarlEnvError:
-        raise
-    except Exception as error:
-        raise ArgumentTypeError(
-            f"With policy_in_workers=True the policy is pickled, with its closures and the globals that it names, but: "
-            f"{error}. Keep what cannot be pickled, such as a lock, a file or a logger's writer, out of the policy."
-        ) from error
-    return "p" + hashlib.sha256(pickled).hexdigest(), pickled
-
-
-def unpack(parcel: bytes) -> Any:
-    """The policy in a parcel. What it reads of this process's modules and classes becomes the parent's."""
-    unpickler = pickle.Unpickler(io.BytesIO(parcel))
-    policy = unpickler.load()
-    while attributes := unpickler.load():
-        for attribute in attributes:
-            setattr(*attribute)
-    return policy
+        return Description(policy, with_own_code=True)
+    except Exception:
+        try:
+            return Description(policy, with_own_code=False)
+        except MarlEnvError:
+            raise
+        except Exception as error:
+            _refuse_pickling(error)
 
 
 def require_copyable(policies: list[Any]) -> None:
-    """Refuse at once what `parcel_of` would. A lazy layer may yet be run before the first batch."""
+    """Refuse at once what `Parcel.of` would. A lazy layer may yet be run before the first batch."""
     for policy in policies:
         if not any(is_lazy(weight) for module in modules_in(policy) for weight in module.parameters(recurse=False)):
-            parcel_of(policy)
+            describe(policy)
 
 
-class _PolicyPickler(TensorPickler):
-    def __init__(self) -> None:
-        self._file, self._imported = io.BytesIO(), Imported()
-        super().__init__(self._file, protocol=5)
+def refusal(problem: str) -> ArgumentError:
+    """The error for a policy that cannot play as a copy."""
+    return ArgumentError(f"With policy_in_workers=True the policy is copied, but it {problem}.")
 
-    def parcel(self, policy: Any) -> bytes:
-        """The policy, then lists of attributes, and an empty one. Each may bring code that names more."""
-        self.dump(policy)
-        while attributes := self._imported.take():
-            self.dump(attributes)
-        self.dump([])
-        return self._file.getvalue()
+
+class _Whole(PolicyPickler):
+    device, with_own_code = "cpu", True
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is FunctionType:
             return self._reduce_function(value)
         if kind is CodeType:  # cloudpickle would leave out its file's name, and so a traceback its lines.
-            return marshal.loads, (marshal.dumps(value, 2),)
-        if isinstance(value, type):
-            self._imported.meet_class(value)
-        elif issubclass(kind, ModuleType):
-            self._imported.meet_module(value)
-        elif kind is MethodType:
-            self._imported.meet_name(value.__name__)
+            return marshal.loads, (_marshalled(value, value.co_filename),)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if kind is ModuleType:
+            is_copy = sys.modules.get(value.__name__) is not value
+            if (is_copy and is_users(value)) or (self.with_own_code and code.is_own(value)):
+                return code.reduce_module(value)
+        elif kind is torch.device and value.type != "meta":
+            return torch.device, ("cpu",)
+        elif issubclass(kind, Tensor):
+            return self._reduce_tensor(value)
         elif issubclass(kind, _GENERATORS):
             return _reduce_generator(value)
         elif _is_env(kind):
-            _refuse(
+            raise refusal(
                 f"refers to a {kind.__name__}, and each worker would get a new one of its own. Read what it needs of "
                 "that beforehand, as in `spec = env.action_spec`, and let the policy name only those values"
-            )
-        elif is_lazy(value):
-            _refuse("has a lazy layer that has not run, so each worker would make other weights. Run it once first")
-        elif issubclass(kind, torch.jit.ScriptModule):
-            return _scripted, (value.save_to_buffer(),)
-        elif issubclass(kind, Module) and is_parametrized(value):  # Its own __getstate__ refuses.
-            return copyreg.__newobj__, (kind,), super(kind, value).__getstate__()  # type: ignore[attr-defined]
-        elif issubclass(kind, Module) and "_orig_mod" in value._modules:  # It is compiled.
-            return _same, (value._orig_mod,)
-        elif kind is CachedFunction and any(isinstance(one, Module) for one in reachable(value)):
-            _refuse(
-                f"gets a network from the cached function {value.__name__}, so each worker would build its own. "
-                "Call that beforehand, and let the policy name the network"
             )
         return super().reducer_override(value)
 
     def _reduce_function(self, function: FunctionType) -> Any:
-        """A user's function goes by value, with the globals that it names. By name, it would see the worker's own."""
-        if vars(function).get("_torchdynamo_wrapper_id") == id(function):  # It is compiled.
-            return _same, (vars(function)["_torchdynamo_orig_callable"],)
-        home = sys.modules.get(function.__module__)
-        if is_users(function):
-            self._imported.meet_function(function)
-        if home and is_users(home) and (not is_installed(home) or _has_state(function)):
-            return self._dynamic_function_reduce(function)
-        return super().reducer_override(function)
+        """A user's function goes with the globals that it names. By name, it would see the worker's own."""
+        reduced, home = super().reducer_override(function), sys.modules.get(function.__module__)
+        if reduced is NotImplemented and home and is_users(home) and (code.is_own(home) or _names_network(function)):
+            return super().reducer_override(code.nameless(function))
+        return reduced
+
+    def _reduce_class(self, kind: type) -> Any:
+        if not code.goes_whole(kind, self.with_own_code):
+            return super().reducer_override(kind)
+        if issubclass(kind, enum.Enum):
+            return code.reduce_enum(kind, super().reducer_override(kind))
+        return code.reduce_class(kind)
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if is_lazy(tensor):
+            raise refusal(
+                "has a lazy layer that has not run, so each worker would make other weights. Run it once first"
+            )
+        if tensor.is_cpu or tensor.is_meta or type(tensor.detach()) is Tensor:
+            return NotImplemented
+        moved = tensor.detach().to(
+            CPU
+        )  # A device with its own class of tensors has no storage that loading could move.
+        return (
+            (Parameter, (moved, tensor.requires_grad)) if isinstance(tensor, Parameter) else (Tensor.detach, (moved,))
+        )
+
+
+class _Sparing(_Whole):
+    with_own_code = False
+
+
+class _Describer(_Whole):
+    """Writes a tensor as its place in a storage. It meets the storages in the order in which `torch.save` does."""
+
+    @functools.cached_property
+    def storages(self) -> dict[int, tuple[int, torch.UntypedStorage]]:
+        return {}
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        is_plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
+        if not is_plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+            return super()._reduce_tensor(tensor)
+        storage = tensor.untyped_storage()
+        place, _ = self.storages.setdefault(id(storage), (len(self.storages), storage))
+        view = f"{place} {tensor.dtype} {tensor.shape} {tensor.stride()} {tensor.storage_offset()}"
+        return slice, (view, tensor.requires_grad, vars(tensor) or None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _marshalled(body: CodeType, file: str) -> bytes:
+    """Kept, since marshal's bytes vary with reference counts. Equal code may come from another `file`."""
+    return marshal.dumps(body)
+
+
+def _storage_starts(saved: bytes) -> list[int]:
+    """Where the values of each storage lie in what `torch.save` wrote, which is a zip file without compression."""
+    entries = zipfile.ZipFile(io.BytesIO(saved)).infolist()
+    headers = [entry.header_offset for entry in entries if "/data/" in entry.filename]
+    return [start + 30 + sum(struct.unpack_from("<HH", saved, start + 26)) for start in headers]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,18 +216,14 @@ def _is_env(kind: type) -> bool:
     return issubclass(kind, (*_ENVS, HoldsEnv)) or "torchrl.envs.common.EnvBase" in names
 
 
-def _has_state(function: FunctionType) -> bool:
-    """Whether a function of an installed package names a network, or something else that training may change."""
-    inner = inspect.unwrap(function)
-    named = named_globals(inner).values() if type(inner) is FunctionType else ()
-    has_network = next(modules_in(function, depth=6), None) is not None
-    return has_network or any(isinstance(one, (torch.Tensor, np.ndarray, float, *_GENERATORS)) for one in named)
+def _names_network(function: FunctionType) -> bool:
+    return next(modules_in(function, depth=6), None) is not None
 
 
 def _reduce_generator(generator: Any) -> Any:
     places = [place for place, shared in enumerate(_global_generators()) if shared is generator]
     if not places:
-        _refuse(
+        raise refusal(
             f"holds a random generator of its own ({type(generator).__name__}), which would give the same numbers in "
             "every worker and batch. Draw from torch's global generator, as torch.rand and torch.distributions do"
         )
@@ -159,13 +238,8 @@ def _global_generator(place: int) -> Any:
     return _global_generators()[place]
 
 
-def _scripted(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved), map_location="cpu")  # type: ignore[no-untyped-call]
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _refuse(problem: str) -> NoReturn:
-    raise ArgumentError(f"With policy_in_workers=True the policy is copied, but it {problem}.")
+def _refuse_pickling(error: Exception) -> NoReturn:
+    raise ArgumentTypeError(
+        f"With policy_in_workers=True the policy is pickled, with its closures and the globals that it names, but: "
+        f"{error}. Keep what cannot be pickled, such as a lock, a file or a logger's writer, out of the policy."
+    ) from error

@@ -14,7 +14,7 @@ from marlenv.play.actor import Actor
 from marlenv.pool.base import Pool
 from marlenv.pool.loan import Loan
 from marlenv.pool.vector import VectorPool
-from marlenv.remote.copies import parcel_of
+from marlenv.remote.check import Examiner
 from marlenv.remote.guest import Orders, Player, Rows
 from marlenv.remote.plan import SMALLEST, Plan, own_forms
 from marlenv.remote.segments import Segments, are_mappings_scarce
@@ -35,9 +35,12 @@ class Launcher:
         forms: The keys that its batches have had so far.
     """
 
-    def __init__(self, driver: Driver[VectorPool], actor: Actor, steps: int, exploration: InteractionType) -> None:
+    def __init__(
+        self, driver: Driver[VectorPool], actor: Actor, steps: int, exploration: InteractionType, lag: int
+    ) -> None:
         self.driver, self.actor, self.steps, self.exploration = driver, actor, steps, exploration
         self.forms = own_forms(driver.layout, steps)
+        self.examiner = Examiner(driver.device, exploration, bool(lag))
         driver.pool.lends = True
 
 
@@ -62,19 +65,29 @@ class Flight:
             pool.drop(driver.everyone.ids)
             actor.begin(None)
         policies, build = actor.lend()
-        parcels = list(map(parcel_of, policies))
+        parcels = launcher.examiner.pack(policies)
         self._plan, memory = Plan(dict(launcher.forms), driver.num_envs), None
         if (board := pool.dispatcher.backend.board) is not None and self._plan.size >= SMALLEST:
             segments = _SEGMENTS.setdefault(driver.lender, Segments())
             lent, address = segments.lend(self._plan.sizes, board)
             self._shared, memory = self._plan.rows(lent), (self._plan, address, segments.names)
         seed = int(torch.randint(2**62, (), device=CPU))
+        exam, self._judge = launcher.examiner.set_exam(policies, seed)
         common = Orders(
-            launcher.steps, launcher.exploration, build, driver.state_keys, seed, torch.get_default_dtype(), memory
+            launcher.steps,
+            launcher.exploration,
+            build,
+            driver.state_keys,
+            seed,
+            torch.get_default_dtype(),
+            exam,
+            memory,
         )
         self._shares = [slice(worker.envs.start, worker.envs.stop) for worker in pool.dispatcher.workers]
         orders = [{"common": common, "actor_rows": TensorPickler.dumps(actor.rows(envs))} for envs in self._shares]
         Loan(pool, Player, parcels, orders, self._end).start(pool)
+        if launcher.examiner.must_wait and pool.loan is not None:
+            pool.loan.settle()
 
     def fail(self, error: Exception, moves: int | None) -> None:
         """Note that `start` raised. If no env has moved since the count `moves`, the next batch goes on from there."""
@@ -101,6 +114,7 @@ class Flight:
         actor.take_back()
         actor.pause()
         try:
+            self._judge([rows.report for rows in results])
             batch = self._join(results)
         except (ArgumentError, TooLargeError) as error:
             self.outcome = error
@@ -108,6 +122,7 @@ class Flight:
             self._other_infos = [info for rows in results for info in rows.other_infos]
             self.moves, self.outcome = driver.pool.moves, batch
         self._shared = {}
+        del self._judge  # It holds the policies.
 
     def _join(self, results: list[Rows]) -> TensorDict:
         driver, tensors = self._launcher.driver, {}

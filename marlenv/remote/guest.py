@@ -2,27 +2,24 @@
 
 import os
 import pickle
-import zlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
 from marlenv.layout.leaves import Array, Arrays, Key
-from marlenv.play.actor import Builder, policies_in
-from marlenv.play.reach import modules_in
+from marlenv.play.actor import Builder
 from marlenv.play.runner import Runner
 from marlenv.pool.borrower import Borrower, Lent, Returned
 from marlenv.pool.server import Server
-from marlenv.remote.copies import unpack
+from marlenv.remote.check import Copies, Exam
 from marlenv.remote.plan import Plan, own_forms
 from marlenv.remote.segments import Address, Mappings
 from marlenv.remote.tensors import Form, TensorPickler, raw_rows
 from marlenv.sim.other_infos import OtherInfos, shifted
 from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import as_bytes, flatten
+from marlenv.tensors.flat import flatten
 from marlenv.tensors.transfer import CPU
 
 
@@ -42,6 +39,7 @@ class Orders:
     state_keys: set[Key]
     seed: int
     dtype: torch.dtype
+    exam: Exam
     memory: tuple[Plan, Address, set[str]] | None
 
 
@@ -52,12 +50,14 @@ class Rows:
     Attributes:
         keys: The form of each key, and its bytes, unless they lie in the shared memory.
         actor: The pickled rows of its actor.
+        report: What the parent's `Examiner` needs to know of the copies.
     """
 
     keys: dict[Key, tuple[Form, Array | None]]
     actor: bytes
     state_keys: set[Key]
     other_infos: OtherInfos
+    report: bytes
 
 
 class Player:
@@ -68,14 +68,15 @@ class Player:
             torch.set_num_threads(1)
         self._borrower, self._mappings, self._envs = Borrower(server, envs), Mappings(), envs
         self._driver = Driver(self._borrower.pool, server.host.tasks.tolist(), CPU)
-        self._equipped: tuple[Runner, Orders, list[Any]] | None = None
+        self._equipped: tuple[Runner, Orders] | None = None
+        self._copies = Copies()
 
     def equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
-        """Make new copies of the policies, so that nothing that the last ones wrote into themselves is left."""
+        """Load the policies that are new, and take up the envs."""
         self._equipped = None
         torch.set_default_dtype(common.dtype)
         try:
-            policies = list(map(unpack, parcels))
+            policies = self._copies.load(parcels, common.exam)
         except Exception as error:
             error.add_note("A worker could not load its copy of the policy. What that uses must be importable there.")
             raise
@@ -83,32 +84,24 @@ class Player:
         self._driver.state_keys = set(common.state_keys)
         actor = common.build(self._driver, policies)
         actor.set_rows(slice(0, len(self._envs)), pickle.loads(actor_rows))
-        self._equipped = Runner(self._driver, actor), common, policies
+        self._equipped = Runner(self._driver, actor), common
 
     def play(self) -> Returned | None:
         """Play the batch, unless `equip` failed."""
         equipped, self._equipped = self._equipped, None
         return equipped and self._borrower.give_back(lambda: self._play(*equipped))
 
-    def _play(self, runner: Runner, orders: Orders, policies: list[Any]) -> Rows:
+    def _play(self, runner: Runner, orders: Orders) -> Rows:
         driver, shared, forms = self._driver, self._shared_rows(orders), orders.memory[0].forms if orders.memory else {}
         into = {
             key: forms[key].tensor(shared[key]).numpy() for key in shared and own_forms(driver.layout, orders.steps)
         }
-        modules = [module for policy in policies for part in policies_in(policy) for module in modules_in(part)]
-        before = _checksums(modules)
         torch.default_generator.manual_seed(
             int(np.random.SeedSequence([orders.seed, self._envs.start]).generate_state(1)[0])
         )
         runner.restart_finished()
-        with torch.no_grad(), set_interaction_type(orders.exploration):
+        with torch.no_grad(), set_interaction_type(orders.exploration), self._copies.watched():
             batch = runner.run(orders.steps, until_done=False, into=into)
-        if changed := [name for name, checksum in _checksums(modules).items() if before.get(name) != checksum]:
-            driver.warner.warn(
-                "policy wrote into itself",
-                f"The policy changed its own {changed[0][1]} in a worker. With policy_in_workers=True that is lost "
-                "with the copy. Update running statistics and schedules in the parent, from the batches.",
-            )
         keys: dict[Key, tuple[Form, Array | None]] = {}
         for key, tensor in flatten(batch).items():
             form = Form.of(tensor)
@@ -116,7 +109,8 @@ class Player:
                 shared[key][...] = raw_rows(tensor)
             keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
         actor = TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs))))
-        return Rows(keys, actor, driver.state_keys, OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start)))
+        infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
+        return Rows(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
 
     def _shared_rows(self, orders: Orders) -> Arrays:
         if orders.memory is None:
@@ -124,11 +118,3 @@ class Player:
         plan, address, kept = orders.memory
         rows = plan.rows(self._mappings.find(address, kept))
         return {key: raw[self._envs.start : self._envs.stop] for key, raw in rows.items()}
-
-
-def _checksums(modules: list[torch.nn.Module]) -> dict[tuple[int, str], int]:
-    return {
-        (place, f"{type(module).__name__}.{name}"): zlib.crc32(as_bytes(tensor.detach().to_dense()).numpy().data)
-        for place, module in enumerate(modules)
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    }

@@ -5,6 +5,7 @@ import os
 import random
 import threading
 
+import importable_config
 import importable_policies
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from processes import linux_only
 from torchrl.modules import MultiAgentMLP
 
 from marlenv import Collector, League, PettingZooEnv, VectorEnv
+from marlenv.remote.copies import Parcel
 
 
 @pytest.fixture(scope="module")
@@ -158,23 +160,25 @@ def test_a_leagues_policy_gets_the_global_state():
 
 
 def by_a_module(agents):
-    return importable_policies.by_globals(agents)
+    return agents.set(
+        "action", (importable_config.NETWORK.bias.round().long() + importable_config.SHIFT).expand(agents.shape).clone()
+    )
 
 
 def by_an_import(agents):
-    from importable_policies import NETWORK, SHIFT
+    from importable_policies import SHIFT
 
-    return agents.set("action", (NETWORK.bias.round().long() + SHIFT).expand(agents.shape).clone())
+    return agents.set("action", torch.full(agents.shape, SHIFT))
 
 
 def test_a_policy_brings_what_it_names_of_importable_modules_and_classes(env, monkeypatch):
     ours = importable_policies
-    policies = ours.by_globals, by_a_module, by_an_import, ours.ByGlobalInMethod(), ours.ByPropertyAndClass().act
+    policies = ours.by_globals, by_a_module, ours.ByGlobalInMethod(), ours.ByPropertyAndClass().act
     for policy in policies:
         batches = iter(collect(env, {"a": policy}))
         for bias, shift in (2, 0), (0, 0), (0, 1):
             ours.NETWORK.bias.data.fill_(bias)
-            monkeypatch.setattr(ours, "SHIFT", shift)
+            monkeypatch.setattr(ours, "SHIFT", shift), monkeypatch.setattr(importable_config, "SHIFT", shift)
             monkeypatch.setattr(ours.ByPropertyAndClass, "shift", shift)
             assert next(batches)["a", "action"].unique().tolist() == [bias + shift]
 
@@ -200,24 +204,157 @@ def test_networks_that_pickle_oddly_play_with_their_weights(env, build):
             weight.data += 1
 
 
-def test_a_compiled_module_plays_uncompiled_on_one_thread(env):
-    def policy(agents):
-        return compiled(agents).set("threads", torch.full(agents.shape, torch.get_num_threads()))
-
+def test_a_compiled_module_plays_uncompiled(env):
     compiled = torch.compile(Marker(2), backend=lambda *_: 1 / 0)
-    batch = next(iter(collect(env, {"a": policy})))
-    assert (mark_of(batch), batch["a", "threads"].unique().tolist()) == (2, [int(os.environ.get("OMP_NUM_THREADS", 1))])
+    assert mark_of(next(iter(collect(env, {"a": compiled})))) == 2
 
 
-def test_what_a_copy_writes_into_itself_is_lost_with_one_warning(env):
-    class Learning(Marker):
+def test_a_worker_plays_on_one_thread(env):
+    def policy(agents):
+        assert os.getpid() == parent or torch.get_num_threads() == int(os.environ.get("OMP_NUM_THREADS", 1))
+        return sampling(agents)
+
+    parent = os.getpid()
+    assert next(iter(collect(env, {"a": policy}))).shape == (3, 3)
+
+
+def scoring(score):
+    return lambda agents: sampling(agents).set("score", torch.full(agents.shape, float(score())))
+
+
+def scored(network):
+    return lambda agents: sampling(agents).set("score", network(agents["observation"].float()))
+
+
+def hooked():
+    network = torch.compile(torch.nn.Linear(1, 3), backend="eager")
+    network.register_forward_pre_hook(lambda _, given: (given[0] / 255,))
+    return network
+
+
+def with_a_view():
+    features = torch.zeros(3)
+    newest = features[:1]
+    return lambda seen: (newest.fill_(2), seen * features.sum())[1]
+
+
+def ensemble():
+    members = [torch.nn.Linear(1, 3) for _ in range(3)]
+    (weights, _), base = torch.func.stack_module_state(members), torch.nn.Linear(1, 3, device="meta")
+    return lambda seen: torch.vmap(lambda own: torch.func.functional_call(base, own, (seen,)))(weights).mean(0)
+
+
+def parallel():
+    return torch.nn.DataParallel(torch.nn.Linear(1, 3))
+
+
+@pytest.mark.parametrize("build", [hooked, with_a_view, ensemble, parallel, lambda: lambda seen: seen[..., :1] * 2])
+def test_a_network_gives_what_it_does_in_the_parent(env, build):
+    network = build()
+    batch = next(iter(collect(env, {"a": scored(network)})))
+    assert batch["a", "score"].any()
+    torch.testing.assert_close(batch["a", "score"], network(batch["a", "observation"].float()))
+
+
+def test_a_distributed_network_plays_as_its_module(env):
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # A process group that opens no socket.
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        network = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 3))
+        batch = next(iter(collect(env, {"a": scored(network)})))
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(batch["a", "score"], network.module(batch["a", "observation"].float()))
+    assert "forward" not in vars(network)
+
+
+def test_a_class_whose_init_reads_a_global_follows_the_parent(env, monkeypatch):
+    shifted = importable_policies.Shifted
+    batches = iter(collect(env, {"a": scoring(lambda: shifted().value)}))
+    for shift in 1, 2:
+        monkeypatch.setattr(importable_policies, "SHIFT", shift)
+        assert next(batches)["a", "score"].unique().tolist() == [shift]
+
+
+def test_sending_a_policy_leaves_the_envs_class_alone():
+    class Game(Clock):
+        ACTIONS, pay = 3, 1.0
+
+        @classmethod
+        def paid(cls, ids, pay=None):
+            cls.pay = pay or cls.pay
+            return [cls.pay] * len(ids)
+
+    with VectorEnv(Game, 2, num_workers=1) as env:
+        env.call("paid", 5.0)
+        next(iter(collect(env, {"a": scoring(lambda: Game.ACTIONS)})))
+        assert set(env.call("paid")) == {5.0}
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_copy_that_comes_to_answer_otherwise_is_refused(env, lag, monkeypatch):
+    batches = iter(collect(env, {"a": scoring(lambda: importable_policies.settings().epsilon)}, lag=lag))
+    next(batches)
+    monkeypatch.setattr(importable_policies.settings(), "epsilon", 0.5)
+    if lag:
+        assert next(batches)["a", "score"].unique().tolist() == [1]
+    with refused(ValueError, "policy_in_workers", "answers otherwise", "score"):
+        next(batches)
+
+
+def test_what_a_copy_would_find_for_itself_is_refused_and_moves_no_generator(env, monkeypatch):
+    monkeypatch.setattr(importable_policies, "SHIFT", 1)
+    (opponents := League(sampling, learner_teams=[0])).add("other", importable_policies.by_cache)
+    importable_policies.network(), importable_policies.NOISE.random()
+    state = importable_policies.NOISE.bit_generator.state
+    for policy in {"a": importable_policies.Noisy()}, {"a": by_an_import}, opponents:
+        with refused(ValueError, "policy_in_workers", "otherwise"):
+            next(iter(collect(env, policy)))
+    assert importable_policies.NOISE.bit_generator.state == state
+
+
+class Decaying(Marker):
+    epsilon = 1.0
+
+    def forward(self, agents):
+        self.epsilon *= 0.9
+        return super().forward(agents)
+
+
+def test_a_policy_that_changes_itself_is_refused_and_stays_as_it_was(env):
+    norm, decaying = torch.nn.BatchNorm1d(1), Decaying()
+    for policy in scored(lambda seen: norm(seen.reshape(-1, 1)).reshape(seen.shape)), decaying:
+        with refused(ValueError, "policy_in_workers", "changed itself"):
+            next(iter(collect(env, {"a": policy})))
+    assert (decaying.epsilon, int(norm.num_batches_tracked)) == (1, 0)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_the_check_allows_a_last_output_and_leaves_no_trace(env, lag):
+    class Keeping(Marker):
         def forward(self, agents):
-            self.mark.data += 1
-            return super().forward(agents)
+            self.last = torch.rand(agents.shape) + np.random.random() + random.random()
+            return super().forward(agents).set("noise", self.last)
 
-    with pytest.warns(UserWarning, match="Learning.mark") as caught:
-        batches = list(collect(env, {"a": Learning()}, batches=2))
-    assert (len(caught), batches[1]["a", "mark"][0, :, 0].tolist()) == (1, [1, 2, 3])
+    def draws_after(policy):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        assert len(list(collect(env, policy, batches=3, lag=lag))) == 3
+        return torch.rand(()).item(), np.random.random(), random.random()
+
+    assert draws_after({"a": (policy := Keeping())}) == draws_after(None)
+    assert not hasattr(policy, "last")
+
+
+def test_an_opponent_is_sent_again_only_when_it_has_changed(env, monkeypatch):
+    (opponents := League(Marker(), learner_teams=[0])).add("other", other := Marker(1))
+    packed, pack = [], Parcel.of
+    monkeypatch.setattr(Parcel, "of", lambda policy: packed.append(policy) or pack(policy))
+    batches = iter(collect(env, opponents, steps=4))
+    actions = [next(batches)["a", "action"][0, 0, 1].item() for _ in range(2)]
+    other.mark.numpy()[...] = 2  # Torch counts no such write.
+    actions.append(next(batches)["a", "action"][0, 0, 1].item())
+    assert (actions, packed.count(other)) == ([1, 1, 0], 2)
 
 
 def holding(thing):
@@ -225,7 +362,6 @@ def holding(thing):
 
 
 def test_a_policy_that_would_go_wrong_as_a_copy_is_refused(env):
-    importable_policies.network()
     for policy, words in [
         (holding(env), "refers to a VectorEnv"),
         (holding(Collector(env, frames_per_batch=3)), "refers to a Collector"),
@@ -233,8 +369,6 @@ def test_a_policy_that_would_go_wrong_as_a_copy_is_refused(env):
         (holding(np.random.default_rng()), "generator of its own"),
         (holding(random.Random()), "generator of its own"),
         (holding(threading.Lock()), "cannot be pickled"),
-        (importable_policies.by_cache, "cached function network"),
-        (importable_policies.Noisy(), "generator of its own"),
     ]:
         with refused(Exception, words):
             collect(env, {"a": policy})

@@ -1,11 +1,12 @@
 """Policies whose module a worker can import, and would then build its own globals."""
 
 import functools
+import types
 
 import numpy as np
 import torch
+from importable_config import NETWORK
 
-NETWORK = torch.nn.Linear(1, 1)
 SHIFT = 0
 NOISE = np.random.default_rng(0)
 
@@ -25,7 +26,21 @@ def network():
 
 
 def by_cache(agents):
-    return agents.set("score", network()(agents["observation"]))
+    return by_zeros(agents).set("score", network()(agents["observation"].float()))
+
+
+def by_zeros(agents):
+    return agents.set("action", torch.zeros(agents.shape, dtype=torch.int64))
+
+
+@functools.cache
+def settings():
+    return types.SimpleNamespace(epsilon=1.0)
+
+
+class Shifted:
+    def __init__(self):
+        self.value = SHIFT
 
 
 class ByGlobalInMethod(torch.nn.Module):
@@ -35,9 +50,6 @@ class ByGlobalInMethod(torch.nn.Module):
 
 class ByPropertyAndClass:
     shift = 0
-
-    def __init__(self):
-        self.unused = NOISE.random()
 
     @property
     def bias(self):
@@ -49,4 +61,4 @@ class ByPropertyAndClass:
 
 class Noisy:
     def __call__(self, agents):
-        return agents.set("noise", NOISE.random(agents.shape))
+        return by_zeros(agents).set("noise", NOISE.random(agents.shape))

@@ -52,9 +52,10 @@ def assert_loss_is_as_before_the_batch(task, group, steps, **options):
         doomed, calls, marker = [], [], Marker()
 
         def policy(agents):
-            calls.append(None)
-            if os.getpid() in doomed and len(calls) == steps:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if os.getpid() in doomed:
+                calls.append(None)
+                if len(calls) == steps:
+                    os.kill(os.getpid(), signal.SIGKILL)
             return marker(agents)
 
         ours = iter(Collector(env, {group: policy}, frames_per_batch=4 * steps, policy_in_workers=True))
