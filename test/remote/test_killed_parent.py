@@ -15,11 +15,12 @@ from in_workers import Marker
 from marlenv import Collector, VectorEnv
 
 def policy(agents):
-    if stalls:
+    if stalls and os.getpid() != parent:
         (folder / str(os.getpid())).touch()
         time.sleep(1000)
     return Marker()(agents)
 
+parent = os.getpid()
 folder, stalls, env = pathlib.Path(sys.argv[1]), False, VectorEnv(Clock, 2, num_workers=2)
 batches = iter(Collector(env, {"a": policy}, frames_per_batch=6, policy_in_workers=True, lag=1))
 next(batches)
