@@ -9,15 +9,16 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from marlenv._errors import ArgumentError
-from marlenv.layout.frames import as_items
+from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.layout.leaves import Array, Arrays
+from marlenv.league import trials
 from marlenv.league.lineups import Lineups, Rules
 from marlenv.league.members import LEARNER, Member, playing_parts
 from marlenv.league.register import Register, Roll
 from marlenv.league.routing import IS_LEARNER, POLICY, GroupRouter
 from marlenv.play.actor import Actor, Builder
 from marlenv.play.agents import Call, Controller, send
+from marlenv.play.place import Place, in_mid_episode
 from marlenv.play.recurrent import wipe
 from marlenv.pool.base import Pool
 from marlenv.tensors.driver import Driver
@@ -48,7 +49,9 @@ class LeagueActor(Actor):
         self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
         self._controllers: dict[int, Controller] = {}
         self._seed: int | None = None
-        self._left: Arrays = {}  # What the envs showed where the opponents' state is from.
+        self._left: Place | None = None  # Where the opponents' state is from.
+        self._missed: Array | None = None  # The envs whose episodes have steps that the league did not see.
+        self._untried: weakref.WeakSet[Controller] = weakref.WeakSet()  # Frozen members that may have had no trial.
         self._lent: dict[int, str] = {}  # The members that workers are playing with.
         self._follow()
 
@@ -69,24 +72,22 @@ class LeagueActor(Actor):
         driver, lineups = self._driver, self._lineups
         ids, self._lent = driver.everyone.ids, {}
         policies = self._lineups_in(given or {})
-        goes_on = driver.pool.ready & ~driver.arrays[("is_init",)][:, 0] & bool(policies)
+        goes_on = in_mid_episode(driver.pool) & bool(policies)
         for group, own in policies.items():
             if strangers := set(np.unique(own[goes_on]).tolist()) - self._members.keys():
                 raise ArgumentError(
                     f"The lineups in tensordict= have the policies {sorted(strangers)} for group {group!r}, which "
                     "this league does not hold. Go on from this env's latest input, or start with a reset."
                 )
-        known = goes_on & ~lineups.waiting & self._are_as_left()
+        known = goes_on & ~lineups.waiting & (self._left is not None and self._left.holds(driver.pool))
         for group, own in policies.items():
             known &= (own == lineups.policies[group]).all(1)
+        missed = goes_on & ~known
+        self._require_no_memory(missed, policies)
+        for group, own in policies.items():
             lineups.policies[group][...] = own
         lineups.waiting[...] = ~goes_on
-        if any((lineups.envs_of(index) & ~known).any() for index in self._remembering()):
-            driver.warner.warn(
-                "opponents' state",
-                "The rollout goes on from another point than that at which the league last played, so the "
-                "opponents' recurrent state is not known, and starts at zero. Only the learner's is in the data.",
-            )
+        self._missed = missed if missed.any() else None
         wipe((controller.memory for controller in self._controllers.values()), ids[~known])
         lineups.seed(*(self._register.next_run() if self._seed is None else (self._seed, 0)))
         self._seed = None
@@ -99,6 +100,9 @@ class LeagueActor(Actor):
         for controller in self._controllers.values():
             controller.bind()
             controller.memory.renew()
+        # All are copies of one learner, so what has changed outside one has changed outside all.
+        if tried := [member for member in self._members.values() if trials.has_answer(member)]:
+            trials.repeat(tried[0], self._driver.device)
 
     def act(self, selection: Selection) -> Tensors:
         self._follow()
@@ -111,12 +115,17 @@ class LeagueActor(Actor):
         }
         calls = [call for own, _ in shares.values() for call in own]
         send(calls)
+        self._left = None
+        if self._untried:
+            self._try(calls)
         rows_on = functools.cache(functools.partial(index_on, selection.index))
         before = self._learner_state(rows_on)
         learning = torch.is_grad_enabled()
         for call in calls:
             with torch.set_grad_enabled(learning and call.controller is learner):
                 call.play()
+        if self._missed is not None:  # An opponent may have shown only now that it has state.
+            self._require_no_memory(self._missed, self._lineups.policies)
         chosen: dict[Call, Arrays] = {call: {} for call in calls}
         written = {(call, key): action for call in calls for key, action in call.actions(driver).items()}
         for (call, key), action in download(written).items():
@@ -145,8 +154,7 @@ class LeagueActor(Actor):
         self._release()
 
     def pause(self) -> None:
-        frames = self._driver.arrays
-        self._left = {key: frames[key].copy() for key in self._driver.layout.inputs} if self._remembering() else {}
+        self._left = Place(self._driver.pool) if self._remembering() else None
 
     def state_dict(self) -> dict[str, Any]:
         self._follow()
@@ -185,7 +193,8 @@ class LeagueActor(Actor):
             tables = {group: TensorTable.from_state_dict(saved) for group, saved in state["states"][index].items()}
             controller.memory.tables = {group: table for group, table in tables.items() if table.tensors}
         # All at once, so that Ctrl-C cannot leave a roll whose members have no seats.
-        self._roll, self._members, self._controllers, self._left, self._lent = roll, members, controllers, {}, {}
+        self._roll, self._members, self._controllers, self._missed, self._lent = roll, members, controllers, None, {}
+        self.pause()
         for group, router in self._routers.items():
             lineups.policies[group][...] = to_array(state["lineups"][group])
             router.blanks = dict(state["blanks"][group])
@@ -194,6 +203,11 @@ class LeagueActor(Actor):
         lineups.generators = to_array(state["generators"]).view(np.uint64).copy()
 
     def lend(self) -> tuple[list[Any], Builder]:
+        if self._untried and len(ids := np.flatnonzero(self._driver.pool.ready & ~self._lineups.waiting)):
+            for group, router in self._routers.items():
+                calls, _ = router.share_out(ids, self._lineups.policies[group][ids], self._controllers)
+                send(calls := [call for call in calls if call.controller in self._untried])
+                self._try(calls)
         self._lent = {index: member.name for index, member in self._members.items()}
         build = functools.partial(
             _league_actor, self._register.rules, self._roll.names, self._roll.weights, [*self._lent]
@@ -249,7 +263,18 @@ class LeagueActor(Actor):
         self._members[index] = member
 
     def _controller_for(self, member: Member) -> Controller:
-        return Controller(playing_parts(member.policy), repr(member.name), self._driver)
+        controller = Controller(playing_parts(member.policy), repr(member.name), self._driver)
+        if member.frozen:
+            self._untried.add(controller)
+        return controller
+
+    def _try(self, calls: list[Call]) -> None:
+        """Give the frozen members among these calls their trial, if they have had none."""
+        for call in [call for call in calls if call.controller in self._untried]:
+            member = next(self._members[at] for at, one in self._controllers.items() if one is call.controller)
+            trials.first(member, call, self._members[LEARNER].policy, self._driver.device)
+            if trials.is_tried(member):
+                self._untried.discard(call.controller)
 
     def _draw(self, ids: Array) -> None:
         if len(waiting := ids[self._lineups.waiting[ids]]):
@@ -257,6 +282,8 @@ class LeagueActor(Actor):
 
     def _clear(self, ids: Array) -> None:
         self._lineups.waiting[ids] = True
+        if self._missed is not None:
+            self._missed[ids] = False
         wipe((controller.memory for controller in self._controllers.values()), ids)
 
     def _retired(self) -> list[int]:
@@ -278,13 +305,16 @@ class LeagueActor(Actor):
         under_way[self._driver.pool.in_flight] = True
         return under_way
 
-    def _are_as_left(self) -> Array:
-        """Whether each env still shows what it did when the league last played."""
-        same = np.ones(self._driver.num_envs, bool)
-        for key, left in self._left.items():
-            if left.size:
-                same &= as_items(left) == as_items(self._driver.arrays[key])
-        return same
+    def _require_no_memory(self, missed: Array, policies: dict[str, Array]) -> None:
+        """Refuse to go on in the `missed` envs if these lineups have an opponent with recurrent state there."""
+        for group, own in policies.items():
+            if len(lost := np.intersect1d(own[missed], self._remembering())):
+                raise EnvStateError(
+                    f"The opponent {self._members[lost[0]].name!r} has recurrent state, which is not in the data, and "
+                    "the league did not leave these games where tensordict= goes on. Leave tensordict= out to start "
+                    "new episodes, or go back with a Collector's state_dict, which holds that state. To play on with "
+                    f"new lineups and opponents that remember nothing, pass tensordict.exclude(({group!r}, 'league'))."
+                )
 
     def _lineups_in(self, given: Tensors) -> dict[str, Array]:
         """The lineups that an input holds. Nothing, unless it has those of all groups."""

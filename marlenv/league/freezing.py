@@ -1,43 +1,71 @@
 """Copies of the learner that later training leaves alone, and how they are saved."""
 
+import contextlib
 import copy
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
+from torch.nn import Module, Parameter
 
+from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
 from marlenv.league import loose
-from marlenv.play.reach import reachable
+from marlenv.league.contents import Contents
+from marlenv.play.copying import copy_of
+from marlenv.play.reach import is_users
+
+MAKE_IT_A_PART = "Make the network a submodule of the learner, as in `self.network = network`, and use it through self."
 
 
 def frozen_copy(policy: Any, modules_of: Callable[[Any], list[Module]]) -> Any:
-    """A deep copy whose weights need no gradients. It warns if that has weights which it neither owns nor saves."""
-    with _WithoutGraphs(), torch.no_grad():
-        frozen = copy.deepcopy(policy)
-    for module in modules_of(frozen):
-        for tensor in (*module.parameters(), *loose.tensors(module)):
-            tensor.requires_grad = False
-    trained = {_memory(tensor) for module in modules_of(policy) for tensor in (*module.parameters(), *module.buffers())}
-    if any(isinstance(one, Tensor) and (one.requires_grad or _memory(one) in trained) for one in reachable(frozen)):
-        warnings.warn(
-            "The learner holds a function that refers to a Module with weights, such as a lambda, a hook or a compiled "
-            "forward. A frozen copy shares that Module, now or once it is saved and loaded, and so follows the "
-            "training. Use it as a submodule, as in TensorDictModule(network, ...) or torch.compile(network).",
-            stacklevel=4,
+    """A copy in eval mode, whose weights need no gradients. It is refused if it cannot own and save all of them."""
+    try:
+        frozen = copy_of(policy)
+        theirs, own = Contents(policy), Contents(frozen)
+    except MarlEnvError:
+        raise
+    except Exception as error:
+        raise ArgumentTypeError(
+            f"freeze copies the learner, with its closures and the globals that they name, but: {error}. Keep what "
+            "cannot be pickled, such as a lock, a file or a logger's writer, out of the learner."
+        ) from error
+    learners = {*map(id, theirs.tensors)}
+    if any(id(tensor) in learners for tensor in own.tensors):
+        raise ArgumentError(f"A frozen copy would share a tensor with the learner, and follow it. {MAKE_IT_A_PART}")
+    saved = {id(tensor) for module in modules_of(frozen) for tensor in loose.all_saved(module)}
+    if any(_is_weight(tensor) and id(tensor) not in saved for tensor in own.tensors):
+        raise ArgumentError(
+            "The learner has weights in a place that a league cannot save, such as a set or an object with __slots__. "
+            f"Once it is loaded, a frozen copy would have the learner's latest. {MAKE_IT_A_PART}"
         )
+    settle(frozen, keep_modes=False)
+    for name, parts in _shared_code(own):
+        with contextlib.suppress(Exception):  # What names a thing that cannot be pickled is left to the trial.
+            parts[:] = Contents(parts).tensors
+        if any(isinstance(one, Tensor) and (one.requires_grad or id(one) in learners) for one in parts):
+            raise ArgumentError(
+                f"{name} has weights outside the learner, in a global, a closure or a class attribute. A frozen copy "
+                f"would share them, and follow the training. {MAKE_IT_A_PART}"
+            )
     return frozen
 
 
+def settle(frozen: Any, *, keep_modes: bool) -> None:
+    """Have a copy need no gradients, and be in eval mode unless it is to `keep_modes`."""
+    contents = Contents(frozen)
+    for tensor in contents.tensors:
+        tensor.requires_grad = False
+    for module in () if keep_modes else contents.modules:
+        with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
+            module.eval()
+
+
 def saved_weights(module: Module) -> dict[str, Any]:
-    """A copy of its `state_dict` on the CPU, without the weights of lazy layers that have not run."""
+    """A copy of its `state_dict` on the CPU, without the weights that have no values."""
     weights = module.state_dict()  # Changed in place, since it carries the versions of its layers.
     for key, value in list(weights.items()):
-        if is_lazy(value):
+        if loose.is_blank(value):
             del weights[key]
         else:
             weights[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
@@ -46,23 +74,33 @@ def saved_weights(module: Module) -> dict[str, Any]:
 
 def load(module: Module, weights: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
     """Give a copy of the learner what `saved_weights` and `loose.save` gave, or raise `RuntimeError`."""
-    lazy = {key: value for key, value in module.state_dict().items() if is_lazy(value) and key not in weights}
+    blank = {key: value for key, value in module.state_dict().items() if loose.is_blank(value) and key not in weights}
     complete = copy.copy(weights)
-    complete.update(lazy)  # type: ignore[attr-defined]
+    complete.update(blank)  # type: ignore[attr-defined]
+    loose.fill(module, attributes)  # First, since a tensor may be a view of a weight now that was none then.
     module.load_state_dict(complete)
     loose.load(module, attributes)
 
 
-class _WithoutGraphs(TorchFunctionMode):
-    """Lets `deepcopy` take a tensor that was computed from weights, as a network's last output is."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+def _is_weight(tensor: Tensor) -> bool:
+    return not loose.is_blank(tensor) and (isinstance(tensor, Parameter) or tensor.requires_grad)
 
 
-def _memory(tensor: Tensor) -> int:
-    """What tensors that share their values have in common."""
-    has_values = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return (has_values and tensor.untyped_storage().data_ptr()) or id(tensor)
+def _shared_code(contents: Contents) -> Iterator[tuple[str, list[Any]]]:
+    """The user's functions and classes that a copy shares with the learner, by name, and what they would play with.
+
+    Of a class's methods only `forward` is sure to play. What the others use shows in the copy's trial.
+    """
+    for function in contents.functions:
+        if is_users(function) and not loose.is_copied(function):
+            yield f"The function {function.__name__}", [_nameless(function)]
+    for kind in {base for module in contents.modules for base in type(module).__mro__ if is_users(base)}:
+        parts: list[Any] = [value for value in vars(kind).values() if isinstance(value, Module | Tensor)]
+        if isinstance(forward := vars(kind).get("forward"), FunctionType):
+            parts.append(_nameless(forward))
+        yield f"The class {kind.__name__}", parts
+
+
+def _nameless(function: FunctionType) -> FunctionType:
+    """The same function as one that cannot be imported, and so is pickled with all that it names."""
+    return FunctionType(function.__code__, function.__globals__, "", function.__defaults__, function.__closure__)

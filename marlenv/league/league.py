@@ -66,7 +66,7 @@ class League(ActorMaker):
             self._register.change(self._register.roll.with_member(Member(name, policy, checked_weight(name, weight))))
 
     def freeze(self, name: str, weight: float = 1.0) -> None:
-        """Make a copy of the learner, as it is now, an opponent. The learner must be made of `torch.nn.Module`s."""
+        """Make a copy of the learner, as it is now and in eval mode, an opponent. It must be made of `Module`s."""
         with self._register.lock.claim():
             self._require_new(name)
             member = Member.copy_of(self["learner"], name, checked_weight(name, weight))

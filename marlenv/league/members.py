@@ -9,6 +9,8 @@ from torch.nn import Module
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.league import freezing, loose
+from marlenv.league.contents import Contents
+from marlenv.play.copying import packed, unpacked
 from marlenv.play.policy import Policy, parts_of
 
 MemberPolicy = Policy | Mapping[str, Policy | None] | None
@@ -29,6 +31,11 @@ class Member:
     def __post_init__(self) -> None:
         parts_of(self.policy, f"The policy of {self.name!r}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self.frozen and any(map(loose.is_copied, Contents(self.policy).functions)):
+            return vars(self) | {"policy": _Packed(self.policy)}
+        return vars(self)
+
     @classmethod
     def copy_of(cls, learner: Any, name: str, weight: float) -> "Member":
         """A member that plays as the learner does now, whatever training follows."""
@@ -47,6 +54,7 @@ class Member:
         if self.frozen:
             state["modules"] = list(map(freezing.saved_weights, _modules(self.policy)))
             state["attributes"] = list(map(loose.save, _modules(self.policy)))
+            state["has_own_mode"] = True  # Up to version 0.3, a copy was in whatever mode the learner had.
         return state
 
     @classmethod
@@ -69,7 +77,18 @@ class Member:
                 freezing.load(modules[group], weights, own)
         except RuntimeError as error:
             raise ArgumentError(f"The weights of {name!r} do not fit the learner. {fix} {error}") from error
+        freezing.settle(member.policy, keep_modes="has_own_mode" in state)
         return member
+
+
+class _Packed:
+    """Pickles as a frozen copy that has its own copies of functions, which `pickle` would not find by their names."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpacked, packed(self._policy)
 
 
 def playing_parts(policy: Any) -> dict[str | None, Any]:

@@ -111,11 +111,9 @@ class PolicyActor(Actor):
 
     def __init__(self, driver: Driver[Pool], policy: Any) -> None:
         self._driver, self._policy, self._memory = driver, policy, Memory(driver)
-        self._marks: dict[str | None, object] = {}  # See `KeptKeys.cache_mark`.
         self.refresh()
 
     def begin(self, given: Tensors | None) -> None:
-        self._marks = {}
         has_rows = self._driver.everyone.batch_size
         self._memory.replace({key: value if has_rows else value[None] for key, value in (given or {}).items()})
 
@@ -139,6 +137,9 @@ class PolicyActor(Actor):
         self._action_keys = [key for key in driver.layout.actions if None in self._policies or key[0] in self._policies]
         self._some_random = len(self._action_keys) < len(driver.layout.actions)
         self._memory.renew()
+        self._unchecked = {
+            group for group, part in self._policies.items() if part.kept.by_row
+        }  # Until a run's first step.
 
     def act(self, selection: Selection) -> Tensors:
         driver = self._driver
@@ -146,8 +147,7 @@ class PolicyActor(Actor):
             driver.load_random_actions(selection)
         if not self._policies:
             return {}
-        if self._marks:
-            self._warn_of_lost_caches()
+        marks = {one: self._policies[one].kept.cache_mark() for one in self._unchecked} if self._unchecked else None
         arrays = driver.copy(self._input_keys, selection)
         for group in self._group_keys:
             is_init = driver.arrays[_IS_INIT][selection.index]
@@ -164,6 +164,10 @@ class PolicyActor(Actor):
             written, recorded = self._play(group, policy, sent[policy.device], selection)
             actions |= written
             extras |= recorded
+        if marks:
+            self._unchecked = set()
+            for group, mark in marks.items():
+                self._policies[group].kept.require_episodes(driver.pool, mark)
         driver.load_actions(actions, selection, self._action_keys)
         return extras
 
@@ -171,7 +175,8 @@ class PolicyActor(Actor):
         self._memory.restart(ids)
 
     def pause(self) -> None:
-        self._marks = {group: one.kept.cache_mark() for group, one in self._policies.items() if one.kept.by_row}
+        for policy in self._policies.values():
+            policy.kept.pause(self._driver.pool)
 
     def state_dict(self) -> dict[str, Any]:
         index = self._driver.everyone.index
@@ -184,7 +189,6 @@ class PolicyActor(Actor):
             raise ArgumentError("The state is that of a Collector with a League. Give this one the league too.")
         self.begin(state["recurrent"])
         self._driver.state_keys.update(state["recurrent"])
-        self._marks = {group: object() for group, one in self._policies.items() if one.kept.by_row}
 
     def lend(self) -> tuple[list[Any], Builder]:
         return [self._policy], _policy_actor
@@ -194,15 +198,6 @@ class PolicyActor(Actor):
 
     def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
         self._memory.set_rows(envs, rows["recurrent"])
-
-    def _warn_of_lost_caches(self) -> None:
-        marks, self._marks = self._marks, {}
-        if any(one.kept.cache_mark() is not marks[group] for group, one in self._policies.items() if group in marks):
-            self._driver.warner.warn(
-                "lost cache",
-                "A TransformerModule keeps its state inside itself, and has played elsewhere or been loaded since the "
-                "last batch. So it has lost track of the episodes under way. Give each use a copy of its own.",
-            )
 
     def _play(
         self, group: str | None, policy: BoundPolicy, sent: Tensors, selection: Selection

@@ -66,12 +66,16 @@ class Call:
     given: Tensors = field(default_factory=dict)
     written: Tensors = field(default_factory=dict)
 
+    def inputs(self) -> tuple[Tensors, Tensors]:
+        """What the policy is given: the agents' inputs, and a copy of their state."""
+        inputs = {key: value for key, value in self.given.items() if key[0]}
+        return inputs, self.controller.memory.recall(self.group, self._place, self.policy.device)
+
     def play(self) -> None:
         """Call the policy. What it writes under `"next"` becomes the agents' state."""
-        memory, place, count = self.controller.memory, (self.given[ENVS], self.given[AGENTS]), len(self.arrays[ENVS])
-        inputs = {key: value for key, value in self.given.items() if key[0]}
+        (inputs, before), count = self.inputs(), len(self.arrays[ENVS])
         try:
-            self.written = self.policy(inputs, memory.recall(self.group, place, self.policy.device), (count,), {})
+            self.written = self.policy(inputs, before, (count,), {})
         except Exception as error:
             error.add_note(f"Raised by {self.controller.name}, given {self._agents}.")
             raise
@@ -83,7 +87,7 @@ class Call:
             )
         if state := {key: value for key, value in following.items() if key not in inputs}:
             self.require_flat(("next", *key) for key in state)
-            memory.keep(self.group, place, state, 1, self.policy.device)
+            self.controller.memory.keep(self.group, self._place, state, 1, self.policy.device)
 
     def actions(self, driver: Driver[Pool]) -> Tensors:
         """The actions that the policy wrote."""
@@ -106,6 +110,10 @@ class Call:
                     f"{self.controller.name} wrote {key} with shape {shape} for {self._agents}. "
                     f"It must start with {len(self.arrays[ENVS])}."
                 )
+
+    @property
+    def _place(self) -> tuple[Any, Any]:
+        return self.given[ENVS], self.given[AGENTS]
 
     @property
     def _agents(self) -> str:

@@ -38,9 +38,23 @@ def copy_of(policy: Any) -> Any:
     It shares classes, Python modules and importable functions with the original, and so all that they name. Any other
     function is copied, with its closure and the globals that it names.
     """
+    return unpacked(*packed(policy))
+
+
+def packed(policy: Any) -> tuple[bytes, list[Any]]:
+    """The first half of `copy_of`: the bytes, and the classes and Python modules that they leave out."""
     token = _shared.set([])
     try:
-        return from_bytes(to_bytes(policy, _LocalPickler))
+        return to_bytes(policy, _LocalPickler), _shared.get()
+    finally:
+        _shared.reset(token)
+
+
+def unpacked(saved: bytes, shared: list[Any]) -> Any:
+    """The second half of `copy_of`. Stored pickles of leagues name this function, `_original` and `Wrapper`."""
+    token = _shared.set(shared)
+    try:
+        return from_bytes(saved)
     finally:
         _shared.reset(token)
 

@@ -4,6 +4,7 @@ TorchRL's collector hands every key back to the policy, and marlenv only the sta
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,12 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from marlenv._errors import ArgumentError, MarlEnvError
+from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
 from marlenv.layout.leaves import Key
+from marlenv.play.place import Place, in_mid_episode
+from marlenv.pool.base import Pool
 from marlenv.tensors.flat import Tensors, as_path, per_row
 
 _NOISE = {"_ou_prev_noise", "_ou_steps"}  # OrnsteinUhlenbeckProcessModule reads these without declaring it.
 _NEED_PRIMERS = {"LowLevelController", "RSSMStateEstimatorV3"}
+
+# For each module that keeps its state inside itself, its `cache_mark` and the envs' place when its last run ended.
+_LEFT: weakref.WeakKeyDictionary[Module, tuple[object, Place]] = weakref.WeakKeyDictionary()
 
 
 class KeptKeys:
@@ -64,6 +70,26 @@ class KeptKeys:
     def cache_mark(self) -> object:
         """What is another object after each step that `by_row` takes."""
         return self.by_row and vars(self.by_row).get("_positions")
+
+    def pause(self, pool: Pool) -> None:
+        """Note which episodes `by_row` holds, at the end of a run."""
+        if self.by_row is not None:
+            _LEFT[self.by_row] = self.cache_mark(), Place(pool)
+
+    def require_episodes(self, pool: Pool, mark: object) -> None:
+        """Refuse the first step of a run if `by_row` took it without the episodes so far. It had `mark` before."""
+        if self.by_row is None or self.cache_mark() is mark:  # It may be a critic's, and never play.
+            return
+        lost, (left, place) = in_mid_episode(pool), _LEFT.get(self.by_row, (None, None))
+        if place is not None and left is mark:
+            lost &= ~place.holds(pool)
+        if lost.any():
+            raise EnvStateError(
+                f"A {type(self.by_row).__name__} keeps its episodes inside itself, and does not hold those under way: "
+                "it has played elsewhere, or the games were loaded or moved without it. To go on with new episodes, "
+                "loop over the collector again, or leave tensordict= out of rollout. To avoid this, give each use a "
+                "copy.deepcopy of its own, and load a collector's state with games=False."
+            )
 
     def explain(self, error: Exception) -> None:
         """Raise a clearer error if the policy's is that of a module without its first state."""

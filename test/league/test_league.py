@@ -13,7 +13,6 @@ from batched_envs import PlainRace, Race
 from envs import Together, knockout
 from helpers import assert_same, refused
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
 
 from marlenv import AgentTransitions, Collector, League, PettingZooEnv, VectorEnv, evaluate, step_mdp, tournament
 
@@ -192,12 +191,6 @@ def test_a_frozen_copy_keeps_its_weights_and_an_added_policy_is_used_as_it_is():
     assert PettingZooEnv("tictactoe_v3").rollout(2, league)["player", "action"].tolist() == [[0, 0], [0, 8]]
 
 
-def test_freezing_warns_of_weights_that_a_copy_would_share():
-    network = torch.nn.Linear(1, 1)
-    with pytest.warns(UserWarning, match="shares that Module"):
-        League(TensorDictModule(lambda seen: network(seen), ["observation"], ["action"])).freeze("old")
-
-
 def test_a_removed_opponent_finishes_its_games_and_is_then_freed():
     league = League(lowest(), seed=0)
     league.freeze("old")
@@ -334,19 +327,61 @@ def test_a_league_that_does_not_fit_the_env_is_refused(league, words):
         PettingZooEnv(Race).rollout(1, league)
 
 
-def test_a_rewound_league_warns_and_does_not_keep_its_opponents_future_state():
-    env, league = VectorEnv(Together, 1, seed=0, length=50), League(policies.counting, learner_teams=[0], seed=0)
+def remembering():
+    league = League(policies.counting, learner_teams=[0], seed=0)
     league.add("opponent", policies.counting)
+    return league
+
+
+def opponents_moves(env, league, point):
+    return env.rollout(4, league, tensordict=point.clone())["a", "action"][0, :, 1].tolist()
+
+
+def test_a_rewound_league_is_refused_and_can_go_on_as_the_refusal_says():
+    env, league = VectorEnv(Together, 1, seed=0, length=50), remembering()
     point, position = step_mdp(env.rollout(4, league)[:, -1]), env.snapshot()
+    env.restore(position)
+    assert opponents_moves(env, league, point) == [1, 2, 0, 1]
+    latest, end = env.restore(env.snapshot()), env.snapshot()
+    env.restore(position)
+    with refused(RuntimeError, "'opponent' has recurrent state", "exclude(('a', 'league'))"):
+        opponents_moves(env, league, point)
+    env.restore(end)  # The refusal has cost it nothing.
+    assert opponents_moves(env, league, point.clone().update(latest)) == [2, 0, 1, 2]
+    env.restore(position)
+    assert opponents_moves(env, league, point.exclude(("a", "league"))) == [0, 1, 2, 0]
 
-    def opponents_moves():
-        env.restore(position)
-        return env.rollout(4, league, tensordict=point.clone())["a", "action"][0, :, 1].tolist()
 
-    with warnings.catch_warnings(action="error"):
-        assert opponents_moves() == [1, 2, 0, 1]
-    with pytest.warns(UserWarning, match="opponents' recurrent state"):
-        assert opponents_moves() == [0, 1, 2, 0]
+@pytest.mark.parametrize("reseed", [False, True])
+def test_the_same_step_of_another_episode_is_refused_although_it_looks_the_same(reseed):
+    env, league = VectorEnv(Together, 1, length=50, reseed=reseed), remembering()
+    point = step_mdp(env.rollout(4, league)[:, -1])
+    other = step_mdp(env.rollout(4)[:, -1])
+    with refused(RuntimeError, "recurrent state"):
+        opponents_moves(env, league, point.update(other.select("episode_seed")))
+
+
+def test_a_league_that_did_not_play_the_start_is_refused_only_if_an_opponent_has_memory():
+    env = VectorEnv(Together, 1, seed=0, length=50)
+    point = step_mdp(env.rollout(4, remembering())[:, -1])
+    with refused(RuntimeError, "recurrent state"):
+        opponents_moves(env, remembering(), point)
+    league = League(policies.counting, learner_teams=[0])
+    league.add("opponent", lambda agents: agents.set("action", torch.ones_like(agents["agent"])))
+    assert opponents_moves(env, league, point) == [1] * 4
+
+
+def test_lineups_and_the_opponents_memory_survive_an_evaluation_between_batches():
+    league, env = remembering(), VectorEnv(Together, 16, seed=0, length=50)
+    league.add("another", policies.counting)
+    batches = iter(Collector(env, league, frames_per_batch=16 * 4))
+    first = next(batches)
+    evaluate(env, league, episodes=16)
+    both = torch.cat([first, next(batches)], 1)["a"]
+    opponents = both["league", "policy"][:, :, 1]
+    assert opponents.unique().tolist() == [1, 2]
+    assert (opponents == opponents[:, :1]).all()
+    assert both["action"][:, :, 1].tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]] * 16
 
 
 def test_a_policy_finds_its_own_game_by_env_id_in_rollouts_evaluations_and_tournaments():

@@ -13,7 +13,7 @@ from torchrl.data import Unbounded
 from torchrl.envs import InitTracker, TransformedEnv
 from torchrl.modules.models.exploration import gSDEModule
 
-from marlenv import Collector, League, VectorEnv
+from marlenv import Collector, League, VectorEnv, step_mdp
 from marlenv.interop.gymnasium import AgentEnv
 from marlenv.interop.torchrl import to_torchrl
 
@@ -145,10 +145,41 @@ def test_a_gru_plays_in_an_agent_env_as_in_a_rollout():
     assert len(expected.unique(dim=0)) == 4
 
 
-def test_state_inside_a_module_is_refused_where_rows_move():
-    policy = modules.TransformerModule(
+def transformer():
+    return modules.TransformerModule(
         input_size=2, hidden_size=2, num_layers=1, num_heads=1, max_seq_len=8, in_key="observation", out_key="action"
     )
+
+
+def test_a_transformer_that_has_lost_its_episodes_is_refused_until_new_ones_start():
+    policy, env, other = {"a": transformer()}, VectorEnv(together, 2), VectorEnv(together, 2)
+    batches = iter(collector := Collector(env, policy, frames_per_batch=4))
+    first, state, _ = next(batches), collector.state_dict(), next(batches)
+    other.rollout(2, policy)  # Between episodes, there is nothing to lose.
+    torch.testing.assert_close(next(batches)["a", "action"], first["a", "action"])
+    other.rollout(2, policy)
+    with refused(RuntimeError, "played elsewhere", "loop over the collector again"):
+        next(batches)
+    assert next(iter(collector))["is_init"][:, 0].all()
+    collector.load_state_dict(state)
+    with refused(RuntimeError, "games=False"):
+        next(iter(collector))
+    collector.load_state_dict(state, games=False)
+    torch.testing.assert_close(next(iter(collector))["a", "action"], first["a", "action"])
+
+
+def test_a_transformer_goes_on_in_a_rollout_only_with_the_episodes_that_it_holds():
+    policy, env, other = {"a": transformer()}, VectorEnv(together, 2), VectorEnv(together, 2)
+    whole, point = other.rollout(3, policy), step_mdp(env.rollout(1, policy)[:, -1])
+    second = env.rollout(1, policy, tensordict=point)
+    torch.testing.assert_close(second["a", "action"], whole["a", "action"][:, 1:2])
+    other.rollout(2, policy)
+    with refused(RuntimeError, "played elsewhere"):
+        env.rollout(1, policy, tensordict=step_mdp(second[:, -1]))
+
+
+def test_state_inside_a_module_is_refused_where_rows_move():
+    policy = transformer()
     actions = own_actions(together, {"a": policy}, {}, envs=2)
     torch.testing.assert_close(actions[:, :, 0], actions[:, :, 1])
     for use in (
@@ -159,10 +190,6 @@ def test_state_inside_a_module_is_refused_where_rows_move():
     ):
         with refused(ValueError, "TransformerModule", "by the row"):
             use()
-    batches = iter(Collector(VectorEnv(together, 2), {"a": policy}, frames_per_batch=2))
-    next(batches), next(batches), own_actions(together, {"a": policy}, {}, envs=2)
-    with pytest.warns(UserWarning, match="played elsewhere"):
-        next(batches)
     owner = noisy()
     owner.critic = policy
     assert own_actions(together, in_league(owner), {}).any()
