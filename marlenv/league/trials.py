@@ -40,13 +40,15 @@ class _Trial:
 
     Attributes:
         answer: None if it need not give the same twice, as with a generator of its own.
-        values: A digest of all that it held after answering.
+        outputs: The values that it writes anew as it plays, such as its last output.
+        values: Digests of its other values.
     """
 
     inputs: Tensors
     state: Tensors
     answer: Tensors | None = None
-    values: bytes = b""
+    outputs: frozenset[str] = frozenset()
+    values: dict[str, bytes] | None = None
 
 
 _TRIALS: weakref.WeakKeyDictionary[Module, _Trial] = weakref.WeakKeyDictionary()
@@ -68,19 +70,20 @@ def first(member: Member, call: Call, learner: Any, device: torch.device) -> Non
     if (part := parts.get(call.group, parts.get(None))) in _TRIALS:
         return
     inputs, state = ({key: one[:_ROWS].detach().clone() for key, one in given.items()} for given in call.inputs())
-    trial, spare = _Trial(inputs, state), copy_of(part)  # The member itself must show no trace of this.
+    trial, spare = _Trial(inputs, state), copy_of(part)  # The member itself must not be the one to change.
     modules = playing_parts(learner).values()
     watch = _Watch({id(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())})
+    before = _digests(spare)
     with _errors_of(member):
         _answer(spare, trial, device, watch)
-        once = _digest(spare)
+        once = _digests(spare)
         _answer(spare, trial, device)
     if watch.saw_weights:
         raise ArgumentError(
             f"The frozen copy {member.name!r} computes with weights that are not its own, as those of a global "
             f"network, and so would follow the training. {freezing.MAKE_IT_A_PART}"
         )
-    if _digest(spare) != once:  # One that only keeps its last output is the same after the same inputs.
+    if _digests(spare) != once:  # One that only keeps its last output is the same after the same inputs.
         raise ArgumentError(
             f"The frozen copy {member.name!r} changes itself as it plays, although it is in eval mode. Have the "
             "learner update statistics, counters and schedules only `if self.training`, and write recurrent state "
@@ -88,8 +91,9 @@ def first(member: Member, call: Call, learner: Any, device: torch.device) -> Non
         )
     trial = replace(trial, inputs={key: one for key, one in inputs.items() if key != ("env_id",)})
     with contextlib.suppress(Exception):  # It looks its game up by "env_id", and that game will be gone.
-        if _agree(answer := _answer(spare, trial, device), _answer(spare, trial, device)):
-            trial = replace(trial, answer=answer, values=_digest(spare))
+        if _agree(_answer(spare, trial, device), _answer(spare, trial, device)):
+            outputs = frozenset(path for path, _ in once.items() ^ before.items())
+            trial = replace(trial, answer=_answer(part, trial, device), outputs=outputs, values=_digests(part, outputs))
     _TRIALS[part] = trial
 
 
@@ -100,7 +104,7 @@ def repeat(member: Member, device: torch.device) -> None:
             answer = _answer(part, trial, device)
         if _agree(answer, trial.answer or {}):
             continue
-        if (values := _digest(part)) == trial.values:
+        if (values := _digests(part, trial.outputs)) == trial.values:
             raise ArgumentError(
                 f"The frozen copy {member.name!r} no longer plays as it did. It reads something outside itself that "
                 "has changed, such as a global or a class attribute. Keep that in an attribute of the learner, as in "
@@ -177,17 +181,19 @@ def _agree(one: Tensors, other: Tensors) -> bool:
     return True
 
 
-def _digest(part: Module) -> bytes:
-    """A digest of what a league saves of a part, without its generators, and of where it is."""
-    digest = hashlib.sha256(str([weight.device for weight in part.parameters()]).encode())
-    waiting: list[Any] = [freezing.saved_weights(part), loose.save(part)]
-    while waiting:
-        if isinstance(value := waiting.pop(), Tensor):
-            digest.update(as_bytes(value.dequantize() if value.is_quantized else value.to_dense()).numpy().data)
-        elif isinstance(value, dict):
-            waiting += value.items()
-        elif not isinstance(value, list | tuple):
-            digest.update(repr(value).encode())
-        elif not (value and isinstance(value[0], str) and value[0] == "generator"):
-            waiting += value
-    return digest.digest()
+def _digests(part: Module, without: frozenset[str] = frozenset()) -> dict[str, bytes]:
+    """A digest of each value that a league saves of a part, and of where its weights are."""
+    values = {f"{path}/{key}": one for path, held in loose.save(part).items() for key, one in held.items()}
+    values |= freezing.saved_weights(part) | {"": [weight.device for weight in part.parameters()]}
+    return {path: _digest(value) for path, value in values.items() if path not in without}
+
+
+def _digest(value: Any) -> bytes:
+    if isinstance(value, Tensor):
+        return hashlib.sha256(as_bytes(value.dequantize() if value.is_quantized else value.to_dense()).numpy()).digest()
+    if isinstance(value, dict):
+        return _digest(list(value.items()))
+    if not isinstance(value, list | tuple):
+        return repr(value).encode()
+    is_generator = value and isinstance(value[0], str) and value[0] == "generator"  # Drawing from it is no change.
+    return b"" if is_generator else b",".join(map(_digest, value))

@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModule
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -93,6 +94,8 @@ class PolicyPickler(Pickler):
         if issubclass(kind, PARALLEL) or "_orig_mod" in value._modules:
             own = vars(value) | {"training": value.training}
             return Wrapper, (), {name: own[name] for name in _MODULE_STATE if name in own}
+        if kind.__getstate__ is TensorDictModule.__getstate__:  # It would pickle its function apart, unseen by this.
+            return copyreg.__newobj__, (kind,), Module.__getstate__(value), None, None, Module.__setstate__  # type: ignore[attr-defined,no-untyped-call]
         if is_parametrized(value):  # Its own __getstate__ refuses.
             return copyreg.__newobj__, (kind,), super(kind, value).__getstate__()  # type: ignore[attr-defined]
         return NotImplemented
@@ -101,7 +104,8 @@ class PolicyPickler(Pickler):
 class _LocalPickler(PolicyPickler):
     def reducer_override(self, value: Any) -> Any:
         # Loading a class that went by value would write over the original.
-        if isinstance(value, ModuleType | type) and super().reducer_override(value) is not NotImplemented:
+        is_code = isinstance(value, ModuleType) or (isinstance(value, type) and value.__module__ != "builtins")
+        if is_code and super().reducer_override(value) is not NotImplemented:
             _shared.get().append(value)
             return _original, (len(_shared.get()) - 1,)
         if is_lazy(value):  # It would arrive on the CPU, as float32.

@@ -17,6 +17,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from marlenv import Collector, League, VectorEnv
+from marlenv.league.members import Member
 
 SEEN = torch.ones(1, 3)
 
@@ -171,15 +172,15 @@ def test_weights_behind_a_function_are_copied_saved_and_pickled(wrap):
     pickled = pickle.loads(pickle.dumps(league._register.roll.members[1])).policy  # The learner has a lambda.
     for frozen in league["old"], resumed["old"], copy.deepcopy(league)["old"], pickled:
         assert torch.equal(frozen(SEEN), before)
+        assert not frozen(SEEN).requires_grad
 
 
 def test_a_state_that_lacks_the_weights_behind_a_function_is_refused():
     network = nn.Linear(3, 2)
     (league := League(reading(lambda seen: network(seen)))).freeze("old")
-    state = league.state_dict()
-    state["pool"]["old"]["attributes"] = [{}]  # As earlier releases saved it.
+    saved = league.state_dict()["pool"]["old"] | {"attributes": [{}]}  # As earlier releases saved it.
     with refused(ValueError, "'old'", "the learner's latest"):
-        league.load_state_dict(state)
+        Member.restored("old", saved, league["learner"], {})
 
 
 def test_a_state_with_values_that_the_learner_has_no_place_for_is_refused():
