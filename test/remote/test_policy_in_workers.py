@@ -133,11 +133,11 @@ def test_states_pass_between_the_two_kinds_with_the_batch_under_way(env, games):
 
 @linux_only
 def test_batches_stay_valid_after_later_ones_a_fork_and_close():
-    with VectorEnv(Clock, 600, num_workers=1, seed=0) as env:
+    with VectorEnv(Clock, 4096, num_workers=1, seed=0) as env:
         batches = iter(collect(env, {"a": Marker()}, steps=9))
         next(batches)
         kept = [next(batches)["a", "turns"] for _ in range(5)]
-        copies, places = [one.clone() for one in kept], {next(batches)["done"].data_ptr() for _ in range(6)}
+        copies, places = [one.clone() for one in kept], {next(batches)["a", "turns"].data_ptr() for _ in range(6)}
         shared, (reading, writing) = next(batches), os.pipe()
         expected = shared.clone()
         if not (child := os.fork()):
