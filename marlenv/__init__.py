@@ -6,6 +6,7 @@ so that workers and the command line do not pay for importing torch.
 
 import importlib
 import sys
+import time
 from typing import TYPE_CHECKING
 
 from marlenv._moved import keep_old_names
@@ -75,6 +76,8 @@ _MODULES = {
     "step_mdp": "env.mdp",
     "tournament": "league.tournaments",
 }
+
+_IMPORTED_AT = time.time()  # The kernel cache does not trust a source file that was written later.
 
 keep_old_names()
 

@@ -1,137 +1,142 @@
-"""Keeping compiled kernels on disk, under names that change with all that was compiled into them.
+"""Keeping marlenv's own kernels on disk, under names that change with their sources, numba's settings and the versions.
 
-numba's own cache notices a change to a kernel's file only. It misses one to a kernel or a constant of another file, and
-it loads what was compiled when the file had another module name, which then cannot be imported.
+numba's own cache notices a change to a kernel's file only, and none to its settings. A kernel of marlenv's is made from
+its file and the files of marlenv's that this imports, directly or not. Anyone else's can be made from anything, such as
+an environment variable or a data file, so it is never kept.
+
+numba can crash on a recursive kernel that it has loaded from disk, so none of marlenv's is recursive.
 """
 
+import ast
 import contextlib
-import dis
-import enum
+import functools
 import glob
 import hashlib
-import inspect
-import re
+import importlib.util
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import llvmlite
 import numba
 import numpy as np
-from numba.extending import is_jitted
 
-_OTHERS_KEPT = 3  # One file can be a script, a module and a file task by turns.
-_LIBRARIES = {"numpy", "numba", "llvmlite", "builtins", "math", "cmath", "operator", "random"}
-_PLAIN = int | float | complex | str | bytes | enum.Enum | np.dtype | numba.types.Type
-_CACHE_FILE = re.compile(r"(.*?)\.(nbi|\d+\.nbc)")
+_PACKAGE = Path(__file__).parent
+_VERSIONS = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+_NOT_COMPILED_IN = {"CACHE_DIR", "DEBUG_CACHE", "NUMBA_DEFAULT_NUM_THREADS", "NUMBA_NUM_THREADS"}
+_DIGITS = 12
+_OTHERS_KEPT = 3  # Programs with other settings or another Python can share the folder.
+
+
+class _Process:
+    """What has happened in this process that bears on all kernels, since each takes in the code of those it calls."""
+
+    def __init__(self) -> None:
+        self._settings: list[str] = []
+        self._globals: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self.follows_sources = True
+
+    def note_import(self, module_globals: dict[str, Any], files: list[Path]) -> None:
+        """Remember a module's globals. A file that was written after marlenv's import may not be the one that ran."""
+        self._globals[module_globals["__name__"]] = module_globals, dict(module_globals)
+        imported_at = sys.modules[_PACKAGE.name]._IMPORTED_AT
+        if any(imported_at < file.stat().st_mtime <= time.time() for file in files):
+            self.follows_sources = False
+
+    def note_compile(self) -> list[str]:
+        """Look for a global that was replaced, and return each state that numba's settings have been in."""
+        for now, before in list(self._globals.values()):
+            if any(now.get(name) is not value for name, value in before.items() if not name.startswith("__")):
+                self.follows_sources = False
+        config: Any = numba.config
+        config.reload_config()  # As the compiler will.
+        names = sorted(filter(str.isupper, vars(config).keys() - _NOT_COMPILED_IN))
+        if self._settings[-1:] != [settings := repr([(name, getattr(config, name)) for name in names])]:
+            self._settings.append(settings)
+        return self._settings
+
+
+_PROCESS = _Process()
 
 
 def keep_on_disk(kernel: Any) -> None:
-    """Have a numba dispatcher cache what it compiles. It is named only then, when all that it uses is defined."""
-    compile_now = kernel.compile
+    """Have a numba dispatcher cache what it compiles, if it is one of marlenv's own."""
+    function, compile_now = kernel.py_func, kernel.compile
+    name, module = function.__qualname__, function.__globals__.get("__name__", "")
+    if not name.isidentifier() or not (files := source_files(module)):
+        return
+    _PROCESS.note_import(function.__globals__, files)
+    sources = [_read(file)[0] for file in files]
 
     def compile_cached(signature: Any) -> Any:
-        if signature not in kernel.overloads and kernel.py_func.__module__ in sys.modules:
-            _name_cache(kernel)
+        if signature not in kernel.overloads:
+            settings = _PROCESS.note_compile()
+            if _PROCESS.follows_sources:
+                _name_cache(kernel, name, _digest([sources, settings, _VERSIONS]), signature)
+            else:
+                kernel._cache.disable()
         return compile_now(signature)
 
     kernel.compile = compile_cached
 
 
-def _name_cache(kernel: Any) -> None:
-    function, name = kernel.py_func, kernel.py_func.__qualname__
-    try:
-        checksum = kernel.checksum = _checksum(kernel)
-    except RecursionError:  # numba can crash as it runs a recursive kernel that it has loaded from disk.
-        return
-    function.__qualname__ = f"{name}-{checksum}"  # numba names the files after it.
+def source_files(module: str) -> list[Path]:
+    """The file of a module of marlenv's, and all of marlenv's that it imports, directly or not. Another has none."""
+    files = [file] if (file := _file_of(module)) else []
+    for file in files:
+        files += [imported for imported in _read(file)[1] if imported not in files]
+    return files
+
+
+@functools.cache
+def _file_of(module: str) -> Path | None:
+    package, *parts = module.split(".")
+    path = _PACKAGE.joinpath(*parts)
+    files = (path / "__init__.py", path.with_suffix(".py")) if package == _PACKAGE.name else ()
+    # The name of a class can differ from a file's by case alone, which some file systems ignore.
+    return next((file for file in files if module.islower() and file.is_file()), None)
+
+
+@functools.cache
+def _read(file: Path) -> tuple[str, list[Path]]:
+    """A file's checksum, and the files of marlenv's that it imports anywhere in it."""
+    source, package = file.read_bytes(), ".".join(file.parent.relative_to(_PACKAGE.parent).parts)
+    modules: set[str] = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            modules.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            home = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            modules.update([home], (f"{home}.{alias.name}" for alias in node.names))
+    return _digest(source), sorted(filter(None, map(_file_of, modules)))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:_DIGITS]
+
+
+def _name_cache(kernel: Any, name: str, version: str, signature: Any) -> None:
+    """Each signature has files of its own, so no program has to unpickle the types of another's arguments."""
+    function = kernel.py_func
+    function.__qualname__ = f"{name}-{version}-{_digest(signature)}"  # numba names the files after it.
     try:
         kernel.enable_caching()
-    except RuntimeError:  # The function has no file, or there is no folder for the cache.
+    except RuntimeError:  # There is no folder for the cache.
+        kernel._cache.disable()
         return
     finally:
         function.__qualname__ = name
-    prefix = re.sub("[<>]", "", f"{Path(inspect.getfile(function)).stem}.{name}-")
+    prefix = f"{Path(function.__code__.co_filename).stem}.{name}-"
     with contextlib.suppress(OSError):  # Another process is at it too, or the files are another user's.
-        _drop_old_versions(Path(kernel.stats.cache_path), prefix, checksum)
+        _drop_old_versions(Path(kernel.stats.cache_path), prefix, version)
 
 
 def _drop_old_versions(folder: Path, prefix: str, current: str) -> None:
     versions: dict[str, list[Path]] = {}
     for file in sorted(folder.glob(f"{glob.escape(prefix)}*.nb[ic]"), key=lambda file: -file.stat().st_mtime):
-        if (match := _CACHE_FILE.fullmatch(file.name)) and not file.name.startswith(prefix + current):
-            versions.setdefault(match[1], []).append(file)
+        versions.setdefault(file.name.removeprefix(prefix)[:_DIGITS], []).append(file)
+    versions.pop(current, None)
     for files in list(versions.values())[_OTHERS_KEPT:]:
         for file in files:
             file.unlink()
-
-
-def _checksum(kernel: Any, callers: tuple[Any, ...] = ()) -> str:
-    """Of what the kernel would be compiled from now, and of what it has been: that code goes on running."""
-    if kernel in callers:
-        raise RecursionError
-    options = sorted((option, repr(setting)) for option, setting in kernel.targetoptions.items())
-    parts = list(_described(kernel.py_func, (), (*callers, kernel), set()))
-    now = hashlib.sha256(repr([options, parts]).encode()).hexdigest()[:12]
-    before = getattr(kernel, "checksum", now)
-    return now if before == now else hashlib.sha256(f"{before}{now}".encode()).hexdigest()[:12]
-
-
-def _described(value: Any, names: tuple[str, ...], callers: tuple[Any, ...], seen: set[object]) -> Iterator[object]:
-    """All of `value` that numba can compile in, in terms that are the same in each process.
-
-    Args:
-        value: A kernel's function, or something that it uses.
-        names: The names in the code that uses `value`, which say what it reads of a module.
-        callers: The kernels on the way here.
-        seen: The functions and modules that have been described.
-    """
-    yield type(value).__name__
-    if is_jitted(value):
-        yield _checksum(value, callers)
-    elif isinstance(value, _PLAIN):
-        yield repr(value)
-    elif isinstance(value, np.ndarray | np.generic):
-        yield value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names, value.co_varnames
-    elif isinstance(value, frozenset):
-        yield sorted(map(repr, value))
-    else:
-        yield [getattr(value, name, None) for name in ("__module__", "__name__", "_fields")]
-    if isinstance(value, FunctionType):
-        names = tuple(name for code in _codes(value.__code__) for name in code.co_names)
-    if isinstance(value, FunctionType | ModuleType):
-        if (value, names) in seen:
-            return
-        seen.add((value, names))
-    for part in _parts(value, names):
-        yield list(_described(part, names, callers, seen))
-
-
-def _parts(value: Any, names: tuple[str, ...]) -> list[Any]:
-    if isinstance(value, tuple | enum.EnumMeta):
-        return list(value)
-    if isinstance(value, CodeType):
-        return list(value.co_consts)
-    if isinstance(value, ModuleType):
-        return [] if _is_library(value) else [vars(value).get(name) for name in names]
-    if is_jitted(value) or not callable(value) or _is_library(inspect.getmodule(value)):
-        return []
-    if not isinstance(value, FunctionType):
-        return [getattr(value, "__wrapped__", None)]  # An intrinsic or a ufunc of numba's.
-    steps = (step for code in _codes(value.__code__) for step in dis.get_instructions(code))
-    used = [value.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
-    return [value.__code__, value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ()), *used]
-
-
-def _is_library(module: ModuleType | None) -> bool:
-    return module is not None and module.__name__.partition(".")[0] in _LIBRARIES
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)

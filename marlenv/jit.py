@@ -1,4 +1,4 @@
-"""For batched envs written with numba: a decorator that caches, and each env's random generator.
+"""For batched envs written with numba: a decorator that compiles, and each env's random generator.
 
 `random`, `integers` and `shuffle` work inside compiled functions, on one row of `BatchedEnv.rng`.
 """
@@ -31,10 +31,10 @@ _0, _11, _32, _58, _63 = map(np.uint64, (0, 11, 32, 58, 63))
 
 
 def kernel(function: _Function) -> _Function:
-    """Compile a function with `numba.njit`, and keep the result on disk wherever that can be written.
+    """Compile a function with `numba.njit`, at its first call in each process.
 
-    As in NumPy, a division by zero gives infinity or NaN. Indices are not checked. It is compiled again when a kernel
-    or a constant that it uses has changed. With `NUMBA_DISABLE_JIT=1` it runs as plain Python.
+    As in NumPy, a division by zero gives infinity or NaN. Indices are not checked. Only marlenv's own kernels are
+    kept on disk. With `NUMBA_DISABLE_JIT=1` it runs as plain Python.
     """
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return _uncompiled(function)  # type: ignore[return-value]
