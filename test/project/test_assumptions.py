@@ -3,9 +3,11 @@
 import inspect
 import io
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import pytest
 import torch
 from envs import PAIR, InTurn
@@ -112,7 +114,8 @@ def test_a_module_keeps_its_parts_in_three_dicts_and_its_hooks_under_names_that_
     assert list(norm._parameters) == ["weight", "bias"]
     assert list(norm._buffers) == ["running_mean", "running_var", "num_batches_tracked"]
     module.register_forward_hook(print)
-    assert list(module._forward_hooks.values()) == [print]
+    module.register_forward_pre_hook(repr)
+    assert [*module._forward_hooks.values(), *module._forward_pre_hooks.values()] == [print, repr]
 
 
 def test_a_lock_knows_whether_this_thread_holds_it():
@@ -155,3 +158,25 @@ def test_ray_has_a_key_value_store_that_overwrites():
     assert put.arguments["overwrite"] is True
     for function in internal_kv._internal_kv_get, internal_kv._internal_kv_del:
         assert inspect.signature(function).bind(b"key").arguments == {"key": b"key"}
+
+
+def test_what_torch_compiles_names_its_original():
+    module = torch.nn.Linear(1, 1)
+    assert dict(torch.compile(module, backend="eager")._modules) == {"_orig_mod": module}
+    assert "torch._dynamo" in sys.modules
+    compiled = torch.compile(rebuilt, backend="eager")
+    assert vars(compiled)["_torchdynamo_wrapper_id"] == id(compiled)
+    assert vars(compiled)["_torchdynamo_orig_callable"] is rebuilt
+
+
+def test_cloudpickle_leaves_what_can_be_imported_to_pickle_and_takes_the_rest():
+    class Local:
+        pass
+
+    reduce = cloudpickle.Pickler(io.BytesIO()).reducer_override
+    assert [reduce(value) is NotImplemented for value in (InTurn, assert_same, Local, lambda: 0)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
