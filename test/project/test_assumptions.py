@@ -1,5 +1,6 @@
 """What marlenv takes for granted of other libraries, beyond their public API."""
 
+import enum
 import inspect
 import io
 import pickle
@@ -180,3 +181,10 @@ def test_cloudpickle_leaves_what_can_be_imported_to_pickle_and_takes_the_rest():
         False,
         False,
     ]
+
+
+def test_cloudpickle_makes_an_enum_with_its_members_before_it_sets_any_state():
+    side = enum.Enum("Side", {"LEFT": 1, "RIGHT": 2})
+    make, arguments, *_ = cloudpickle.Pickler(io.BytesIO()).reducer_override(side)
+    assert {"LEFT": 1, "RIGHT": 2} in arguments
+    assert make(*arguments) is side
