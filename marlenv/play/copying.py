@@ -60,6 +60,12 @@ def unpacked(saved: bytes, shared: list[Any]) -> Any:
         _shared.reset(token)
 
 
+def uncompiled(function: FunctionType) -> Any:
+    """What `torch.compile` made a function from, or else the function itself."""
+    is_compiled = vars(function).get("_torchdynamo_wrapper_id") == id(function)
+    return vars(function).get("_torchdynamo_orig_callable", function) if is_compiled else function
+
+
 class Wrapper(Module):
     """Stands for a compiled or data-parallel Module. It has that one's hooks, and calls the Module within."""
 
@@ -84,8 +90,8 @@ class PolicyPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         """See `Pickler.reducer_override`."""
         kind: Any = type(value)
-        if kind is FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
-            return _same, (vars(value)["_torchdynamo_orig_callable"],)
+        if kind is FunctionType and uncompiled(value) is not value:
+            return _same, (uncompiled(value),)
         if not issubclass(kind, Module):
             return super().reducer_override(value)
         if issubclass(kind, torch.jit.ScriptModule):

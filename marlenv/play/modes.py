@@ -26,6 +26,16 @@ def exploring(kind: InteractionType | None = None) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
+def witnessed(note: Callable[..., None]) -> Iterator[None]:
+    """Make `note` the `witness`."""
+    token = witness.set(note)
+    try:
+        yield
+    finally:
+        witness.reset(token)
+
+
+@contextlib.contextmanager
 def scoring() -> Iterator[None]:
     """Say that games are played only for their results, so no loss will see their steps."""
     token = is_scoring.set(True)

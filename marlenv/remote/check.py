@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from tensordict.nn import InteractionType
 
 from marlenv.play.copying import from_bytes
-from marlenv.play.modes import witness
+from marlenv.play.modes import witnessed
 from marlenv.play.policy import parts_of
 from marlenv.remote.answers import Answer, Question, answers, answers_of_original, device_of, difference
 from marlenv.remote.copies import Description, Parcel, refusal
@@ -77,8 +77,7 @@ class Copies:
             self._loaded.append(kept[id(saved)])
         return [policy for _, policy in self._loaded]
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def watched(self) -> contextlib.AbstractContextManager[None]:
         """Keep some of the inputs that the copies get."""
         calls, self._seen = collections.Counter[int](), {}
 
@@ -87,11 +86,7 @@ class Copies:
             if (count := calls[id(part)]) in (1, 2, 4) or count % 10 == 0:
                 self._seen.setdefault(id(part), {})[count > 1] = Question(*arguments).copy()
 
-        token = witness.set(note)
-        try:
-            yield
-        finally:
-            witness.reset(token)
+        return witnessed(note)
 
     def report(self, exam: Exam) -> bytes:
         """Examine the copies that played."""
@@ -156,9 +151,11 @@ class Examiner:
         """Each policy as it is now: a name that changes with it, and its bytes."""
         records = {}
         for policy in {id(policy): policy for policy in policies}.values():
-            if (record := self._records.get(id(policy))) is None or not record.parcel.holds(policy):
-                record = _Record(Parcel.of(policy), record.questions if record else {})
-            records[id(policy)] = record
+            last = self._records.get(id(policy))
+            parcel = Parcel.of(policy, last.parcel if last else None)
+            records[id(policy)] = (
+                last if last and last.parcel is parcel else _Record(parcel, last.questions if last else {})
+            )
         self._records = records
         return [(parcel.name, parcel.saved) for parcel in (records[id(policy)].parcel for policy in policies)]
 

@@ -9,6 +9,7 @@ import struct
 import sys
 import uuid
 import zipfile
+from collections import OrderedDict
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -21,10 +22,11 @@ from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
+from marlenv._pickling import is_importable
 from marlenv.batched.env import BatchedEnv
 from marlenv.env.base import EnvBase
-from marlenv.play.copying import PolicyPickler, to_bytes
-from marlenv.play.reach import is_users, modules_in
+from marlenv.play.copying import PolicyPickler, to_bytes, uncompiled
+from marlenv.play.reach import is_users, modules_in, named_globals
 from marlenv.remote import code
 from marlenv.tensors.driver import Driver
 from marlenv.tensors.transfer import CPU
@@ -75,9 +77,11 @@ class Parcel:
         self._structure, self._starts = description.structure, _storage_starts(saved)
 
     @classmethod
-    def of(cls, policy: Any) -> "Parcel":
-        """That of a policy as it is now."""
+    def of(cls, policy: Any, last: "Parcel | None" = None) -> "Parcel":
+        """That of a policy as it is now, which is the `last` if that still holds it."""
         description = describe(policy)
+        if last is not None and last._fits(description):
+            return last
         try:
             return cls(description, to_bytes(policy, _Whole if description.with_own_code else _Sparing))
         except Exception as error:
@@ -86,9 +90,11 @@ class Parcel:
     def holds(self, policy: Any) -> bool:
         """Whether the policy is still as it was. All its bytes are read, since nothing counts writes to `.data`."""
         try:
-            now = Description(policy, self.with_own_code)
-        except Exception:
+            return self._fits(Description(policy, self.with_own_code))
+        except Exception:  # It has come to hold what cannot be copied.
             return False
+
+    def _fits(self, now: Description) -> bool:
         if now.structure != self._structure or len(now.storages) > len(self._starts):
             return False
         return all(map(self.saved.startswith, now.values(), self._starts))
@@ -124,6 +130,8 @@ class _Whole(PolicyPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
+        if kind is OrderedDict:  # A Module has a dozen for its hooks, and the usual way takes long.
+            return NotImplemented if value or vars(value) else (OrderedDict, ())
         if kind is FunctionType:
             return self._reduce_function(value)
         if kind is CodeType:  # cloudpickle would leave out its file's name, and so a traceback its lines.
@@ -149,10 +157,8 @@ class _Whole(PolicyPickler):
 
     def _reduce_function(self, function: FunctionType) -> Any:
         """A user's function goes with the globals that it names. By name, it would see the worker's own."""
-        reduced, home = super().reducer_override(function), sys.modules.get(function.__module__)
-        if reduced is NotImplemented and home and is_users(home) and (code.is_own(home) or _names_network(function)):
-            return super().reducer_override(code.nameless(function))
-        return reduced
+        is_named = is_importable(function) and uncompiled(function) is function
+        return super().reducer_override(code.nameless(function) if is_named and _is_users(function) else function)
 
     def _reduce_class(self, kind: type) -> Any:
         if not code.goes_whole(kind, self.with_own_code):
@@ -187,6 +193,15 @@ class _Describer(_Whole):
     def storages(self) -> dict[int, tuple[int, torch.UntypedStorage]]:
         return {}
 
+    def _reduce_function(self, function: FunctionType) -> Any:
+        if uncompiled(function) is not function:
+            return super()._reduce_function(function)
+        if is_importable(function) and not _is_users(function):
+            return NotImplemented
+        # Cloudpickle would search all imported modules for each function.
+        held = named_globals(function), function.__closure__, function.__defaults__, function.__kwdefaults__
+        return slice, (function.__code__,), (held, vars(function))
+
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         is_plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
         if not is_plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
@@ -216,8 +231,10 @@ def _is_env(kind: type) -> bool:
     return issubclass(kind, (*_ENVS, HoldsEnv)) or "torchrl.envs.common.EnvBase" in names
 
 
-def _names_network(function: FunctionType) -> bool:
-    return next(modules_in(function, depth=6), None) is not None
+def _is_users(function: FunctionType) -> bool:
+    """Whether an importable function is in one of the user's files, or is installed and names a network."""
+    home = sys.modules[function.__module__]
+    return is_users(home) and (code.is_own(home) or next(modules_in(function, depth=6), None) is not None)
 
 
 def _reduce_generator(generator: Any) -> Any:

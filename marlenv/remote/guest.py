@@ -10,6 +10,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 from marlenv.layout.leaves import Array, Arrays, Key
 from marlenv.play.actor import Builder
+from marlenv.play.modes import witnessed
 from marlenv.play.runner import Runner
 from marlenv.pool.borrower import Borrower, Lent, Returned
 from marlenv.pool.server import Server
@@ -69,7 +70,7 @@ class Player:
         self._borrower, self._mappings, self._envs = Borrower(server, envs), Mappings(), envs
         self._driver = Driver(self._borrower.pool, server.host.tasks.tolist(), CPU)
         self._equipped: tuple[Runner, Orders] | None = None
-        self._copies = Copies()
+        self._server, self._copies = server, Copies()
 
     def equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
         """Load the policies that are new, and take up the envs."""
@@ -110,7 +111,12 @@ class Player:
             keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
         actor = TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs))))
         infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
-        return Rows(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
+        with witnessed(self._show_life):
+            return Rows(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
+
+    def _show_life(self, *_: object) -> None:
+        """Give each of the check's calls the time of a step."""
+        self._server.calls += 1
 
     def _shared_rows(self, orders: Orders) -> Arrays:
         if orders.memory is None:

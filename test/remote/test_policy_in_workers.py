@@ -17,7 +17,7 @@ from processes import linux_only
 from torchrl.modules import MultiAgentMLP
 
 from marlenv import Collector, League, PettingZooEnv, VectorEnv
-from marlenv.remote.copies import Parcel
+from marlenv.remote import copies as parcels
 
 
 @pytest.fixture(scope="module")
@@ -348,8 +348,8 @@ def test_the_check_allows_a_last_output_and_leaves_no_trace(env, lag):
 
 def test_an_opponent_is_sent_again_only_when_it_has_changed(env, monkeypatch):
     (opponents := League(Marker(), learner_teams=[0])).add("other", other := Marker(1))
-    packed, pack = [], Parcel.of
-    monkeypatch.setattr(Parcel, "of", lambda policy: packed.append(policy) or pack(policy))
+    packed, pack = [], parcels.to_bytes
+    monkeypatch.setattr(parcels, "to_bytes", lambda policy, how: packed.append(policy) or pack(policy, how))
     batches = iter(collect(env, opponents, steps=4))
     actions = [next(batches)["a", "action"][0, 0, 1].item() for _ in range(2)]
     other.mark.numpy()[...] = 2  # Torch counts no such write.
