@@ -62,17 +62,6 @@ def modules_in(policy: object, depth: int = 4) -> Iterator[Module]:
             yield from modules_in(part, depth - 1)
 
 
-def reachable(policy: object) -> list[Any]:
-    """Every object that a policy holds or names, at any depth."""
-    found, waiting = {id(policy): policy}, [policy]
-    while waiting:
-        for part in _parts(waiting.pop()):
-            if id(part) not in found and not isinstance(part, str | int | float):
-                found[id(part)] = part
-                waiting.append(part)
-    return list(found.values())
-
-
 def _may_hold_modules(thing: object) -> bool:
     if isinstance(thing, list | tuple | dict):
         return len(thing) <= _SHORT

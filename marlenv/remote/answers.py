@@ -34,6 +34,16 @@ class Question(NamedTuple):
     batch_size: Sequence[int]
     group_sizes: Mapping[str, int]
 
+    @property
+    def rows(self) -> int:
+        """The number of agents that it is about."""
+        return torch.Size(self.batch_size).numel() * max(sum(self.group_sizes.values()), 1)
+
+    def is_like(self, other: "Question") -> bool:
+        """Whether the inputs of both have the same keys and widths, as those of one group have."""
+        ours, theirs = ({key: one.shape[1:] for key, one in own.inputs.items()} for own in (self, other))
+        return ours == theirs
+
     def copy(self, rows: slice = slice(None)) -> "Question":
         """A copy of these rows."""
         inputs, state = (
@@ -45,9 +55,8 @@ class Question(NamedTuple):
 
     def thinned(self, rows: int) -> "Question":
         """About so many of its agents' rows, from all over it."""
-        held = torch.Size(self.batch_size).numel() * max(sum(self.group_sizes.values()), 1)
         size = sum(one.nbytes for one in (self.inputs | self.state).values())
-        stride = max(held // rows, size // _MOST_BYTES)
+        stride = max(self.rows // rows, size // _MOST_BYTES)
         return self.copy(slice(None, None, max(min(stride, self.batch_size[0] // 2), 1)))
 
 

@@ -91,7 +91,7 @@ class Copies:
     def report(self, exam: Exam) -> bytes:
         """Examine the copies that played."""
         report, given = _Report(), pickle.loads(exam.questions)
-        rows = max(_ROWS // max(2 * len(self._seen), 1), _FEWEST_ROWS)
+        rows = max(_ROWS // max(len(self._seen), 1), _FEWEST_ROWS)
         for place, (parcel, policy) in enumerate(self._loaded):
             played = {name: part for name, part in parts_of(policy).items() if id(part) in self._seen}
             if not played or parcel.holds(policy):
@@ -100,8 +100,9 @@ class Copies:
                     continue
             asked = {}
             for name, part in played.items():
-                whole = [*self._seen[id(part)].values()]
-                own = [question.thinned(rows) for question in whole]
+                *first, latest = self._seen[id(part)].values()
+                whole = [latest] if latest.rows >= rows and all(map(latest.is_like, first)) else [*first, latest]
+                own = [question.thinned(rows // len(whole)) for question in whole]
                 asked[name] = given.get((place, name), own)
                 found = answers(part, asked[name], exam.seed, exam.exploration)
                 if any(isinstance(one, str) for one in found):  # It may take only as many rows as it plays with.
