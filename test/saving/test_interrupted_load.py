@@ -9,7 +9,7 @@ from interrupts import interrupt_before
 
 from marlenv import Collector, League, VectorEnv
 
-STRIDE = 11  # Every line would take a minute.
+PLACES = 200  # Every line would take many minutes.
 
 
 class Counter(torch.nn.Module):
@@ -34,10 +34,14 @@ def test_a_leagues_state_loads_after_a_load_that_was_broken_off():
         assert expected["player", "league", "policy"].unique().tolist() == [0, 1, 2]
         assert expected["player", "turns"].any()
 
-        for line in itertools.count(0, STRIDE):
+        def is_broken_off(line):
             with contextlib.suppress(KeyboardInterrupt), interrupt_before(line):
                 collector.load_state_dict(state)
-                break
+                return False
             collector.load_state_dict(state)
             assert_same(next(iter(collector)), expected)
-    assert line > 500
+            return True
+
+        end = next(line for line in itertools.count(500, 500) if not is_broken_off(line))
+        assert sum(map(is_broken_off, range(0, end, end // PLACES))) > PLACES / 2
+    assert end > 500
