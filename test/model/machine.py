@@ -9,18 +9,20 @@ import contextlib
 import itertools
 import math
 import os
+import signal
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from interrupts import interrupt_before
-from plain_env import Players, Stream
+from plain_env import Players, Stream, expect
 from plain_run import BATCHES, Run
 from rig import (
     EVERYONE,
     NUM_ENVS,
     Rig,
     Signer,
+    ends_in,
     frames_in,
     kill,
     policy_of,
@@ -31,7 +33,7 @@ from rig import (
 )
 from telltales import CRASH, BatchedTelltale
 
-from marlenv import Collector, MarlEnvError, Snapshot, VectorEnv, WorkerError, step_mdp
+from marlenv import Collector, MarlEnvError, Snapshot, VectorEnv, WorkerError, evaluate, step_mdp
 
 EFFORT = int(os.environ.get("MODEL_EFFORT", 0))
 BROKEN_OFF, REFUSED, RAN_OUT = object(), object(), object()
@@ -133,7 +135,8 @@ class Machine(RuleBasedStateMachine):
             return self.model.break_off_play(ids)
         if seeded:
             self.model.set_seed(ids, seeds)
-        self.model.reset(ids, frames_in(td), level)
+        self.model.reset(ids, frames := frames_in(td), level)
+        self.expect_other_infos([(index, 0, frame.note) for index, frame in sorted(zip(ids, frames, strict=True))])
         self.rig.latest = td if ids == EVERYONE else None
         return None
 
@@ -161,7 +164,12 @@ class Machine(RuleBasedStateMachine):
             return self.model.break_off_play(EVERYONE)
         ends = data["next", "done"].any(0).flatten().tolist()
         assert len(ends) == (ends.index(True) + 1 if until_done and any(ends) else steps)
-        return self.model.rollout(self.players(), self.take(data), goes_on=latest is not None)
+        self.model.rollout(self.players(), rows := self.take(data), goes_on=latest is not None)
+        infos = self.model.other_infos(EVERYONE, rows)
+        if latest is not None:  # These resets were those of an earlier call.
+            earlier = [(index, 0, frame.note) for index, frame in enumerate(frames_in(latest)) if not frame.time]
+            infos = [info for info in infos if info not in earlier]
+        return self.expect_other_infos(infos)
 
     @rule(count=values, interrupt=interrupts(7000))
     def batches(self, count, interrupt):
@@ -180,6 +188,43 @@ class Machine(RuleBasedStateMachine):
         if first and not self.rig.dead:
             self.rig.batches, self.known.batches = first, yielded
             self.batch(None)
+
+    @rule()
+    def use_a_second_collector(self):
+        self.model.replace_collector()
+        self.rig.replace_collector(self.steps)
+        self.batch(None)
+
+    @rule(
+        own=flags,
+        episodes=st.integers(1, 4),
+        seed=st.sampled_from([None, 1000]),
+        stop=st.none() | values,
+        interrupt=interrupts(16000),
+    )
+    def evaluate(self, own, episodes, seed, stop, interrupt):
+        """Of the collector's `own` policy or the learner. Ctrl-C comes in a policy's call `stop`, or on a line."""
+        rig, infos = self.rig, self.rig.other_infos()
+        policy, Signer.alarm = rig.policy if own else {"a": self.learner}, stop and (stop, signal.SIGINT)
+        table = self.attempt(
+            lambda: evaluate(rig.env, policy, episodes=episodes, seed=seed, keep=[("a", "observation")]),
+            EVERYONE,
+            None if stop else interrupt,
+            refusable=lambda: self.model.may_lack_a_seed() and (self.model.batches != {BATCHES} or rig.collectors > 1),
+        )
+        model, Signer.alarm = self.model, None
+        if table is BROKEN_OFF and (rig.dead or not stop):  # It may have been saving the games, or putting them back.
+            model.break_off_play(EVERYONE)
+            rig.latest = None
+        else:
+            self.expect_other_infos(infos)
+            assert self.learner.training
+            if table is not BROKEN_OFF and table is not REFUSED:
+                model.evaluate(episodes, seed, ends_in(table))
+            if table is not REFUSED and model.may_lack_a_seed() and BATCHES in model.batches:
+                model.end_games()
+                rig.latest = None
+        self.batch(None)
 
     # Settings
 
@@ -221,6 +266,7 @@ class Machine(RuleBasedStateMachine):
         seeds = self.seeds(ids) if seeded and self.batched else None
         for place, seed in enumerate(seeds or []):
             games[place] = {game._replace(deals=Stream(seed)) for game in games[place]}
+        infos = self.rig.other_infos()
         td = self.move(
             lambda: self.rig.env.restore(snapshot, ids, seeds),
             ids,
@@ -231,6 +277,7 @@ class Machine(RuleBasedStateMachine):
             self.model.break_off_restore(ids, games)
         elif td is not REFUSED:
             self.model.restore(ids, games, frames_in(td))
+            self.expect_other_infos(infos)
             self.rig.latest = td if ids == EVERYONE else None
         return None
 
@@ -271,6 +318,22 @@ class Machine(RuleBasedStateMachine):
         self.insist(lambda: self.rig.collector.load_state_dict(state, games=not without_games), interrupt)
         self.known = saved.loaded(games=games and not without_games)
         self.rig.batches = self.rig.latest = None
+
+    @rule(fault=st.sampled_from(["damaged", "size", "policy", "policy"]))
+    def load_what_is_refused(self, fault):
+        """The state of another kind of policy is refused last, when the envs have had their part."""
+        rig, is_league = self.rig, (self.kind == "league") != (fault == "policy")
+        state = rig.foreign_state(
+            policy_of("league" if is_league else "module", Signer(0)), self.steps + (fault == "size")
+        )
+        state["episodes"] += fault == "damaged"
+        if fault != "policy" or not rig.dead:
+            assert (
+                self.attempt(lambda: rig.collector.load_state_dict(state), [], None, refusable=lambda: True) is REFUSED
+            )
+            if fault == "policy" and self.model.may_lack_a_seed():  # Such games cannot be put back.
+                self.model.end_games()
+            self.batch(None)
 
     @rule(workers=picks, lag=picks, games=st.sampled_from(["kept", "kept", "not saved", "not loaded"]), ahead=flags)
     def resume(self, workers, lag, games, ahead):
@@ -390,6 +453,9 @@ class Machine(RuleBasedStateMachine):
         outcome = self.attempt(call, [], interrupt)
         return call() if outcome is BROKEN_OFF else outcome
 
+    def expect_other_infos(self, infos):
+        expect("The other infos", [] if self.batched else infos, self.rig.other_infos())
+
     def strike(self, ids):
         """Whether these envs can fail once more before marlenv gives up on them."""
         if any(self.rig.strikes[index] == 3 for index in ids):
@@ -424,6 +490,8 @@ class Machine(RuleBasedStateMachine):
             assert model.ahead or not rig.dead, "The envs of a dead worker moved."
             is_old = model.ahead or (model.under_way and model.under_way.killed)
             rows = rows_in(batch) if is_old else self.take(batch)
+            is_stored = model.ahead and rows in model.stored
+            self.expect_other_infos([] if is_stored else model.other_infos(EVERYONE, rows))
             model.batch(self.players(), rows, batch["collector", "traj_ids"].tolist(), lag=rig.lag)
             if is_old or model.under_way:
                 rig.latest = None
@@ -447,4 +515,7 @@ class Machine(RuleBasedStateMachine):
         if outcome is BROKEN_OFF:
             self.model.break_off_step(ids, actions, resets=resets)
         else:
-            self.model.step(ids, steps_in(td), frames_in(outcome) if resets else None)
+            steps, following = steps_in(td), frames_in(outcome) if resets else []
+            self.model.step(ids, steps, following)
+            infos = [(index, 1, frame.note) for index, frame in zip(ids, following, strict=False) if not frame.time]
+            self.expect_other_infos(sorted(self.model.other_infos(ids, [[step] for step in steps]) + infos))

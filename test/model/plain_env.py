@@ -32,12 +32,57 @@ class Frame(NamedTuple):
     trail: int | None = None  # A checksum of the actions and settings of all steps.
     bonus: int | None = None
     handicap: int | None = None
-    first: int | None = None  # The last actions.
+    first: int | None = None  # The last actions, with 0 for an agent that did not act.
     second: int | None = None
+    out: int | None = None  # The time at which the second agent finished, or 0.
+    turns: int | None = None  # Whether the agents take turns.
 
     @property
     def is_over(self):
         return self.time is not None and (self.time == 5 or (self.time >= 2 and self.trail % 4 == 0))
+
+    @property
+    def alive(self):
+        return not self.is_over, not self.is_over and not self.out
+
+    @property
+    def acting(self):
+        return tuple(
+            alive and bool(self.out or not self.turns or self.time % 2 == agent)
+            for agent, alive in enumerate(self.alive)
+        )
+
+    @property
+    def seeing(self):
+        """Who observes it. An agent that finished on an earlier step has zeros."""
+        return True, self.out in (0, self.time)
+
+    @property
+    def terminated(self):
+        return False, bool(self.out)
+
+    @property
+    def rewards(self):
+        """Of the step that led to it."""
+        return self.time, 10 + self.time if self.seeing[1] else 50 * self.is_over
+
+    @property
+    def returns(self):
+        """Of the episode that it ends."""
+        last = self.out or self.time
+        return sum(range(self.time + 1)), 10 * last + sum(range(last + 1)) + 50 * (last < self.time)
+
+    @property
+    def moves(self):
+        """How often each agent has acted."""
+        shared = self.out or self.time
+        second = shared // 2 if self.turns else shared
+        return self.time - second * self.turns, second
+
+    @property
+    def note(self):
+        """The info that has no place in the tensors."""
+        return f"{self.deal} at {self.time}"
 
     def matching(self, shown):
         known = Frame(*(theirs if ours is None else ours for ours, theirs in zip(self, shown, strict=True)))
@@ -56,7 +101,7 @@ class Step(NamedTuple):
     lineup: tuple | None
     actions: tuple
     after: Frame
-    reward: float
+    rewards: tuple
     done: bool
     failed: bool
 
@@ -113,7 +158,7 @@ class Env:
     handicap: int = 0
     level: int = 0  # The standing options.
     lineup: tuple | None = None
-    memory: int | None = 0
+    memory: tuple | None = (0, 0)
     collected: bool = False  # Nothing has moved an env since the last batch.
 
     @classmethod
@@ -140,28 +185,30 @@ class Env:
         elif (isinstance(deals.name, int) or deals.name[0] == FRESH) and (chance.reseed or not deals.position):
             earlier = {value for place, value in self.drawn if place[0] == "deal" and place[1] != deals}
             expect("Whether the new episode repeats an earlier one", False, shown.deal in earlier)
-        frame = Frame(0, deal, self.level if level is None else level, 0, self.bonus, self.handicap, 0, 0)
+        frame = Frame(0, deal, self.level if level is None else level, 0, self.bonus, self.handicap, 0, 0, 0)
         env = self._draw(chance, ("deal", deals), frame.matching(shown).deal)
         env = replace(env, seed=None, seed_is_given=False, deals=deals.advanced())
-        return replace(env, frame=shown, lost=False, lineup=None, memory=0)
+        return replace(env, frame=shown, lost=False, lineup=None, memory=(0, 0))
 
     def moved(self, actions):
         """The frame that these actions lead to."""
-        time, deal, level, trail = self.frame[:4]
-        if time is not None:
-            time += 1
-            trail = (31 * trail + actions[0] + 2 * actions[1] + 5 * self.bonus + 7 * self.handicap) % 10_007
-        return Frame(time, deal, level, trail, self.bonus, self.handicap, *actions)
+        if self.frame.time is None:
+            return Frame(bonus=self.bonus, handicap=self.handicap)
+        time, deal, level, trail, *_, out, turns = self.frame
+        first, second = (action * acts for action, acts in zip(actions, self.frame.acting, strict=True))
+        trail = (31 * trail + first + 2 * second + 5 * self.bonus + 7 * self.handicap) % 10_007
+        out = out or (time + 1) * (trail % 5 == 1)
+        return Frame(time + 1, deal, level, trail, self.bonus, self.handicap, first, second, out, turns)
 
     def step(self, step):
         expect("Whether the env can step", self.can_step, True)
         expect("failed", self.lost, step.failed)
         if self.lost:
             self.frame.matching(step.after)
-            expect("The reward and done of a failed step", (0, True), (step.reward, step.done))
+            expect("The rewards and done of a failed step", ((0, 0), True), (step.rewards, step.done))
             return replace(self, frame=None)
         frame = self.moved(step.actions).matching(step.after)
-        expect("The reward and done", (frame.time, frame.is_over), (step.reward, step.done))
+        expect("The rewards and done", (frame.rewards, frame.is_over), (step.rewards, step.done))
         return replace(self, frame=frame)
 
     def play(self, chance, players, steps):
@@ -174,10 +221,21 @@ class Env:
 
     def restored(self, chance, saved, shown=None):
         """It is given a saved `Game`, with the `set_attr` values that it had there."""
-        env = replace(self, bonus=saved.bonus, handicap=saved.handicap, lost=False, lineup=None, memory=0)
+        env = replace(self, bonus=saved.bonus, handicap=saved.handicap, lost=False, lineup=None, memory=(0, 0))
         if not chance.reseed:
             env = replace(env, deals=saved.deals, seed=self.seed if self.seed_is_given else None)
         return replace(env, frame=saved.frame if shown is None else saved.frame.matching(shown))
+
+    def evaluated(self, chance, seed, ends):
+        """An evaluation's episodes had these last frames. They have the env's settings, and it is as it was."""
+        env, trained = self, {value for place, value in self.drawn if place[0] == "deal"}
+        for number, end in enumerate(ends):
+            Frame(level=self.level, bonus=self.bonus, handicap=self.handicap).matching(end)
+            if seed is None:
+                expect("Whether the evaluation repeats an episode of training", False, end.deal in trained)
+            else:
+                env = env._draw(chance, ("evaluation", seed, chance.moment[1], number), end.deal)
+        return env
 
     def without_game(self, chance):
         """As a state holds it when its game is left out."""
@@ -191,22 +249,26 @@ class Env:
 
     def broken(self):
         """It needs a reset."""
-        return replace(self, frame=None, lineup=None, memory=0)
+        return replace(self, frame=None, lineup=None, memory=(0, 0))
 
     def _draw(self, chance, place, shown):
         expect(f"The draw at {place}", chance.known.get(place, shown), shown)
         return replace(self, drawn=self.drawn | {(place, shown)})
 
     def _act(self, chance, players, step):
+        env, acting = self, [agent for agent, acts in enumerate(step.before.acting) if acts]
         if players.marks is None:
-            return replace(self._draw(chance, ("actions", self.actions), step.actions), actions=self.actions.advanced())
+            for agent in acting:
+                env = env._draw(chance, ("actions", self.actions, agent), step.actions[agent])
+            return replace(env, actions=self.actions.advanced())
         if self.memory is None:  # An unseen batch played the game from its start.
-            env = replace(self, memory=step.before.time, lineup=step.lineup)
-        else:
-            env = self if self.lineup else self._line_up(chance, players.weights, step.lineup)
+            env = replace(self, memory=step.before.moves, lineup=step.lineup)
+        elif not self.lineup:
+            env = self._line_up(chance, players.weights, step.lineup)
         expect("The lineup", env.lineup, step.lineup)
-        expect("The actions", tuple(10 * players.marks[index] + env.memory for index in env.lineup), step.actions)
-        return replace(env, memory=env.memory + 1)
+        for agent in acting:
+            expect("The action", 10 * players.marks[env.lineup[agent]] + env.memory[agent], step.actions[agent])
+        return replace(env, memory=tuple(turns + (agent in acting) for agent, turns in enumerate(env.memory)))
 
     def _line_up(self, chance, weights, shown):
         if weights is None:

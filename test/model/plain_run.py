@@ -36,6 +36,7 @@ class Run:
         self.batches, self.resumes = {0}, False
         self.episodes, self.episode_of, self.missed_a_batch = 0, {}, False
         self.under_way, self.ahead = None, ()  # The latter were seen, and are yet to be handed out.
+        self.stored = ()  # The batches ahead that came from a state, which holds no other infos.
 
     def may_refuse_step(self, ids):
         return any(not env.can_step for index in ids for env in self.envs[index])
@@ -46,6 +47,22 @@ class Run:
     def may_refuse_restore(self, ids, games):
         bonuses = {env.bonus for envs in [*games, *(self.envs[index] for index in ids)] for env in envs}
         return self.batched and len(ids) < len(self.ids) and len(bonuses) > 1
+
+    def may_lack_a_seed(self):
+        """Whether a game may be one that cannot be saved."""
+        games = (env for envs in self.envs for env in envs if env.has_game)
+        return not (self.batched or self.chance.reseed) and any(
+            env.deals.position != 1 or not isinstance(env.deals.name, int) for env in games
+        )
+
+    def other_infos(self, ids, shown):
+        """The env, step and text of each, where `shown` has the steps of each env."""
+        return [
+            (index, time, frame.note)
+            for index, steps in sorted(zip(ids, shown, strict=True))
+            for time, step in enumerate(steps)
+            for frame in [step.before] * bool(step.before and not step.before.time) + [step.after] * (not step.failed)
+        ]
 
     def set(self, ids, *, maybe=False, **values):
         self._update(ids, lambda env, _: [replace(env, **values), *[env] * maybe])
@@ -65,9 +82,9 @@ class Run:
     def reset(self, ids, shown, level=None):
         self._move(ids, lambda env, place: [env.reset(self.chance, shown[place], level)])
 
-    def step(self, ids, shown, following=None):
+    def step(self, ids, shown, following):
         self._move(ids, lambda env, place: [env.step(shown[place])])
-        for index, step, frame in zip(ids, shown, following or [], strict=False):
+        for index, step, frame in zip(ids, shown, following, strict=False):
             if step.done:
                 self.reset([index], [frame])
             else:
@@ -90,6 +107,21 @@ class Run:
     def rollout(self, players, shown, *, goes_on):
         self.set(self.ids, lineups=None, **({} if goes_on else {"frame": None}))
         self._move(self.ids, lambda env, place: [env.play(self.chance, players, shown[place])])
+
+    def evaluate(self, episodes, seed, shown):
+        """`shown` has the last frame of each episode of each env."""
+        shares = [len(range(index, episodes, len(self.ids))) for index in self.ids]
+        expect("The number of episodes of each env", shares, [len(ends) for ends in shown])
+        self._update(self.ids, lambda env, place: [env.evaluated(self.chance, seed, shown[place])])
+
+    def end_games(self):
+        """Games that could not be saved may have been given up. The streams and settings are as they were."""
+        self._update(self.ids, lambda env, _: [env, replace(env.without_game(self.chance), collected=False)])
+
+    def replace_collector(self):
+        """The new one starts with a reset, and numbers its episodes on."""
+        self.batches, self.resumes, self.ahead = {0}, False, ()
+        self.set(self.ids, collected=False)
 
     def players(self, mark, *, league):
         marks, weights = zip((mark, 0), *self.opponents, strict=True)
@@ -135,7 +167,7 @@ class Run:
     def loaded(self, *, games):
         """The run that goes on from this saved one."""
         run = self.saved()
-        run.resumes = True
+        run.resumes, run.stored = True, run.ahead
         run._update(run.ids, lambda env, _: [env if games and env.has_game else env.without_game(run.chance)])
         return run
 

@@ -10,9 +10,10 @@ import numpy as np
 import psutil
 import torch
 from helpers import eventually
-from plain_env import LEARNER, Frame, Step
+from plain_env import LEARNER, Frame, Step, expect
 from plain_run import BATCHES
 from processes import is_gone
+from telltales import BatchedTelltale
 from tensordict import TensorDict
 
 from marlenv import Collector, League, VectorEnv
@@ -25,19 +26,31 @@ class Signer(torch.nn.Module):
     """Its action is ten times its mark, plus the turns that its recurrent state has counted.
 
     Attributes:
-        fuse: A worker's pid, and the call of a batch on which the copy there kills that worker.
+        fuse: A worker's pid, and the call of a batch on which the copies there kill that worker.
+        alarm: The calls until `Signer`s send their process a signal, and that signal. They count together, since a
+            league calls only those whose agents act.
     """
+
+    alarm = None
 
     def __init__(self, mark):
         super().__init__()
         self.register_buffer("mark", torch.tensor(mark))
-        self.fuse, self.calls = None, 0
+        self.fuse = None
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        if self.fuse and self.fuse[0] == os.getpid():
+            Signer.alarm = self.fuse[1], signal.SIGKILL
 
     def forward(self, agents):
-        if self.fuse and self.fuse[0] == os.getpid():
-            self.calls += 1
-            if self.calls == self.fuse[1]:
-                os.kill(os.getpid(), signal.SIGKILL)
+        if Signer.alarm:
+            calls, number = Signer.alarm
+            Signer.alarm = (calls - 1, number) if calls > 1 else None
+            if number == signal.SIGINT and calls == 1:
+                raise KeyboardInterrupt
+            if calls == 1:
+                os.kill(os.getpid(), number)
         turns = agents.get("turns", torch.zeros(agents.batch_size, dtype=torch.int64))
         agents["next", "turns"] = turns + 1
         return agents.set("action", 10 * self.mark + turns)
@@ -48,7 +61,8 @@ class Rig:
 
     Attributes:
         workers: The ids of each worker's envs.
-        spare: An env of the same kind in this process, for loading states into.
+        reader: An env of the same kind in this process, for loading states into.
+        collectors: How many the env has had.
         dead: The envs that stay lost.
         strikes: For each env, at least the restarts since its last good step.
         lag: The collector's, or None if the policy is in the parent.
@@ -58,17 +72,24 @@ class Rig:
 
     def __init__(self, task, workers, backend, **options):
         self.env = VectorEnv(task, NUM_ENVS, num_workers=workers, backend=backend, worker_timeout=60, **options)
-        self.spare = VectorEnv(task, NUM_ENVS, **options)
+        self.reader = VectorEnv(task, NUM_ENVS, **options)
+        assert task is BatchedTelltale or self.env.get_attr("view") == [None] * NUM_ENVS, (
+            "More than the spare was played."
+        )
+        assert task is BatchedTelltale or ("a", "info", "time") in self.env.observation_spec.keys(True)
         pids = self.env.get_attr("pid")
         self.workers = [[index for index in EVERYONE if pids[index] == pid] for pid in self.env.worker_pids]
-        self.dead, self.strikes = set(), [0] * NUM_ENVS
+        self.dead, self.strikes, self.collectors = set(), [0] * NUM_ENVS, 0
         self.batches = self.latest = self.lag = None
 
     def collect(self, kind, learner, steps, lag, added=()):
         """Make a new policy and collector. A league is given the opponents of the marks in `added`."""
         self.policy, self.lag = policy_of(kind, learner, added), lag if self.workers else None
-        self.batches = self.latest = None
-        frames, options = NUM_ENVS * steps, {} if self.lag is None else {"policy_in_workers": True, "lag": lag}
+        self.replace_collector(steps)
+
+    def replace_collector(self, steps):
+        self.batches, self.latest, self.collectors = None, None, self.collectors + 1
+        frames, options = NUM_ENVS * steps, {} if self.lag is None else {"policy_in_workers": True, "lag": self.lag}
         self.collector = Collector(
             self.env, self.policy, frames_per_batch=frames, total_frames=BATCHES * frames, **options
         )
@@ -78,13 +99,27 @@ class Rig:
         state = self.collector.state_dict(games=False)
         if not state["ahead"]:
             return ()
-        reader = Collector(self.spare, policy, frames_per_batch=NUM_ENVS * steps)
-        reader.load_state_dict(state)
-        return tuple(map(rows_in, itertools.islice(reader, len(state["ahead"]))))
+        collector = Collector(self.reader, policy, frames_per_batch=NUM_ENVS * steps)
+        collector.load_state_dict(state)
+        return tuple(map(rows_in, itertools.islice(collector, len(state["ahead"]))))
+
+    def foreign_state(self, policy, steps):
+        """The state of another run, with other games, settings and seeds."""
+        self.reader.set_attr("handicap", 9)
+        self.reader.set_seed(999)
+        collector = Collector(self.reader, policy, frames_per_batch=NUM_ENVS * steps)
+        next(iter(collector))
+        self.reader.reset(seed=998)
+        return collector.state_dict()
+
+    def other_infos(self):
+        infos = self.env.other_infos()
+        assert all((info.agent, info.key) == ("a_0", "note") for info in infos)
+        return [(info.env_id, info.step, info.value) for info in infos]
 
     def close(self):
         self.env.close()
-        self.spare.close()
+        self.reader.close()
 
 
 def policy_of(kind, learner, added=()):
@@ -113,9 +148,19 @@ def with_actions(ids, actions):
 def frames_in(td):
     """The frame of each row of an input."""
     views = td["a", "observation"].long()
-    assert (views[:, 0] == views[:, 1]).all(), "The agents see different games."
     frames = [Frame(*view) for view in views[:, 0].tolist()]
     failed = td.get("failed", torch.zeros(len(td), 1, dtype=torch.bool))[:, 0]
+    seeing = views.any(-1)
+    assert torch.equal(views, views[:, :1] * seeing[..., None]), "The agents see different games."
+    flags = zip(
+        *(one.tolist() for one in (seeing, td["a", "alive"], td["a", "mask"], td["a", "terminated"][..., 0])),
+        strict=True,
+    )
+    for frame, shown in itertools.compress(zip(frames, flags, strict=True), (~failed).tolist()):
+        expected = frame.seeing, frame.alive, frame.acting, frame.terminated
+        expect(f"Who sees, is alive, acts and is terminated in {frame}", expected, tuple(map(tuple, shown)))
+    if ("a", "info", "time") in td.keys(True):
+        assert torch.equal(td["a", "info", "time"][~failed, 0].long(), views[~failed, 0, 0])
     assert torch.equal(td["episode_step"], views[:, 0, 0] + failed)
     for seed, frame in zip(td["episode_seed"].tolist(), frames, strict=True):
         assert seed == -1 or np.random.default_rng(seed).integers(2**31) == frame.deal
@@ -133,11 +178,19 @@ def steps_in(td):
         map(tuple, lineups.tolist()),
         map(tuple, td["a", "action"].tolist()),
         frames_in(after),
-        after["a", "reward"][:, 0, 0].tolist(),
+        map(tuple, after["a", "reward"][..., 0].tolist()),
         after["done"][:, 0].tolist(),
         after.get("failed", torch.zeros(count, dtype=torch.bool)).flatten().tolist(),
     )
     return [Step(*fields) for fields in zip(*columns, strict=True)]
+
+
+def ends_in(table):
+    """The last frame of each episode of each env in an evaluation."""
+    ends, ids = [Frame(*view) for view in table["a", "observation"][:, 0].long().tolist()], table["env_id"].tolist()
+    shown = list(map(tuple, table["a", "return"].reshape(-1, 2).tolist()))
+    expect("The returns", [end.returns for end in ends], shown)
+    return [[end for end, own in zip(ends, ids, strict=True) if own == index] for index in EVERYONE]
 
 
 def rows_in(data):
