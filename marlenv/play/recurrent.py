@@ -65,10 +65,11 @@ class Memory:
 
     def replace(self, tensors: Tensors) -> None:
         """Hold copies of `tensors`, which have keys from the root and a row for each env, and nothing else."""
-        self.tables, self.restarted = {}, NO_IDS
+        tables: dict[str | None, TensorTable] = {}
         for key, tensor in tensors.items():
             group, rest = self.split(key)
-            self._table(group).tensors[rest] = tensor.clone()
+            tables.setdefault(group, self._new_table(group)).tensors[rest] = tensor.clone()
+        self.tables, self.restarted = tables, NO_IDS  # All at once, so that Ctrl-C loses nothing.
 
     def rows(self, envs: slice) -> Tensors:
         """The state of a run of envs, by keys from the root."""
@@ -90,8 +91,11 @@ class Memory:
 
     def _table(self, group: str | None) -> TensorTable:
         if group not in self.tables:
-            self.tables[group] = TensorTable((self._num_envs, self._sizes[group]) if group else (self._num_envs,))
+            self.tables[group] = self._new_table(group)
         return self.tables[group]
+
+    def _new_table(self, group: str | None) -> TensorTable:
+        return TensorTable((self._num_envs, self._sizes[group]) if group else (self._num_envs,))
 
 
 def wipe(memories: Iterable[Memory], ids: Array) -> None:
