@@ -12,6 +12,7 @@ import os
 import signal
 
 from hypothesis import Phase, settings
+from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from interrupts import interrupt_before
@@ -27,6 +28,7 @@ from rig import (
     kill,
     policy_of,
     rows_in,
+    set_alarm,
     steps_in,
     through_a_file,
     with_actions,
@@ -47,8 +49,8 @@ def interrupts(lines):
     return st.sampled_from([0, 0, 0, lines // 4, lines]).flatmap(lambda end: st.integers(0, end) if end else st.none())
 
 
-def run(*arguments, sequences, calls, **options):
-    """Draw sequences for a `Machine` of these arguments."""
+def run(*arguments, sequences, calls, share=None, **options):
+    """Draw sequences for a `Machine` of these arguments. In the seeded set, each `share` has other ones."""
     limits = settings(
         max_examples=sequences * (EFFORT or 1),
         stateful_step_count=calls,
@@ -59,7 +61,11 @@ def run(*arguments, sequences, calls, **options):
     with contextlib.ExitStack() as stack:
         kept = {}
         stack.callback(lambda: [rig.close() for rig in kept.values()])
-        run_state_machine_as_test(lambda: Machine(*arguments, kept=kept, **options), settings=limits)
+
+        def machine():
+            return Machine(*arguments, kept=kept, **options)
+
+        run_state_machine_as_test(with_seed(share)(machine) if share and not EFFORT else machine, settings=limits)
 
 
 class Machine(RuleBasedStateMachine):
@@ -205,14 +211,16 @@ class Machine(RuleBasedStateMachine):
     def evaluate(self, own, episodes, seed, stop, interrupt):
         """Of the collector's `own` policy or the learner. Ctrl-C comes in a policy's call `stop`, or on a line."""
         rig, infos = self.rig, self.rig.other_infos()
-        policy, Signer.alarm = rig.policy if own else {"a": self.learner}, stop and (stop, signal.SIGINT)
+        policy = rig.policy if own else {"a": self.learner}
+        set_alarm(stop or 0, signal.SIGINT)
         table = self.attempt(
             lambda: evaluate(rig.env, policy, episodes=episodes, seed=seed, keep=[("a", "observation")]),
             EVERYONE,
             None if stop else interrupt,
             refusable=lambda: self.model.may_lack_a_seed() and (self.model.batches != {BATCHES} or rig.collectors > 1),
         )
-        model, Signer.alarm = self.model, None
+        set_alarm(0, signal.SIGINT)
+        model = self.model
         if table is BROKEN_OFF and (rig.dead or not stop):  # It may have been saving the games, or putting them back.
             model.break_off_play(EVERYONE)
             rig.latest = None

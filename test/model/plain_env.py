@@ -183,7 +183,7 @@ class Env:
         if isinstance(deals.name, int) and not (chance.reseed and deals.position):
             deal = int(np.random.default_rng(deals.name).integers(2**31, size=deals.position + 1)[-1])
         elif (isinstance(deals.name, int) or deals.name[0] == FRESH) and (chance.reseed or not deals.position):
-            earlier = {value for place, value in self.drawn if place[0] == "deal" and place[1] != deals}
+            earlier = {value for place, value in self.drawn if place[0] in ("deal", "unseeded") and place[1] != deals}
             expect("Whether the new episode repeats an earlier one", False, shown.deal in earlier)
         frame = Frame(0, deal, self.level if level is None else level, 0, self.bonus, self.handicap, 0, 0, 0)
         env = self._draw(chance, ("deal", deals), frame.matching(shown).deal)
@@ -233,6 +233,7 @@ class Env:
             Frame(level=self.level, bonus=self.bonus, handicap=self.handicap).matching(end)
             if seed is None:
                 expect("Whether the evaluation repeats an episode of training", False, end.deal in trained)
+                env = env._draw(chance, ("unseeded", chance.moment, number), end.deal)
             else:
                 env = env._draw(chance, ("evaluation", seed, chance.moment[1], number), end.deal)
         return env

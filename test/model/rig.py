@@ -22,16 +22,21 @@ NUM_ENVS = 3
 EVERYONE = list(range(NUM_ENVS))
 
 
+def set_alarm(calls, number):
+    """Have this process get a signal after that many calls of any `Signer`s, or never if `calls` is 0.
+
+    They count together, since a league calls only those whose agents act. The count lies in the environment, because
+    a worker's classes and globals are overwritten with the parent's.
+    """
+    os.environ[f"SIGNER_ALARM_{os.getpid()}"] = f"{calls} {number:d}"
+
+
 class Signer(torch.nn.Module):
     """Its action is ten times its mark, plus the turns that its recurrent state has counted.
 
     Attributes:
         fuse: A worker's pid, and the call of a batch on which the copies there kill that worker.
-        alarm: The calls until `Signer`s send their process a signal, and that signal. They count together, since a
-            league calls only those whose agents act.
     """
-
-    alarm = None
 
     def __init__(self, mark):
         super().__init__()
@@ -41,13 +46,13 @@ class Signer(torch.nn.Module):
     def __setstate__(self, state):
         super().__setstate__(state)
         if self.fuse and self.fuse[0] == os.getpid():
-            Signer.alarm = self.fuse[1], signal.SIGKILL
+            set_alarm(self.fuse[1], signal.SIGKILL)
 
     def forward(self, agents):
-        if Signer.alarm:
-            calls, number = Signer.alarm
-            Signer.alarm = (calls - 1, number) if calls > 1 else None
-            if number == signal.SIGINT and calls == 1:
+        calls, number = map(int, os.environ.get(f"SIGNER_ALARM_{os.getpid()}", "0 0").split())
+        if calls:
+            set_alarm(calls - 1, number)
+            if calls == 1 and number == signal.SIGINT:  # A test runner may have it ignored.
                 raise KeyboardInterrupt
             if calls == 1:
                 os.kill(os.getpid(), number)

@@ -16,7 +16,7 @@ pytestmark = [
 
 
 def test_any_calls_in_one_process_give_the_models_data(task, on_failure):
-    run(task, on_failure, [0], sequences=15, calls=30)
+    run(task, on_failure, [0], sequences=15, calls=30, share=f"{task.__name__} {on_failure}")
 
 
 def test_any_calls_with_workers_give_the_models_data(task, on_failure):
