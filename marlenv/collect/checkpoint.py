@@ -60,7 +60,7 @@ class Checkpoint:
 
     def __init__(self, state: Mapping[str, Any], driver: Driver[Pool], steps: int, games: bool, trusted: bool) -> None:
         self._fields = fields = unstamp(state, "Collector", _FIELDS)
-        ours = _describe(driver, steps)
+        ours, self._usage = _describe(driver, steps), usage_of(driver)
         theirs = {_TASKS: ours[_TASKS]} | fields["env"]  # Format 1 knows only the first task.
         if theirs[_TASKS] == other_tasks(driver, with_defaults=True):  # As format 2 has them.
             theirs[_TASKS] = ours[_TASKS]
@@ -88,6 +88,11 @@ class Checkpoint:
         except Exception:
             with contextlib.suppress(MarlEnvError):  # An env that cannot repeat its own games starts new ones.
                 before.put_back()
+            # With reseed=False, an env whose game is gone would draw on from the generator of the refused one.
+            ids, actions = np.arange(pool.num_envs), pool.sampler.state_dict()
+            pool.starts.seed_afresh(
+                ids[~pool.has_game(ids)], [self._usage.episodes, *actions["seeds"], *actions["taken"]]
+            )
             raise
         if not self._with_games or not self._fields["goes_on"]:
             return progress
