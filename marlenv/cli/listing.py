@@ -2,7 +2,7 @@
 
 import itertools
 
-from marlenv.fast import TWINS
+from marlenv.tasks.twins import TWINS
 from marlenv.tasks import catalog
 from marlenv.tasks.openspiel import games as openspiel
 from marlenv.tasks.twins import PREFIX

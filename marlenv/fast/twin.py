@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from marlenv._errors import EnvAttributeError
 from marlenv.batched.env import BatchedEnv
-from marlenv.fast import TWINS
+from marlenv.tasks.twins import TWINS
 from marlenv.layout.leaves import Array
 
 

@@ -190,7 +190,7 @@ def _digests(part: Module, without: frozenset[str] = frozenset()) -> dict[str, b
 
 def _digest(value: Any) -> bytes:
     if isinstance(value, Tensor):
-        return hashlib.sha256(as_bytes(value.dequantize() if value.is_quantized else value.to_dense()).numpy()).digest()
+        return hashlib.sha256(as_bytes(value.dequantize() if value.is_quantized else value.to_dense()).numpy().data).digest()
     if isinstance(value, dict):
         return _digest(list(value.items()))
     if not isinstance(value, list | tuple):

@@ -121,7 +121,7 @@ def _far_rows(ours: Tensor, theirs: Tensor, tolerance: float) -> set[int]:
         far = ~torch.isclose(ours, theirs, tolerance, tolerance * max(usual, 1e-2), equal_nan=True)
     else:
         far = ours != theirs
-    return set(torch.atleast_1d(far).nonzero()[:, 0].tolist())
+    return set((far if far.ndim else far[None]).nonzero()[:, 0].tolist())
 
 
 def _ask(policy: Any, questions: list[Question], device: torch.device) -> list[Answer]:

@@ -94,7 +94,7 @@ def _undo_of_values(thing: Any) -> Undo | None:
         return lambda: tensor.shape != thing.shape or _is_same(tensor, thing) or thing.data.copy_(tensor)
     if kind is np.ndarray and thing.flags.writeable:
         array = thing.copy()
-        return lambda: array.shape != thing.shape or array.tobytes() == thing.tobytes() or np.copyto(thing, array)
+        return lambda: array.shape != thing.shape or array.tobytes() == thing.tobytes() or thing.__setitem__(..., array)
     if kind is torch.Generator:
         return functools.partial(thing.set_state, thing.get_state())
     if kind is np.random.Generator:

@@ -53,7 +53,7 @@ class Snapshot:
         chosen = to_array(index) if isinstance(index, torch.Tensor) else index
         if not isinstance(chosen, slice):
             chosen = np.ravel(chosen) if np.size(chosen) else np.zeros(0, np.intp)
-            entries.require_room(np.count_nonzero(chosen) if chosen.dtype == bool else len(chosen))
+            entries.require_room(int(chosen.sum()) if chosen.dtype == bool else len(chosen))
         try:
             arrays = {key: array[chosen] for key, array in entries.arrays.items()}
         except IndexError as error:

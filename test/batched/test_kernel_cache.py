@@ -13,7 +13,7 @@ from helpers import ROOT
 from numba.extending import is_jitted
 
 from marlenv import _kernel_cache
-from marlenv.fast import TWINS
+from marlenv.tasks.twins import TWINS
 from marlenv.tasks import recipes
 
 GAME = """
