@@ -24,8 +24,8 @@ demo: $(VENV)/has-demo
 
 RAY_TESTS := test/pool/test_ray.py test/model/test_drawn_runs_on_ray.py
 FAULT_TESTS := test/model/test_drawn_runs.py test/pool/test_faults.py test/pool/test_interrupts.py \
-	test/remote/test_faults_in_workers.py test/remote/test_killed_parent.py test/learn/test_broken_off_calls.py \
-	test/saving/test_interrupted_load.py test/saving/test_resume.py
+	test/collect/remote/test_faults_in_workers.py test/collect/remote/test_killed_parent.py test/train/test_broken_off_calls.py \
+	test/collect/saving/test_interrupted_load.py test/collect/saving/test_resume.py
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 --dist worksteal \
@@ -50,23 +50,24 @@ test-model: $(VENV)/has-test
 
 test-atari: $(ATARI)/has-atari
 	$(ATARI)/bin/python -c "import ale_py, multi_agent_ale_py"
-	$(ATARI)/bin/pytest -q test/tasks/test_atari.py
+	$(ATARI)/bin/pytest -q test/envs/tasks/test_atari.py
 
 test-gym: $(GYM)/has-gym
 	test/loopback $(GYM)/bin/python -c "import highway_env, lbforaging, rware"
-	test/loopback $(GYM)/bin/pytest -q test/tasks/foreign/test_real_gym.py test/examples/test_foraging_example.py
+	test/loopback $(GYM)/bin/pytest -q test/envs/other/test_real_gym.py test/examples/test_foraging_example.py
 
 test-rllib: $(RLLIB)/has-rllib
 	test/loopback $(RLLIB)/bin/python -c "import ray.rllib, tree"
-	test/loopback $(RLLIB)/bin/pytest -q test/tasks/foreign/test_real_rllib.py
+	test/loopback $(RLLIB)/bin/pytest -q test/envs/other/test_real_rllib.py
 
 test-benchmarl: $(BENCHMARL)/has-benchmarl
 	$(BENCHMARL)/bin/python -c "import benchmarl"
 	$(BENCHMARL)/bin/pytest -q -n 2 test/interop/test_benchmarl.py test/interop/test_torchrl_*.py
 
 test-oldest: $(OLDEST)/has-oldest
-	$(OLDEST)/bin/pytest -q -n 2 $(patsubst %,test/*/test_%.py,\
-		assumptions batched_rules cli collector drawn_envs groups infos lives policies rollout spaces starts stock_tasks tasks vector)
+	$(OLDEST)/bin/pytest -q -n 2 $(foreach name,\
+		assumptions batched_rules cli collector drawn_envs groups infos lives policies rollout spaces starts stock_tasks tasks vector,\
+		$(shell find test -name test_$(name).py))
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

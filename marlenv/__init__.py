@@ -9,27 +9,27 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from marlenv._moved import keep_old_names
+from marlenv.migrate import keep_old_names
 
 if TYPE_CHECKING:
     from marlenv._errors import MarlEnvError, WorkerError
-    from marlenv.batched.env import BatchedEnv
     from marlenv.collect.collector import Collector
-    from marlenv.collect.evaluation import evaluate
-    from marlenv.env.base import EnvBase
-    from marlenv.env.checks import check_env_specs
-    from marlenv.env.mdp import step_mdp
-    from marlenv.env.single import PettingZooEnv
-    from marlenv.env.vector import VectorEnv
-    from marlenv.layout.options import MarlGroupMapType
-    from marlenv.league.league import League
-    from marlenv.league.tournaments import tournament
-    from marlenv.learn.advantages import gae
-    from marlenv.learn.episodes import EpisodeStats
-    from marlenv.learn.sequences import agent_sequences
-    from marlenv.learn.transitions import AgentTransitions
-    from marlenv.learn.whole import WholeEpisodes
-    from marlenv.saving.snapshot import Snapshot
+    from marlenv.collect.env.base import EnvBase
+    from marlenv.collect.env.checks import check_env_specs
+    from marlenv.collect.env.single import PettingZooEnv
+    from marlenv.collect.env.vector import VectorEnv
+    from marlenv.collect.saving.snapshot import Snapshot
+    from marlenv.data.mdp import step_mdp
+    from marlenv.data.options import MarlGroupMapType
+    from marlenv.envs.batched.env import BatchedEnv
+    from marlenv.train.advantages import gae
+    from marlenv.train.episodes import EpisodeStats
+    from marlenv.train.evaluation import evaluate
+    from marlenv.train.league.league import League
+    from marlenv.train.league.tournaments import tournament
+    from marlenv.train.sequences import agent_sequences
+    from marlenv.train.transitions import AgentTransitions
+    from marlenv.train.whole import WholeEpisodes
 
 __version__ = "0.3.0"
 
@@ -56,25 +56,25 @@ __all__ = [
 ]
 
 _MODULES = {
-    "AgentTransitions": "learn.transitions",
-    "BatchedEnv": "batched.env",
+    "AgentTransitions": "train.transitions",
+    "BatchedEnv": "envs.batched.env",
     "Collector": "collect.collector",
-    "EnvBase": "env.base",
-    "EpisodeStats": "learn.episodes",
-    "League": "league.league",
+    "EnvBase": "collect.env.base",
+    "EpisodeStats": "train.episodes",
+    "League": "train.league.league",
     "MarlEnvError": "_errors",
-    "MarlGroupMapType": "layout.options",
-    "PettingZooEnv": "env.single",
-    "Snapshot": "saving.snapshot",
-    "VectorEnv": "env.vector",
-    "WholeEpisodes": "learn.whole",
+    "MarlGroupMapType": "data.options",
+    "PettingZooEnv": "collect.env.single",
+    "Snapshot": "collect.saving.snapshot",
+    "VectorEnv": "collect.env.vector",
+    "WholeEpisodes": "train.whole",
     "WorkerError": "_errors",
-    "agent_sequences": "learn.sequences",
-    "check_env_specs": "env.checks",
-    "evaluate": "collect.evaluation",
-    "gae": "learn.advantages",
-    "step_mdp": "env.mdp",
-    "tournament": "league.tournaments",
+    "agent_sequences": "train.sequences",
+    "check_env_specs": "collect.env.checks",
+    "evaluate": "train.evaluation",
+    "gae": "train.advantages",
+    "step_mdp": "data.mdp",
+    "tournament": "train.league.tournaments",
 }
 
 _IMPORTED_AT = time.time()  # The kernel cache does not trust a source file that was written later.
@@ -88,7 +88,7 @@ if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any 
             raise AttributeError(f"module 'marlenv' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"marlenv.{_MODULES[name]}"), name)
         if "torch" in sys.modules:  # From now on, `torch.load` must know snapshots.
-            importlib.import_module("marlenv.saving.snapshot")
+            importlib.import_module("marlenv.collect.saving.snapshot")
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from marlenv._errors import ArgumentError, MissingPackageError
-from marlenv.chance.pcg import HAS_SPARE, HIGH, LOW, LOW_HALF, MULTIPLIER, SPARE, STEP_HIGH, STEP_LOW
-from marlenv.layout.leaves import Array
+from marlenv.data.chance.pcg import HAS_SPARE, HIGH, LOW, LOW_HALF, MULTIPLIER, SPARE, STEP_HIGH, STEP_LOW
+from marlenv.data.leaves import Array
 
 try:
     import numba

@@ -46,5 +46,12 @@ jobs:
       - run: pip install ".[classic,fast,mpe,torchrl]" hypothesis pytest pytest-timeout
       - name: The core tests
         run: >-
-          pytest -q test/fast/test_tictactoe.py test/project/test_assumptions.py test/remote/test_policy_in_workers.py
-          test/*/test_{batched,collector,drawn_envs,groups,infos,lives,policies,random_streams,rollout,spaces,turns,vector}.py
+          pytest -q test/fast/test_tictactoe.py test/project/test_assumptions.py test/collect/remote/test_policy_in_workers.py
+          test/collect/test_collector.py
+          test/collect/env/test_{rollout,vector}.py
+          test/collect/play/test_policies.py
+          test/data/test_{groups,infos,spaces}.py
+          test/data/chance/test_random_streams.py
+          test/envs/batched/test_batched.py
+          test/envs/pettingzoo/test_{drawn_envs,lives}.py
+          test/train/test_turns.py

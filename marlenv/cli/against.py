@@ -8,9 +8,9 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from marlenv.cli.findings import Findings
-from marlenv.env.vector import VectorEnv
-from marlenv.layout.leaves import Array, Arrays, Key
-from marlenv.tensors.flat import flatten
+from marlenv.collect.env.vector import VectorEnv
+from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.tensors import flatten
 
 _TOLERANCE = 1e-5
 _EPISODES, _LEAST_STEPS = 2, 100  # For each env, however long they take.

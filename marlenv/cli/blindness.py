@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from marlenv.chance.global_generators import GlobalGenerators
 from marlenv.cli.findings import Findings
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Key, Leaf, Role
-from marlenv.layout.options import MarlGroupMapType, Options
-from marlenv.sim.player import RandomPlayer
-from marlenv.sim.spares import closing_spare
-from marlenv.sim.survey import survey_env
-from marlenv.sim.wrappers import unwrapped
+from marlenv.data.chance.global_generators import GlobalGenerators
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Key, Leaf, Role
+from marlenv.data.options import MarlGroupMapType, Options
+from marlenv.envs.pettingzoo.player import RandomPlayer
+from marlenv.envs.pettingzoo.spares import closing_spare
+from marlenv.envs.pettingzoo.survey import survey_env
+from marlenv.envs.pettingzoo.wrappers import unwrapped
 
 _MODE = "rgb_array"
 _TURNS = 12  # Of each agent, in a trial.

@@ -5,11 +5,11 @@ import warnings
 from typing import Any
 
 from marlenv._errors import EnvDataError, MarlEnvError, WorkerError, require_count
-from marlenv.batched.env import BatchedEnv
 from marlenv.cli.check_plain import Inspection
 from marlenv.cli.findings import Findings, describe
-from marlenv.layout.options import Options
-from marlenv.tasks import recipes
+from marlenv.data.options import Options
+from marlenv.envs.batched.env import BatchedEnv
+from marlenv.envs.tasks import recipes
 
 
 def check(task: str, settings: dict[str, Any], episodes: int, steps: int, against: str | None) -> int:

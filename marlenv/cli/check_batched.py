@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.batched.env import BatchedEnv, declaration_of
 from marlenv.cli.findings import Findings
 from marlenv.cli.frames import frame_faults
 from marlenv.cli.oddities import Oddities
 from marlenv.cli.traces import Trace, checksums, first_difference
 from marlenv.cli.watch import Watch
-from marlenv.env.base import driver_of
-from marlenv.env.vector import VectorEnv
-from marlenv.layout.leaves import Array
-from marlenv.layout.options import Agent, Options
-from marlenv.tasks.recipes import Task
-from marlenv.tensors.selection import Selection
+from marlenv.collect.env.base import driver_of
+from marlenv.collect.env.vector import VectorEnv
+from marlenv.data.leaves import Array
+from marlenv.data.options import Agent, Options
+from marlenv.data.selection import Selection
+from marlenv.envs.batched.env import BatchedEnv, declaration_of
+from marlenv.envs.tasks.recipes import Task
 
 _EPISODES = 2  # For each env, so that one of them starts among other envs' games in progress.
 

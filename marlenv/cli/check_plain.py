@@ -11,14 +11,14 @@ from marlenv.cli.findings import Findings
 from marlenv.cli.frames import frame_faults, stray_faults
 from marlenv.cli.oddities import Oddities
 from marlenv.cli.traces import Trace, checksums, first_difference, global_generators
-from marlenv.layout import info_keys
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Key
-from marlenv.layout.options import Options
-from marlenv.sim.other_infos import Found
-from marlenv.sim.player import RandomPlayer
-from marlenv.sim.spares import survey_by_trial
-from marlenv.tasks.recipes import Task
+from marlenv.data import info_keys
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Key
+from marlenv.data.options import Options
+from marlenv.envs.pettingzoo.other_infos import Found
+from marlenv.envs.pettingzoo.player import RandomPlayer
+from marlenv.envs.pettingzoo.spares import survey_by_trial
+from marlenv.envs.tasks.recipes import Task
 
 
 class Inspection:

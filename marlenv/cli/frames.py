@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import MASK, Arrays, Space, corner, parts, under
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import MASK, Arrays, Space, corner, parts, under
 
 Faults = Iterator[tuple[Hashable, str]]
 

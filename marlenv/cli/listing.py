@@ -2,10 +2,9 @@
 
 import itertools
 
-from marlenv.tasks.twins import TWINS
-from marlenv.tasks import catalog
-from marlenv.tasks.openspiel import games as openspiel
-from marlenv.tasks.twins import PREFIX
+from marlenv.envs.other.openspiel import games as openspiel
+from marlenv.envs.tasks import catalog
+from marlenv.envs.tasks.twins import PREFIX, TWINS
 
 
 def list_tasks() -> None:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 
 from marlenv.cli.findings import Findings
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Arrays, under
-from marlenv.layout.options import Agent
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Arrays, under
+from marlenv.data.options import Agent
 
 _BLANK, _STALE = "is all zeros", "is the one from the step before"
 

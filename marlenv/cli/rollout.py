@@ -9,11 +9,11 @@ from tqdm import tqdm
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.cli.video import Video
-from marlenv.env.base import driver_of
-from marlenv.env.mdp import step_mdp
-from marlenv.env.single import PettingZooEnv
-from marlenv.env.vector import VectorEnv
-from marlenv.learn.episodes import EpisodeStats
+from marlenv.collect.env.base import driver_of
+from marlenv.collect.env.single import PettingZooEnv
+from marlenv.collect.env.vector import VectorEnv
+from marlenv.data.mdp import step_mdp
+from marlenv.train.episodes import EpisodeStats
 
 _SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.
 _PATIENCE = 1.0  # Seconds before the progress bar appears, and between its updates.

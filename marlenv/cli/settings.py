@@ -9,7 +9,7 @@ from typing import Any
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
-from marlenv.layout.options import MarlGroupMapType
+from marlenv.data.options import MarlGroupMapType
 
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(("true", "yes", "on"), True),

@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Arrays, Key, Role
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Arrays, Key, Role
 
 _UNCOMPARED = (Role.INFO, Role.INFO_MASK, Role.ENV_ID, Role.EPISODE)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.batched.env import BatchedEnv, declaration_of
-from marlenv.batched.mistakes import named_arrays
 from marlenv.cli.findings import Findings
 from marlenv.cli.traces import global_generators
-from marlenv.layout.leaves import Array
-from marlenv.layout.values import Misfit, cast
+from marlenv.data.leaves import Array
+from marlenv.data.values import Misfit, cast
+from marlenv.envs.batched.env import BatchedEnv, declaration_of
+from marlenv.envs.batched.mistakes import named_arrays
 
 _GENERATORS = np.random.Generator | np.random.RandomState | random.Random
 _OWN_STREAMS = (

@@ -1,1 +1,1 @@
-"""Internal: batches and whole episodes from an env."""
+"""Internal: the envs that users call, and playing policies, recording and saving in them."""

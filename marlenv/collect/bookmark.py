@@ -5,8 +5,8 @@ import contextlib
 import numpy as np
 
 from marlenv._errors import MarlEnvError
-from marlenv.block.entries import Entries
-from marlenv.layout.leaves import Array
+from marlenv.data.leaves import Array
+from marlenv.envs.entries import Entries
 from marlenv.pool.base import Pool
 
 

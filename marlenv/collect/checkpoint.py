@@ -11,19 +11,19 @@ from tensordict import TensorDict
 
 from marlenv._errors import EnvStateError, MarlEnvError
 from marlenv.collect.bookmark import Bookmark, games_if_possible
+from marlenv.collect.driver import Driver
+from marlenv.collect.play.actor import Actor
 from marlenv.collect.progress import Progress
+from marlenv.collect.remote.flight import Flight
+from marlenv.collect.saving.description import describe, other_tasks, require_same_env, require_same_infos
+from marlenv.collect.saving.format import stamp, unstamp
+from marlenv.collect.saving.snapshot import loaded_entries, stored_entries
+from marlenv.collect.saving.trust import own_entries, own_pickle, own_pickles
 from marlenv.collect.usage import usage_of
-from marlenv.layout.leaves import Key, Role
-from marlenv.play.actor import Actor
+from marlenv.data.leaves import Key, Role
+from marlenv.data.tensors import as_bytes, flatten, to_array
+from marlenv.data.transfer import CPU, move
 from marlenv.pool.base import Pool
-from marlenv.remote.flight import Flight
-from marlenv.saving.description import describe, other_tasks, require_same_env, require_same_infos
-from marlenv.saving.format import stamp, unstamp
-from marlenv.saving.snapshot import loaded_entries, stored_entries
-from marlenv.saving.trust import own_entries, own_pickle, own_pickles
-from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import as_bytes, flatten, to_array
-from marlenv.tensors.transfer import CPU, move
 
 _FIELDS = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
 _TASKS = "the tasks of its other envs"

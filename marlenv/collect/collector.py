@@ -11,18 +11,18 @@ from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
 from marlenv.collect import checkpoint
+from marlenv.collect.driver import Driver
+from marlenv.collect.env.base import EnvBase, driver_of
+from marlenv.collect.play.actor import PolicyLike, make_actor, policies_in
+from marlenv.collect.play.modes import exploring
+from marlenv.collect.play.runner import Runner
 from marlenv.collect.progress import Progress
+from marlenv.collect.remote.copies import HoldsEnv, require_copyable
+from marlenv.collect.remote.flight import Flight, Launcher
 from marlenv.collect.usage import usage_of
-from marlenv.env.base import EnvBase, driver_of
-from marlenv.play.actor import PolicyLike, make_actor, policies_in
-from marlenv.play.modes import exploring
-from marlenv.play.runner import Runner
+from marlenv.data.tensors import to_array
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
-from marlenv.remote.copies import HoldsEnv, require_copyable
-from marlenv.remote.flight import Flight, Launcher
-from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import to_array
 
 
 class Collector(HoldsEnv):

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from marlenv.layout.leaves import Array
-from marlenv.remote.flight import Flight
-from marlenv.sim.other_infos import OtherInfo
+from marlenv.collect.remote.flight import Flight
+from marlenv.data.leaves import Array
+from marlenv.envs.pettingzoo.other_infos import OtherInfo
 
 
 @dataclass(frozen=True, eq=False)

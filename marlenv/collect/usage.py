@@ -4,8 +4,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from marlenv.collect.driver import Driver
 from marlenv.pool.base import Pool
-from marlenv.tensors.driver import Driver
 
 
 @dataclass

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, win
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 ROWS, COLUMNS = 6, 7
 SQUARES = ROWS * COLUMNS

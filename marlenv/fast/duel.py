@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.twin import Twin
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 
 class Duel(Twin):

@@ -13,7 +13,7 @@ from pettingzoo.utils.conversions import aec_to_parallel_wrapper
 
 from marlenv._errors import ArgumentError
 from marlenv._limits import require_room
-from marlenv.layout.leaves import Array
+from marlenv.data.leaves import Array
 
 __all__ = ["env", "parallel_env"]
 

@@ -6,9 +6,9 @@ from typing import Any
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, require_count
+from marlenv.data.leaves import Array
 from marlenv.fast.twin import Twin
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 
 class RockPaperScissors(Twin):

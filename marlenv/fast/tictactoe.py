@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import Duel, draw, forfeit, is_full, is_legal, offer_free, show_pieces, win
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 SQUARES = 9
 LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))

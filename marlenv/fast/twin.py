@@ -3,9 +3,9 @@
 from typing import NoReturn
 
 from marlenv._errors import EnvAttributeError
-from marlenv.batched.env import BatchedEnv
-from marlenv.tasks.twins import TWINS
-from marlenv.layout.leaves import Array
+from marlenv.data.leaves import Array
+from marlenv.envs.batched.env import BatchedEnv
+from marlenv.envs.tasks.twins import TWINS
 
 
 class Twin(BatchedEnv):

@@ -17,12 +17,12 @@ try:
 except ImportError as error:
     raise MissingPackageError.of("marlenv.interop.benchmarl", error, "benchmarl") from error
 
-from marlenv.env.base import driver_of
-from marlenv.env.vector import VectorEnv
+from marlenv.collect.env.base import driver_of
+from marlenv.collect.env.vector import VectorEnv
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import MASK, Leaf, Role
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import MASK, Leaf, Role
 
 __all__ = ["PettingZooTask"]
 

@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 
 import psutil
 
-from marlenv.layout.frames import Buffers
-from marlenv.layout.layout import Layout
+from marlenv.data.frames import Buffers
+from marlenv.data.layout import Layout
 from marlenv.pool.memfd import Board
 from marlenv.pool.server import Reply, Request, Server
 

@@ -10,19 +10,19 @@ import numpy as np
 from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
 from marlenv._locks import Lock
 from marlenv._warnings import Warner
-from marlenv.block.attributes import own_copy
-from marlenv.block.entries import Entries
-from marlenv.chance.ranking import RankingSampler
-from marlenv.chance.sampling import NumpySampler, Sampler
-from marlenv.chance.seeds import NO_SEED, SeedLike, seeds_for
-from marlenv.layout.frames import NO_IDS, Buffers
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array
-from marlenv.layout.values import name_envs
+from marlenv.data.chance.ranking import RankingSampler
+from marlenv.data.chance.sampling import NumpySampler, Sampler
+from marlenv.data.chance.seeds import NO_SEED, SeedLike, seeds_for
+from marlenv.data.frames import NO_IDS, Buffers
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Array
+from marlenv.data.values import name_envs
+from marlenv.envs.attributes import own_copy
+from marlenv.envs.entries import Entries
+from marlenv.envs.pettingzoo.other_infos import OtherInfo, shifted
 from marlenv.pool.settings import COLUMN, Settings
 from marlenv.pool.starts import Starts
 from marlenv.pool.values import objects
-from marlenv.sim.other_infos import OtherInfo, shifted
 
 CLOSED = "The env is closed. Make a new one."
 
@@ -276,7 +276,7 @@ class Pool(ABC):
             return RankingSampler(self.layout, self.buffers.current.arrays)
         if not self.layout.roster.compiled:
             return NumpySampler(self.layout, self.num_envs)
-        from marlenv.batched.compiled.sampling import CompiledSampler
+        from marlenv.envs.batched.compiled.sampling import CompiledSampler
 
         return CompiledSampler(self.layout, self.num_envs)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from marlenv._errors import WorkerError
 from marlenv._warnings import Warner
-from marlenv.layout.leaves import Array
-from marlenv.layout.values import name_envs
+from marlenv.data.leaves import Array
+from marlenv.data.values import name_envs
 from marlenv.pool.backend import InlineBackend
 from marlenv.pool.dispatch import Dispatcher
 from marlenv.pool.server import Failure, Server

@@ -18,12 +18,12 @@ import numpy as np
 
 from marlenv._errors import EnvStateError
 from marlenv._warnings import Warner
-from marlenv.layout.leaves import Array
+from marlenv.data.leaves import Array
+from marlenv.envs.pettingzoo.other_infos import OtherInfo, shifted
 from marlenv.pool.backend import Backend, Connection, InlineConnection, WorkerLost
 from marlenv.pool.base import CLOSED
 from marlenv.pool.server import Failure, Reply, Request
 from marlenv.pool.values import places_by_label
-from marlenv.sim.other_infos import OtherInfo, shifted
 
 _GRACE = 3.0  # Seconds for workers to close their envs.
 _HEARTBEAT = 0.5  # The longest sleep between looks at whether the workers are alive.

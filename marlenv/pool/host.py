@@ -7,22 +7,22 @@ from typing import Any
 
 from marlenv._errors import ArgumentError
 from marlenv._warnings import Warner
-from marlenv.batched.block import BatchedBlock
-from marlenv.batched.env import BatchedEnv
-from marlenv.block.attributes import own_copy
-from marlenv.block.entries import Entries
-from marlenv.block.protocol import Block, OnError
-from marlenv.chance.global_generators import GlobalGenerators, seed_global_generators
-from marlenv.chance.seeds import NO_SEED, as_int64
-from marlenv.layout.frames import Buffers
-from marlenv.layout.layout import EPISODE_SEED, EPISODE_STEP
-from marlenv.layout.leaves import Array
-from marlenv.layout.options import Options
-from marlenv.layout.survey import Survey
+from marlenv.data.chance.global_generators import GlobalGenerators, seed_global_generators
+from marlenv.data.chance.seeds import NO_SEED, as_int64
+from marlenv.data.frames import Buffers
+from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP
+from marlenv.data.leaves import Array
+from marlenv.data.options import Options
+from marlenv.data.survey import Survey
+from marlenv.envs.attributes import own_copy
+from marlenv.envs.batched.block import BatchedBlock
+from marlenv.envs.batched.env import BatchedEnv
+from marlenv.envs.entries import Entries
+from marlenv.envs.pettingzoo.block import SimBlock
+from marlenv.envs.pettingzoo.other_infos import Found
+from marlenv.envs.pettingzoo.spares import Spare
+from marlenv.envs.protocol import Block, OnError
 from marlenv.pool.values import ValueByEnv, places_by_identity, places_in
-from marlenv.sim.block import SimBlock
-from marlenv.sim.other_infos import Found
-from marlenv.sim.spares import Spare
 
 
 class Host:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import WorkerError
-from marlenv.layout.leaves import Array
+from marlenv.data.leaves import Array
 from marlenv.pool import life
 from marlenv.pool.borrower import Lent, Returned
 from marlenv.pool.dispatch import Job

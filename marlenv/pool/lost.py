@@ -1,8 +1,8 @@
 """The frame that an env reports for a step on which it was lost."""
 
-from marlenv.layout.frames import Frames
-from marlenv.layout.layout import EPISODE_STEP
-from marlenv.layout.leaves import Array, Role
+from marlenv.data.frames import Frames
+from marlenv.data.layout import EPISODE_STEP
+from marlenv.data.leaves import Array, Role
 
 _CLEARED = (Role.IS_INIT, Role.ACTS, Role.INFO, Role.INFO_MASK, Role.REWARD)
 

@@ -20,8 +20,8 @@ from typing import IO, Any
 
 from marlenv._errors import TooLargeError
 from marlenv._limits import require_room
-from marlenv.layout.frames import Buffers
-from marlenv.layout.layout import Layout
+from marlenv.data.frames import Buffers
+from marlenv.data.layout import Layout
 from marlenv.pool import memfd
 from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
 from marlenv.pool.channel import Channel

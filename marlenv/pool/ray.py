@@ -13,8 +13,8 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError, MissingPackageError
 from marlenv._warnings import Warner
-from marlenv.layout.frames import NO_IDS, Buffers
-from marlenv.layout.leaves import Array, Arrays
+from marlenv.data.frames import NO_IDS, Buffers
+from marlenv.data.leaves import Array, Arrays
 from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
 from marlenv.pool.life import LifeWatch
 from marlenv.pool.server import Request, Server, pack, unpack

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 from marlenv._errors import ArgumentTypeError, EnvDataError, MarlEnvError
 from marlenv._pickling import dumps
 from marlenv._warnings import Warner
-from marlenv.layout.frames import Buffers
-from marlenv.layout.leaves import Array
+from marlenv.data.frames import Buffers
+from marlenv.data.leaves import Array
+from marlenv.envs.pettingzoo.other_infos import OtherInfo, OtherInfos
 from marlenv.pool.host import Host
-from marlenv.sim.other_infos import OtherInfo, OtherInfos
 
 _PICKLING = "Whatever goes to or comes from a worker must be picklable, and importable there."
 

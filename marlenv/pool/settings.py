@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import ArgumentError
-from marlenv.block.entries import Entries, pickled
-from marlenv.layout.leaves import Array
-from marlenv.layout.survey import Roster
-from marlenv.layout.values import brief
+from marlenv.data.leaves import Array
+from marlenv.data.survey import Roster
+from marlenv.data.values import brief
+from marlenv.envs.entries import Entries, pickled
+from marlenv.envs.pettingzoo.replay import last_values
 from marlenv.pool.values import ValueByEnv, objects, places_by_identity
-from marlenv.sim.replay import last_values
 
 COLUMN = ("settings",)
 """Where the entries of a snapshot have each game's `set_attr` values."""

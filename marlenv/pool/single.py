@@ -6,17 +6,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from marlenv._warnings import Warner
-from marlenv.block.entries import Entries
-from marlenv.chance.seeds import SeedLike, seeds_for
-from marlenv.layout.frames import Buffers
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array
-from marlenv.layout.options import Options
+from marlenv.data.chance.seeds import SeedLike, seeds_for
+from marlenv.data.frames import Buffers
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Array
+from marlenv.data.options import Options
+from marlenv.envs.entries import Entries
+from marlenv.envs.pettingzoo.other_infos import OtherInfos
+from marlenv.envs.tasks.recipes import Task
 from marlenv.pool.base import Pool
 from marlenv.pool.host import Host
 from marlenv.pool.values import objects
-from marlenv.sim.other_infos import OtherInfos
-from marlenv.tasks.recipes import Task
 
 
 class SinglePool(Pool):

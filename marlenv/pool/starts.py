@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from marlenv._warnings import Warner
-from marlenv.chance.seeds import EPISODES, NO_SEED, RESTARTS, SEED_LIMIT, as_seeds, replaced
-from marlenv.chance.streams import SeedStreams
-from marlenv.layout.leaves import Array
+from marlenv.data.chance.seeds import EPISODES, NO_SEED, RESTARTS, SEED_LIMIT, as_seeds, replaced
+from marlenv.data.chance.streams import SeedStreams
+from marlenv.data.leaves import Array
 from marlenv.pool.values import ValueByEnv
 
 _DERIVED, _FROM_RESTART, _FROM_USER, _FROM_BUILDING = range(4)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from marlenv._errors import WorkerError
-from marlenv.layout.frames import NO_IDS
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array
-from marlenv.layout.options import Options
-from marlenv.layout.survey import Survey
-from marlenv.layout.values import name_envs
+from marlenv.data.frames import NO_IDS
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Array
+from marlenv.data.options import Options
+from marlenv.data.survey import Survey
+from marlenv.data.values import name_envs
 from marlenv.pool.dispatch import Dispatcher, Job
 from marlenv.pool.server import Failure
 from marlenv.pool.settings import Settings

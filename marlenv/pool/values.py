@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.layout.leaves import Array
+from marlenv.data.leaves import Array
 
 
 class ValueByEnv:

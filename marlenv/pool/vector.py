@@ -13,13 +13,14 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv._limits import require_room
 from marlenv._warnings import Warner
-from marlenv.block.attributes import own_copy
-from marlenv.block.entries import Entries
-from marlenv.layout.frames import NO_IDS, Buffers
-from marlenv.layout.layout import Layout
-from marlenv.layout.leaves import Array
-from marlenv.layout.options import Options
-from marlenv.layout.values import name_envs
+from marlenv.data.frames import NO_IDS, Buffers
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Array
+from marlenv.data.options import Options
+from marlenv.data.values import name_envs
+from marlenv.envs.attributes import own_copy
+from marlenv.envs.entries import Entries
+from marlenv.envs.pettingzoo.other_infos import shifted
 from marlenv.pool.backend import Backend
 from marlenv.pool.base import Pool
 from marlenv.pool.dispatch import Dispatcher, Job
@@ -27,7 +28,6 @@ from marlenv.pool.lost import mark_failed
 from marlenv.pool.server import Failure, Reply
 from marlenv.pool.supervisor import Supervisor, failed_ids
 from marlenv.pool.values import objects
-from marlenv.sim.other_infos import shifted
 
 _EPISODE_LOST = Failure(None, "The episode was lost when its worker was restarted.")
 

@@ -7,8 +7,8 @@ import socket
 import sys
 import threading
 
-from marlenv.layout.frames import Buffers
-from marlenv.layout.layout import Layout
+from marlenv.data.frames import Buffers
+from marlenv.data.layout import Layout
 from marlenv.pool.channel import answer
 from marlenv.pool.server import Server
 

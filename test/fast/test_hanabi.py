@@ -272,7 +272,7 @@ def test_after_restoring_with_a_seed_each_card_of_the_deck_is_as_likely_to_come_
 BUILD_ALONE = f"""
 import sys
 sys.modules.update(pyspiel=None, open_spiel=None, shimmy=None, pygame=None, torch=None)
-from marlenv.tasks import recipes
+from marlenv.envs.tasks import recipes
 recipes.resolve("{TWIN}", None, {{}})
 from marlenv.fast.hanabi.game import env
 env()

@@ -12,7 +12,7 @@ from twins import assert_bits_equal, compare, prove
 
 from marlenv import VectorEnv
 from marlenv._errors import ArgumentError
-from marlenv.tasks.twins import TWINS
+from marlenv.envs.tasks.twins import TWINS
 from marlenv.fast.particles.physics import BATCH
 
 COUNTS = {  # For each task, the least and the most of each count that is drawn.

@@ -320,4 +320,4 @@ def test_other_arguments_are_refused_by_name(task, kind, name, value):
 def test_the_twins_need_neither_rlcard_nor_pygame():
     absent = "import sys; sys.modules.update(rlcard=None, pyspiel=None, shimmy=None, pygame=None)"
     made = f"[resolve('fast/' + task, None, {{}}).make() for task in {[LEDUC, LIMIT, NO_LIMIT, 'rps_v2']}]"
-    run_python("-c", f"{absent}; from marlenv.tasks.recipes import resolve; {made}")
+    run_python("-c", f"{absent}; from marlenv.envs.tasks.recipes import resolve; {made}")

@@ -6,7 +6,7 @@ from helpers import refused
 from twins import assert_bits_equal
 
 from marlenv import VectorEnv
-from marlenv.tasks import recipes
+from marlenv.envs.tasks import recipes
 
 
 @pytest.mark.parametrize(

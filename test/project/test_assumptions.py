@@ -17,9 +17,9 @@ from pettingzoo.utils import wrappers
 from tensordict import TensorDict
 
 from marlenv import PettingZooEnv, VectorEnv
+from marlenv.collect.saving.trust import _BUILDERS
+from marlenv.envs.pettingzoo.wrappers import _TURN_STATE, turn_state
 from marlenv.pool.life import _is_compiling
-from marlenv.saving.trust import _BUILDERS
-from marlenv.sim.wrappers import _TURN_STATE, turn_state
 
 
 def rebuilt(data):

@@ -180,7 +180,7 @@ def in_api(parallel, **stage):
 def is_being_surveyed():
     """Whether marlenv is resetting or playing the caller to learn its layout."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return any(name in ("marlenv.sim.spares", "marlenv.sim.survey") for name in modules)
+    return any(name in ("marlenv.envs.pettingzoo.spares", "marlenv.envs.pettingzoo.survey") for name in modules)
 
 
 class Dice(Together):

@@ -1,6 +1,6 @@
 """The stock tasks, with arguments that keep their episodes short."""
 
-from marlenv.tasks import catalog
+from marlenv.envs.tasks import catalog
 
 ENTRIES = {entry.name: entry for entry in catalog.entries() if entry.family != "atari"}
 

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 plain_int = cast(Callable[[Any], int], np.int64)
 """numba compiles a kernel again for each constant or width of integer that it is given. This spares it that."""

@@ -4,10 +4,10 @@ Repetitions are found exactly, by taking moves back. The *trail* lists the moves
 undone. Each entry is a `SOURCE`, a `TARGET`, and `REPEATED`: whether the position that it led to had occurred before.
 """
 
+from marlenv.data.leaves import Array
 from marlenv.fast.chess.board import BISHOP, EMPTY, KIND, KING, KNIGHT, PAWN, SQUARES, squares_of
 from marlenv.fast.chess.moves import is_en_passant
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 FIFTY_MOVES = 100
 """The clock counts each player's moves. No trail is longer than this."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.chess.board import ACTIONS, EMPTY, NOWHERE, SQUARES, START, plain_int, squares_of
 from marlenv.fast.chess.draws import (
     FIFTY_MOVES,
@@ -21,7 +22,6 @@ from marlenv.fast.chess.moves import ALL_RIGHTS, find_king, is_attacked, legal_m
 from marlenv.fast.chess.planes import HISTORY, PLANES, remember, show_history, show_position
 from marlenv.fast.duel import Duel, draw, forfeit, is_legal, win
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 
 class Games(NamedTuple):

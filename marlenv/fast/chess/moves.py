@@ -7,6 +7,7 @@ over, or `NOWHERE`. The kernels that list moves append actions to `moves[:count]
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.chess.board import (
     ATTACKS,
     BLACK,
@@ -36,7 +37,6 @@ from marlenv.fast.chess.board import (
     squares_of,
 )
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 ALL_RIGHTS = 0b1111
 RIGHTS_AT = np.zeros(SQUARES, np.int64)

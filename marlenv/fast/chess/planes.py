@@ -5,9 +5,9 @@ The thirteen are the player's own six kinds, the opponent's six, and whether the
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.chess.board import BLACK, KIND, KING, NOWHERE, PAWN, SQUARES
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 HISTORY = 8
 IS_BLACK, CLOCK, ONES, FIRST_BOARD = range(4, 8)  # The four castling rights come first.

@@ -8,10 +8,10 @@ from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
 from marlenv._limits import require_room
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import Duel, draw, forfeit, is_legal, win
 from marlenv.fast.go.rules import BLACK, EDGE, EMPTY, NOWHERE, STONE, black_lead, is_suicide, neighbours, place
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 REMEMBERED = 16  # Planes of stones: two for each of the last eight positions.
 PLANES = REMEMBERED + 1

@@ -8,8 +8,8 @@ point is a chain's last liberty just when it accounts for all of the chain's bre
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 EMPTY, BLACK, WHITE, EDGE = 0, 1, 2, 4
 STONE = BLACK | WHITE

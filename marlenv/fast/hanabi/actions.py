@@ -3,6 +3,7 @@
 The hints of a trait go by their target, from the next player on, and then by value.
 """
 
+from marlenv.data.leaves import Array
 from marlenv.fast.hanabi.rules import (
     COLOUR,
     MOVER,
@@ -18,7 +19,6 @@ from marlenv.fast.hanabi.rules import (
     take,
 )
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 
 def count_actions(rules: Rules) -> int:

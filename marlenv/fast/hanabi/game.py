@@ -9,13 +9,13 @@ from gymnasium import spaces
 
 from marlenv._errors import ArgumentError
 from marlenv._limits import require_room
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import is_legal
 from marlenv.fast.hanabi.actions import act, count_actions, offer
 from marlenv.fast.hanabi.rules import HINT, KIND, NO_MOVE, SCORED, Rules, Table, deal, set_up, total
 from marlenv.fast.hanabi.view import MOST_COLOURS, show, view_size
 from marlenv.fast.twin import Twin
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 OBSERVATION_TYPES = ("minimal", "card_knowledge", "seer")
 _BYTES_A_TOKEN = 300  # For the spaces and one game.

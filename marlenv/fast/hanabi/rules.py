@@ -6,8 +6,8 @@ rank. A hand has its oldest card first.
 
 from typing import NamedTuple
 
+from marlenv.data.leaves import Array
 from marlenv.jit import kernel, random
-from marlenv.layout.leaves import Array
 
 COLOUR, RANK = 0, 1
 NONE = -1  # Either trait of a missing card, and each part of a move that it does not have.

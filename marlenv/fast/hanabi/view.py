@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.hanabi.rules import (
     CARD,
     COLOUR,
@@ -30,7 +31,6 @@ from marlenv.fast.hanabi.rules import (
     total,
 )
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 KINDS_OF_MOVE = 4
 MOST_COLOURS = 5

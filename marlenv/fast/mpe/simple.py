@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import Particles
-from marlenv.layout.leaves import Array
 
 _AGENT, _LANDMARK = range(2)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from marlenv._errors import require_count
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
-from marlenv.layout.leaves import Array
 
 _ADVERSARY = 0
 

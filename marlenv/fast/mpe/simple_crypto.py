@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import Particles
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 _EVE, _BOB, _ALICE = _AGENTS = range(3)
 _WORDS = 4

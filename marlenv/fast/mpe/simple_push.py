@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import SightedParticles
-from marlenv.layout.leaves import Array
 
 _ADVERSARY, _AGENT, _LANDMARKS, _GOAL = 0, 1, range(2, 4), 4
 _PUSHER = Body(solid=True, thrust=5.0)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import Body
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import Particles, numbered
-from marlenv.layout.leaves import Array
 
 _AGENTS, _LANDMARKS, _GOALS = range(2), range(2, 5), range(5, 7)  # Each agent knows one goal, which is its partner's.
 _WORDS = 10

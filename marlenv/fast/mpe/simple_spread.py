@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from marlenv._errors import require_count
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import Body, length, squared
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 _RADIUS = 0.15
 _COVERED = 0.1  # A landmark is covered by an agent that is nearer than this.

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from marlenv._errors import require_count
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
 from marlenv.fast.particles.physics import length
 from marlenv.fast.particles.views import View
 from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 _PREY = prey(0.05)
 _TOUCHING = _PREY.radius + HUNTER.radius

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from marlenv._errors import require_count
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.chase import HUNTER, LANDMARK_REACH, OBSTACLE, prey, straying
 from marlenv.fast.particles.physics import Body, length
 from marlenv.fast.particles.views import View, table_of
 from marlenv.fast.particles.world import SightedParticles, numbered, require_room_for
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 _PREY, _FOOD, _FOREST = prey(0.045), Body(0.03), Body(0.3)
 _TOUCHING, _EATING, _FOREST_RADIUS = _PREY.radius + HUNTER.radius, _PREY.radius + _FOOD.radius, _FOREST.radius

@@ -6,9 +6,9 @@ throttle for each move and then a loudness for each word, all clipped to between
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import times
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 MOVES = 5
 _STAY, _LEFT, _RIGHT, _DOWN, _UP = range(MOVES)

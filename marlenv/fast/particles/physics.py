@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 BATCH = 128
 """The kernels that cost most loop over this many envs innermost, which is quick while their rows stay in the cache."""

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.physics import BATCH
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 
 class View:

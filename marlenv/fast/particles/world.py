@@ -10,12 +10,12 @@ from gymnasium import spaces
 
 from marlenv._errors import ArgumentError, require_flag
 from marlenv._limits import require_room
+from marlenv.data.leaves import Array
 from marlenv.fast.particles.actions import MOVES, continuous_thrusts, discrete_thrusts, say_blend, say_word
 from marlenv.fast.particles.physics import Body, as_points, as_table, move, squared
 from marlenv.fast.particles.views import View, show_messages, show_motion, show_state, table_of
 from marlenv.fast.twin import Twin
 from marlenv.jit import _below, kernel, random
-from marlenv.layout.leaves import Array
 
 _ONLY_AT_DEFAULT = {
     "benchmark_data": False,

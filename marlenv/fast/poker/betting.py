@@ -1,8 +1,8 @@
 """Betting with a fixed limit, as in Leduc and limit hold'em."""
 
+from marlenv.data.leaves import Array
 from marlenv.fast.poker.table import highest, next_in_hand, offer
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 CALL, RAISE, FOLD, CHECK = range(ACTIONS := 4)
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from marlenv._errors import ArgumentError, require_count
+from marlenv.data.leaves import Array
 from marlenv.fast.poker.hands import CARDS, NOTHING, strength
 from marlenv.fast.poker.table import Poker, blank, dealt, highest, is_uncontested
 from marlenv.fast.poker.twister import pick
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 ROUNDS, BOARD = 4, 5
 MAX_PLAYERS = (CARDS - BOARD) // 2

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import is_legal
 from marlenv.fast.poker.betting import ACTIONS, RAISE, bet, offer_bets
 from marlenv.fast.poker.table import BIG_BLIND, Poker, blank, dealt, end_hand, forfeit, is_uncontested, post_blinds
 from marlenv.fast.poker.twister import fetch, pick, shuffle
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 PLAYERS, CARDS, RANKS, ROUNDS, MAX_RAISES = 2, 6, 3, 2, 2
 OWN_CARD, PUBLIC_CARD, OWN_CHIPS, OTHER_CHIPS, SEEN = 0, 3, 6, 21, 36  # Where each one-hot part of a view starts.

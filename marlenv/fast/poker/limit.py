@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import is_legal
 from marlenv.fast.poker.betting import ACTIONS, RAISE, bet, offer_bets
 from marlenv.fast.poker.hands import CARDS
@@ -12,7 +13,6 @@ from marlenv.fast.poker.holdem import BOARD, ROUNDS, Holdem, require_players, sh
 from marlenv.fast.poker.table import BIG_BLIND, end_hand, forfeit, is_uncontested, post_blinds
 from marlenv.fast.poker.twister import pick, shuffle
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 MAX_RAISES = 4
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.duel import is_legal
 from marlenv.fast.poker.hands import CARDS
 from marlenv.fast.poker.holdem import BOARD, ROUNDS, Holdem, require_players, share_pots, show_cards, winners
@@ -21,7 +22,6 @@ from marlenv.fast.poker.table import (
 )
 from marlenv.fast.poker.twister import pick, shuffle
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 FOLD, CHECK_OR_CALL, RAISE_HALF_POT, RAISE_POT, ALL_IN = range(ACTIONS := 5)
 STACK = 100

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 _ROUNDS, _BLOCK_WORDS = 80, 16
 _PRIMES = [n for n in range(2, 410) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1))]

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from marlenv.data.leaves import Array
 from marlenv.fast.poker import twister
 from marlenv.fast.twin import Twin
 from marlenv.jit import kernel, shuffle
-from marlenv.layout.leaves import Array
 
 SMALL_BLIND, BIG_BLIND = 1, 2
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from marlenv.data.leaves import Array
 from marlenv.fast.poker import sha512
 from marlenv.jit import kernel
-from marlenv.layout.leaves import Array
 
 WORDS = PLACE = 624
 UNSEEDED = np.zeros(WORDS + 1, np.uint32)

@@ -9,16 +9,16 @@ import gymnasium
 import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError
-from marlenv.block.attributes import own_copy
-from marlenv.env.base import driver_of
-from marlenv.env.dicts import encode_actions
-from marlenv.env.single import PettingZooEnv
-from marlenv.layout.actions import checked_action
-from marlenv.layout.leaves import MASK, Array, Arrays, as_dicts, corner, under
-from marlenv.layout.options import Agent
-from marlenv.layout.readers import make_reader
+from marlenv.collect.env.base import driver_of
+from marlenv.collect.env.dicts import encode_actions
+from marlenv.collect.env.single import PettingZooEnv
+from marlenv.data.actions import checked_action
+from marlenv.data.leaves import MASK, Array, Arrays, as_dicts, corner, under
+from marlenv.data.options import Agent
+from marlenv.data.readers import make_reader
+from marlenv.envs.attributes import own_copy
+from marlenv.envs.pettingzoo.block import SimBlock
 from marlenv.pool.single import SinglePool
-from marlenv.sim.block import SimBlock
 
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 

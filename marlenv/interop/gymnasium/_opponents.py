@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from marlenv.chance import seeds
+from marlenv.collect.play.agents import Call, Controller, gather, send
+from marlenv.collect.play.generators import OwnGenerators
+from marlenv.collect.play.modes import exploring
+from marlenv.collect.play.policy import parts_of
+from marlenv.collect.play.recurrent import wipe
+from marlenv.data.chance import seeds
+from marlenv.data.options import Agent
+from marlenv.data.transfer import download
 from marlenv.interop.gymnasium._game import Game
-from marlenv.layout.options import Agent
-from marlenv.play.agents import Call, Controller, gather, send
-from marlenv.play.generators import OwnGenerators
-from marlenv.play.modes import exploring
-from marlenv.play.policy import parts_of
-from marlenv.play.recurrent import wipe
-from marlenv.tensors.transfer import download
 
 
 class Opponents:

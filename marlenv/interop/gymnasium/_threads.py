@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium
 
 from marlenv._errors import EnvStateError
+from marlenv.data.options import Agent
 from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
-from marlenv.layout.options import Agent
 
 _HEARTBEAT = 0.2  # Seconds between looks at whether the other seats' threads are alive.
 _HANDOVER = 2.0  # Seconds that a seat whose thread has ended gets to find a new one.

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, OneHot
 
-from marlenv.layout.layout import mask_key
-from marlenv.layout.leaves import Key
+from marlenv.collect.driver import Driver
+from marlenv.data.layout import mask_key
+from marlenv.data.leaves import Key
+from marlenv.data.tensors import Tensors, nest
+from marlenv.data.transfer import CPU, upload
 from marlenv.pool.base import Pool
-from marlenv.tensors.driver import Driver
-from marlenv.tensors.flat import Tensors, nest
-from marlenv.tensors.transfer import CPU, upload
 
 Specs = dict[Key, Any]
 

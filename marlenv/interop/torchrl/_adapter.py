@@ -9,16 +9,16 @@ import torchrl.envs
 from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError
-from marlenv.env.base import EnvBase, driver_of
-from marlenv.env.pickling import pickled_as
-from marlenv.env.specs import leaf_on
+from marlenv.collect.env.base import EnvBase, driver_of
+from marlenv.collect.env.pickling import pickled_as
+from marlenv.data.leaves import Leaves, Role
+from marlenv.data.selection import Selection
+from marlenv.data.specs import leaf_on
+from marlenv.data.tensors import Tensors, nest, per_row, to_array, usable_device
+from marlenv.data.transfer import CPU, move
 from marlenv.interop.torchrl._action_spec import ActionSpec, on_cpu
 from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
-from marlenv.layout.leaves import Leaves, Role
-from marlenv.tensors.flat import Tensors, nest, per_row, to_array, usable_device
-from marlenv.tensors.selection import Selection
-from marlenv.tensors.transfer import CPU, move
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:

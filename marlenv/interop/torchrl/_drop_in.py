@@ -8,17 +8,17 @@ import numpy as np
 import pettingzoo
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
-from marlenv.batched.env import BatchedEnv, declaration_of
-from marlenv.env import single
-from marlenv.env.base import driver_of
+from marlenv.collect.env import single
+from marlenv.collect.env.base import driver_of
+from marlenv.data.layout import FLAGS, Layout
+from marlenv.data.leaves import MASK, Role
+from marlenv.data.options import GroupMapLike, MarlGroupMapType, Options
+from marlenv.data.tensors import Tensors
+from marlenv.envs.batched.env import BatchedEnv, declaration_of
+from marlenv.envs.pettingzoo.api import is_parallel
+from marlenv.envs.tasks import catalog, recipes
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
-from marlenv.layout.layout import FLAGS, Layout
-from marlenv.layout.leaves import MASK, Role
-from marlenv.layout.options import GroupMapLike, MarlGroupMapType, Options
-from marlenv.sim.api import is_parallel
-from marlenv.tasks import catalog, recipes
-from marlenv.tensors.flat import Tensors
 
 
 class _TaskNames:

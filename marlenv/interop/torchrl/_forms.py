@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from marlenv.layout.leaves import Key, Leaf
+from marlenv.data.leaves import Key, Leaf
 
 Form = tuple[Leaf, Callable[[torch.Tensor], torch.Tensor] | None]
 """A leaf as it is shown, and the function that makes it from the env's own, unless they are the same."""

@@ -8,8 +8,8 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.data import OneHot
 
 from marlenv._errors import ArgumentError
-from marlenv.layout.layout import mask_key
-from marlenv.layout.leaves import MASK
+from marlenv.data.layout import mask_key
+from marlenv.data.leaves import MASK
 
 
 class LegalRandomPolicy(TensorDictModuleBase):

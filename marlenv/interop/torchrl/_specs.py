@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, OneHot, Unbounded
 
-from marlenv.env.specs import Spec
-from marlenv.layout.leaves import Key, Leaf, under
+from marlenv.collect.driver import Driver
+from marlenv.data.leaves import Key, Leaf, under
+from marlenv.data.specs import Spec
 from marlenv.pool.base import Pool
-from marlenv.tensors.driver import Driver
 
 
 def composite(driver: Driver[Pool], leaves: Mapping[Key, Leaf], device: torch.device) -> Composite:

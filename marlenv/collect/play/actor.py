@@ -1,0 +1,263 @@
+"""Actors: what chooses the actions in a rollout or a `Collector`, and remembers what it needs to between steps."""
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from marlenv._errors import ArgumentError
+from marlenv.collect.driver import Driver
+from marlenv.collect.play.policy import BoundPolicy, Policy, bind, parts_of
+from marlenv.collect.play.recurrent import Memory, advance, state_key
+from marlenv.data.leaves import Array, Key, under
+from marlenv.data.selection import Selection
+from marlenv.data.tensors import Tensors
+from marlenv.data.transfer import upload
+from marlenv.pool.base import Pool
+
+_IDS, _RESTARTED, _IS_INIT = ("", "ids"), ("", "restarted"), ("is_init",)
+
+
+Builder = Callable[[Driver[Pool], list[Any]], "Actor"]
+
+
+class Actor(ABC):
+    """Plays in one env, for one rollout or `Collector`."""
+
+    @abstractmethod
+    def begin(self, given: Tensors | None) -> None:
+        """Take up all envs: just reset if `given` is None, or else under way, with these keys beside the env's own."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Look at the policies again before a run. They may have been replaced, or moved to another device."""
+
+    @abstractmethod
+    def act(self, selection: Selection) -> Tensors:
+        """Put these envs' actions in the buffers. Returns the other keys to record, those under `"next"` too."""
+
+    @abstractmethod
+    def restart(self, ids: Array) -> None:
+        """Note that these envs have started new episodes."""
+
+    def pause(self) -> None:  # noqa: B027 - most actors need not know
+        """Note that a run has ended."""
+
+    def seed(self, seed: int) -> None:  # noqa: B027 - most actors draw nothing
+        """Seed what the actor itself draws, from the next `begin` on."""
+
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Be as new until the block ends, and then take up the games in progress again.
+
+        Only an actor that the users of an env share has anything to do.
+        """
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that shapes later actions, except the weights that the user trains."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to what `state_dict` gave, or refuse before anything changes."""
+
+    @abstractmethod
+    def lend(self) -> tuple[list[Any], Builder]:
+        """The user's policies, and what makes an actor like this one from copies of them, in a worker."""
+
+    @abstractmethod
+    def rows(self, envs: slice) -> dict[str, Any]:
+        """All that it remembers of a run of envs."""
+
+    @abstractmethod
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        """Take up what another actor's `rows` gave."""
+
+    def take_back(self) -> None:  # noqa: B027 - most actors need not know
+        """Note that the workers have ended the batch that `lend` was for."""
+
+
+class ActorMaker(ABC):
+    """What goes wherever a policy does, but needs an actor of its own kind."""
+
+    @abstractmethod
+    def _make_actor(self, driver: Driver[Pool]) -> Actor:
+        """An actor for one rollout or `Collector` in this env."""
+
+    @abstractmethod
+    def _policies(self) -> list[Any]:
+        """The user's policies that it holds."""
+
+
+PolicyLike = Policy | Mapping[str, Policy | None] | ActorMaker | None
+
+
+def make_actor(driver: Driver[Pool], policy: PolicyLike) -> Actor:
+    """The actor for whatever a user gave as a policy."""
+    return policy._make_actor(driver) if isinstance(policy, ActorMaker) else PolicyActor(driver, policy)
+
+
+def policies_in(policy: PolicyLike) -> list[Any]:
+    """The single policies in whatever a user gave as a policy."""
+    held = policy._policies() if isinstance(policy, ActorMaker) else [policy]
+    return [part for one in held for part in parts_of(one).values()]
+
+
+class PolicyActor(Actor):
+    """Plays one policy for the whole env, or one for each group. Groups without one play at random."""
+
+    def __init__(self, driver: Driver[Pool], policy: Any) -> None:
+        self._driver, self._policy, self._memory = driver, policy, Memory(driver)
+        self.refresh()
+
+    def begin(self, given: Tensors | None) -> None:
+        has_rows = self._driver.everyone.batch_size
+        self._memory.replace({key: value if has_rows else value[None] for key, value in (given or {}).items()})
+
+    def refresh(self) -> None:
+        driver = self._driver
+        parts = bind(self._policy, driver.group_sizes, driver.device, "The argument policy")
+        self._policies = {group: part for group, part in parts.items() if part}  # None stands for the whole env.
+        if None in parts and len(parts) > 1:
+            raise ArgumentError(f"There is a policy for [None], but the groups are {list(driver.group_sizes)}.")
+        for (_, one), (_, other) in itertools.combinations(
+            [part for part in self._policies.items() if part[1].kept.by_row], 2
+        ):
+            if one.kept.by_row is other.kept.by_row:
+                one.rows_move = "if it serves several groups"
+        self._input_keys = [key for key in driver.layout.inputs if None in self._policies or key[0] in self._policies]
+        self._group_keys: dict[str, dict[Key, Key]] = {  # Where the inputs of each group's policy are among all.
+            group: {key: (group, *key) for key in driver.group_inputs[group]} | {_IS_INIT: ("", group, *_IS_INIT)}
+            for group in self._policies.keys() - {None}
+        }
+        self._devices = {policy.device for policy in self._policies.values()}
+        self._action_keys = [key for key in driver.layout.actions if None in self._policies or key[0] in self._policies]
+        self._some_random = len(self._action_keys) < len(driver.layout.actions)
+        self._memory.renew()
+        self._unchecked = {
+            group for group, part in self._policies.items() if part.kept.by_row
+        }  # Until a run's first step.
+
+    def act(self, selection: Selection) -> Tensors:
+        driver = self._driver
+        if self._some_random:
+            driver.load_random_actions(selection)
+        if not self._policies:
+            return {}
+        marks = {one: self._policies[one].kept.cache_mark() for one in self._unchecked} if self._unchecked else None
+        arrays = driver.copy(self._input_keys, selection)
+        for group in self._group_keys:
+            is_init = driver.arrays[_IS_INIT][selection.index]
+            arrays["", group, *_IS_INIT] = is_init[..., None, :].repeat(driver.group_sizes[group], -2)
+        if self._memory.tables:  # What the state needs travels with the inputs.
+            arrays |= {("", *key): mask for key, mask in driver.copy(driver.acting_keys, selection).items()}
+            arrays[_IDS], arrays[_RESTARTED] = selection.ids, self._memory.restarted
+        sent = {device: upload(arrays, device) for device in self._devices}
+        if _IDS in arrays and len(arrays[_RESTARTED]):
+            self._memory.catch_up({device: own[_RESTARTED] for device, own in sent.items()})
+        actions: Tensors = {}
+        extras: Tensors = {}
+        for group, policy in self._policies.items():
+            written, recorded = self._play(group, policy, sent[policy.device], selection)
+            actions |= written
+            extras |= recorded
+        if marks:
+            self._unchecked = set()
+            for group, mark in marks.items():
+                self._policies[group].kept.require_episodes(driver.pool, mark)
+        driver.load_actions(actions, selection, self._action_keys)
+        return extras
+
+    def restart(self, ids: Array) -> None:
+        self._memory.restart(ids)
+
+    def pause(self) -> None:
+        for policy in self._policies.values():
+            policy.kept.pause(self._driver.pool)
+
+    def state_dict(self) -> dict[str, Any]:
+        index = self._driver.everyone.index
+        return {
+            "recurrent": {key: one[index].detach().to("cpu", copy=True) for key, one in self._memory.tensors.items()}
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.keys() != {"recurrent"}:
+            raise ArgumentError("The state is that of a Collector with a League. Give this one the league too.")
+        self.begin(state["recurrent"])
+        self._driver.state_keys.update(state["recurrent"])
+
+    def lend(self) -> tuple[list[Any], Builder]:
+        return [self._policy], _policy_actor
+
+    def rows(self, envs: slice) -> dict[str, Any]:
+        return {"recurrent": self._memory.rows(envs)}
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        self._memory.set_rows(envs, rows["recurrent"])
+
+    def _play(
+        self, group: str | None, policy: BoundPolicy, sent: Tensors, selection: Selection
+    ) -> tuple[Tensors, Tensors]:
+        """All that a policy wrote, and what to record of it, by keys from the root."""
+        driver, memory, root = self._driver, self._memory, () if group is None else (group,)
+        index = selection.index
+        if selection is not driver.everyone:
+            policy.rows_move = "with asynchronous=True"
+            index = sent.get(_IDS, index)
+        before: Tensors = {}
+        for scope in memory.tables if group is None else root:
+            held = memory.recall(scope, index, policy.device)
+            before |= held if scope is None else {(scope, *key): value for key, value in held.items()}
+        state = before and {key[len(root) :]: value.clone() for key, value in before.items()}
+        if group is None:
+            inputs = {key: sent[key] for key in driver.layout.inputs} if _IDS in sent else sent
+            written = policy(inputs, state, selection.batch_size, driver.group_sizes)
+        else:
+            inputs = {key: sent[full_key] for key, full_key in self._group_keys[group].items()}
+            written = policy(inputs, state, (*selection.batch_size, driver.group_sizes[group]), {})
+            written = {(group, *key): value for key, value in written.items()}
+
+        def shown(key: Key) -> Array | None:
+            return driver.arrays[(*root, *key)][selection.index] if (*root, *key) in driver.layout.inputs else None
+
+        others = {key: value for key, value in written.items() if key not in driver.layout.leaves}
+        policy.require_same_inputs(shown, others)
+        if not others and not before:
+            return written, others
+        extras = {key: value for key, value in others.items() if key[0] != "next" and not state_key(driver, key)}
+        if not before and len(extras) == len(others):
+            self._require_rows(extras, selection)
+            return written, extras
+
+        masks = under(sent, "") if _IDS in sent else upload(driver.copy(driver.acting_keys, selection), policy.device)
+        following = advance(driver, others, before, masks, policy.kept if group is None else ())
+        for key, value in following.items():
+            if key not in extras or key[len(root) :] not in policy.kept:
+                # Record the state that the policy was given, even if it wrote over it.
+                extras[key] = before[key] if key in before else torch.zeros_like(value)
+            extras[("next", *key)] = value
+        self._require_rows(extras, selection)
+        for key, value in following.items():
+            scope, rest = memory.split(key)
+            memory.keep(scope, index, {rest: value}, len(selection.batch_size) + (scope is not None), policy.device)
+        return written, extras
+
+    def _require_rows(self, extras: Tensors, selection: Selection) -> None:
+        for key, value in extras.items():
+            group_size = self._driver.group_sizes.get(key[0])
+            start = selection.batch_size if group_size is None else (*selection.batch_size, group_size)
+            if value.shape[: len(start)] != start:
+                raise ArgumentError(
+                    f"The policy wrote {key} with shape {tuple(value.shape)}. It must start with {start}."
+                )
+
+
+def _policy_actor(driver: Driver[Pool], policies: list[Any]) -> Actor:
+    actor = PolicyActor(driver, policies[0])
+    for policy in actor._policies.values():
+        policy.rows_move = "with policy_in_workers=True, where each batch has a new copy,"
+    return actor

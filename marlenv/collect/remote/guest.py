@@ -1,0 +1,126 @@
+"""A worker's side of a batch. It runs the parent's own `Runner`, actors and tape over its block."""
+
+import os
+import pickle
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tensordict.nn import InteractionType, set_interaction_type
+
+from marlenv.collect.driver import Driver
+from marlenv.collect.play.actor import Builder
+from marlenv.collect.play.modes import witnessed
+from marlenv.collect.play.runner import Runner
+from marlenv.collect.remote.check import Copies, Exam
+from marlenv.collect.remote.plan import Plan, own_forms
+from marlenv.collect.remote.segments import Address, Mappings
+from marlenv.collect.remote.tensors import Form, TensorPickler, raw_rows
+from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.tensors import flatten
+from marlenv.data.transfer import CPU
+from marlenv.envs.pettingzoo.other_infos import OtherInfos, shifted
+from marlenv.pool.borrower import Borrower, Lent, Returned
+from marlenv.pool.server import Server
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What all workers are told of a batch.
+
+    Attributes:
+        build: Makes the actor from the policies.
+        seed: With a worker's first env, it seeds that worker's torch.
+        memory: Where to write the keys of the plan, and the names of all segments, if memory is shared.
+    """
+
+    steps: int
+    exploration: InteractionType
+    build: Builder
+    state_keys: set[Key]
+    seed: int
+    dtype: torch.dtype
+    exam: Exam
+    memory: tuple[Plan, Address, set[str]] | None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A worker's part of a batch.
+
+    Attributes:
+        keys: The form of each key, and its bytes, unless they lie in the shared memory.
+        actor: The pickled rows of its actor.
+        report: What the parent's `Examiner` needs to know of the copies.
+    """
+
+    keys: dict[Key, tuple[Form, Array | None]]
+    actor: bytes
+    state_keys: set[Key]
+    other_infos: OtherInfos
+    report: bytes
+
+
+class Player:
+    """The `Guest` that plays batches."""
+
+    def __init__(self, server: Server, envs: range) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)
+        self._borrower, self._mappings, self._envs = Borrower(server, envs), Mappings(), envs
+        self._driver = Driver(self._borrower.pool, server.host.tasks.tolist(), CPU)
+        self._equipped: tuple[Runner, Orders] | None = None
+        self._server, self._copies = server, Copies()
+
+    def equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
+        """Load the policies that are new, and take up the envs."""
+        self._equipped = None
+        torch.set_default_dtype(common.dtype)
+        try:
+            policies = self._copies.load(parcels, common.exam)
+        except Exception as error:
+            error.add_note("A worker could not load its copy of the policy. What that uses must be importable there.")
+            raise
+        self._borrower.borrow(lent)
+        self._driver.state_keys = set(common.state_keys)
+        actor = common.build(self._driver, policies)
+        actor.set_rows(slice(0, len(self._envs)), pickle.loads(actor_rows))
+        self._equipped = Runner(self._driver, actor), common
+
+    def play(self) -> Returned | None:
+        """Play the batch, unless `equip` failed."""
+        equipped, self._equipped = self._equipped, None
+        return equipped and self._borrower.give_back(lambda: self._play(*equipped))
+
+    def _play(self, runner: Runner, orders: Orders) -> Rows:
+        driver, shared, forms = self._driver, self._shared_rows(orders), orders.memory[0].forms if orders.memory else {}
+        into = {
+            key: forms[key].tensor(shared[key]).numpy() for key in shared and own_forms(driver.layout, orders.steps)
+        }
+        torch.default_generator.manual_seed(
+            int(np.random.SeedSequence([orders.seed, self._envs.start]).generate_state(1)[0])
+        )
+        runner.restart_finished()
+        with torch.no_grad(), set_interaction_type(orders.exploration), self._copies.watched():
+            batch = runner.run(orders.steps, until_done=False, into=into)
+        keys: dict[Key, tuple[Form, Array | None]] = {}
+        for key, tensor in flatten(batch).items():
+            form = Form.of(tensor)
+            if key not in into and forms.get(key) == form:
+                shared[key][...] = raw_rows(tensor)
+            keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
+        actor = TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs))))
+        infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
+        with witnessed(self._show_life):
+            return Rows(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
+
+    def _show_life(self, *_: object) -> None:
+        """Give each of the check's calls the time of a step."""
+        self._server.calls += 1
+
+    def _shared_rows(self, orders: Orders) -> Arrays:
+        if orders.memory is None:
+            return {}
+        plan, address, kept = orders.memory
+        rows = plan.rows(self._mappings.find(address, kept))
+        return {key: raw[self._envs.start : self._envs.stop] for key, raw in rows.items()}

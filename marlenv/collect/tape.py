@@ -1,0 +1,132 @@
+"""The tape: it records the envs' frames as they step, and turns them into one TensorDict at the end.
+
+Each step records the frame that the policy saw. Its `"next"` is the frame of the step after, which is copied in one
+piece at the end. Where an episode ended, its final frame is then written over that.
+"""
+
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+
+from marlenv.collect.driver import Driver
+from marlenv.collect.stage import Finals, Stage
+from marlenv.data.frames import as_items
+from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.memory import Lender, fresh
+from marlenv.data.selection import Selection
+from marlenv.data.table import ArrivalTable, TensorTable
+from marlenv.data.tensors import Tensors
+from marlenv.pool.base import Pool
+from marlenv.pool.values import places_in
+
+_FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
+# A leaf is written straight to its place if it fills a cache line for one env, and a page for all.
+_CACHE_LINE, _PAGE = 64, 4096
+
+
+class Tape:
+    """`[num_envs, time, ...]` arrays of every key. Large leaves go straight there, and small ones through a `Stage`.
+
+    Args:
+        length: The most steps that there will be.
+        grows: There may be far fewer, so memory is taken piece by piece. No env may be reset meanwhile.
+        in_step: All envs are recorded together. Otherwise each call has a step for each env.
+        into: Arrays to write the envs' own keys into, in place of new ones.
+    """
+
+    def __init__(
+        self,
+        driver: Driver[Pool],
+        length: int,
+        *,
+        grows: bool = False,
+        in_step: bool = True,
+        into: Arrays | None = None,
+    ) -> None:
+        self._driver, self._length, self._in_step = driver, length, in_step
+        layout, num_envs, buffers = driver.layout, driver.num_envs, driver.pool.buffers
+        self._leaves = layout.inputs | layout.actions | layout.rewards
+        least = max(_CACHE_LINE, _PAGE / num_envs) if in_step else 1
+        direct = [key for key, leaf in self._leaves.items() if leaf.nbytes >= least]
+        self._current = {key: as_items(buffers.current.arrays[key]) for key in direct}
+        self._final = {key: as_items(buffers.final.arrays[key]) for key in direct if key not in layout.actions}
+        self._into = into or {}
+        self._pieces: list[Arrays] = []
+        self._finals: list[Finals] = []
+        self._start = self._end = 0  # The steps that the latest piece holds.
+        self._extras = TensorTable((num_envs, 0)) if in_step else ArrivalTable((num_envs, length))
+        self._borrows = not grows and num_envs * length * (layout.row_size + layout.frame_size) in Lender.SIZES
+        first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
+        self._stage = Stage(buffers, self._leaves.keys() - direct, first)
+        self._add_piece(first)
+
+    def record(self, selection: Selection, step: Any, extras: Tensors) -> None:
+        """Record what the envs show, their actions, and what else the policy wrote."""
+        index = slice(None) if self._in_step else selection.ids
+        if self._in_step:
+            if step == self._end or self._stage.count == self._stage.room:
+                self._finals += self._stage.empty(self._pieces[-1], step - self._start)
+            if step == self._end:
+                self._add_piece(min(max(self._end - self._start, step // 4), self._length - step))
+            self._stage.add()
+        for target, current in self._direct:
+            target[index, step - self._start] = current[index]
+        if extras:
+            self._extras.put((index if selection.batch_size else 0, step), extras, len(selection.batch_size))
+
+    def record_finals(self, selection: Selection, step: Any, restarted: Array) -> None:
+        """Record the final frames of the envs that a step `restarted`."""
+        if self._in_step:
+            self._stage.add_finals(restarted, step)
+        else:
+            step = step[places_in(selection.ids, restarted)]
+        if self._final:
+            self._finals.append((restarted, step, {key: final[restarted] for key, final in self._final.items()}))
+
+    def finish(self, length: int) -> TensorDict:
+        """The first `length` steps. The envs must be where those steps left them."""
+        driver, arrays = self._driver, self._join(length)
+        for key in driver.outcome_keys:
+            is_reward = key in driver.layout.rewards  # It is only under "next", so it moves up in place.
+            frames = arrays.pop(key) if is_reward else arrays[key]
+            following = arrays[("next", *key)] = frames if is_reward else self._empty(("next", *key), key, length)
+            size = following[0, 0].size
+            following.reshape(-1)[: following.size - size] = frames.reshape(-1)[size:]
+            following[:, -1] = driver.arrays[key]
+        flat = {key: as_items(arrays[("next", *key)], 2).reshape(-1) for key in driver.outcome_keys if self._finals}
+        for envs, steps, frames_by_key in self._finals:
+            places = envs * length + steps
+            for key in frames_by_key.keys() & flat.keys():
+                flat[key][places] = frames_by_key[key]
+        self._extras.resize(1, length)
+        env = driver.everyone.index
+        tensors = driver.to_tensors({key: array[env] for key, array in arrays.items()})
+        return driver.nest_steps(tensors | self._extras.get(env), length)
+
+    def _join(self, length: int) -> Arrays:
+        """The frames of the first `length` steps, in one piece."""
+        arrays = self._pieces[-1]
+        self._finals += self._stage.empty(arrays, length - self._start)
+        del self._direct, self._stage  # The rest needs the room.
+        if len(self._pieces) > 1 or length < self._end:
+            for key in list(arrays):  # Key by key, so that the pieces are freed as they are joined.
+                arrays[key] = arrays[key][:, : length - self._start]
+                arrays[key] = np.ascontiguousarray(np.concatenate([piece.pop(key) for piece in self._pieces], 1))
+        return arrays
+
+    def _empty(self, place: Key, key: Key, length: int) -> Array:
+        """Room for `length` steps of the leaf `key`, which go under `place`."""
+        if place in self._into:
+            return self._into[place]
+        leaf = self._leaves[key]
+        shape = (self._driver.num_envs, length, *leaf.shape)
+        return self._driver.lender.empty(place, shape, leaf.dtype) if self._borrows else fresh(shape, leaf.dtype)
+
+    def _add_piece(self, length: int) -> None:
+        self._start, self._end = self._end, self._end + length
+        self._extras.resize(1, self._end)
+        rewards = self._driver.layout.rewards
+        piece = {key: self._empty(("next", *key) if key in rewards else key, key, length) for key in self._leaves}
+        self._pieces.append(piece)
+        self._direct = [(as_items(piece[key], 2), current) for key, current in self._current.items()]

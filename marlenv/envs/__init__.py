@@ -1,0 +1,1 @@
+"""Internal: one game to and from its rows. Never imports torch."""

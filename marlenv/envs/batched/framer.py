@@ -1,0 +1,127 @@
+"""Turning what a batched env wrote into its arrays into frames."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from marlenv._errors import EnvDataError
+from marlenv.data.frames import Buffers
+from marlenv.data.layout import FLAGS
+from marlenv.data.leaves import Array
+from marlenv.envs.batched import lives
+from marlenv.envs.batched.arrays import ACTS, ALIVE, EnvArrays
+from marlenv.envs.batched.links import find_runs
+from marlenv.envs.batched.lives import Standing
+from marlenv.envs.batched.rows import ALL, Index, Rows, any_last
+
+_STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
+
+
+class Framer:
+    """Writes the frames of some envs, with NumPy. Each call takes their `ids`, and the `index` of their rows."""
+
+    def __init__(self, arrays: EnvArrays, buffers: Buffers) -> None:
+        self._arrays, self._buffers = arrays, buffers
+        frames, layout = buffers.current.arrays, buffers.current.layout
+        self._agents, self._options = layout.roster.agents, layout.options
+        self._observe_all = layout.options.observe == "all" or not arrays.turn_based
+        self._movers = np.eye(len(self._agents) + 2, len(self._agents), -1, bool) if arrays.turn_based else None
+        self._root = {name: frames[(name,)][:, 0] for name in ("is_init", *FLAGS)}
+        self._by_group = {
+            name: [(Rows(frames[run.group, name][:, run.in_group]), run.in_env) for run in find_runs(layout)]
+            for name in ("alive", "mask", *_STILL)
+        }
+        self._clear_reward = Rows(arrays.reward).filler(0)
+        self._fillers = [Rows(array).filler(first) for array, first in arrays.firsts]
+        self._stillness = [leaf.filler(0) for name in _STILL for leaf, _ in self._by_group[name]]
+        self._stillness += [Rows(flag).filler(name == "is_init") for name, flag in self._root.items()]
+
+    def clear(self, ids: Array, index: Index) -> None:
+        """Give the env's arrays the values that they have as `reset` is called."""
+        for fill in self._fillers:
+            fill(index)
+
+    def prepare(self, ids: Array, index: Index) -> None:
+        """Give the env's arrays the actions, and no reward, as `step` is called."""
+        self._arrays.actions.read(index)
+        self._clear_reward(index)
+
+    def keep_final(self, ids: Array) -> None:
+        """Keep these envs' frames as the final ones of their episodes."""
+        self._buffers.final.copy_from(self._buffers.current, ids)
+
+    def show(self, ids: Array, index: Index, *, is_init: bool) -> Array:
+        """Write the frames that follow a reset or a step. Returns the envs that have no agent left."""
+        arrays = self._arrays
+        flags = arrays.flags if index is ALL else arrays.flags.take(ids, 1)
+        if is_init:
+            arrays.steps[index] = 0
+            standing = lives.start(flags)
+            for fill in self._stillness:
+                fill(index)
+        else:
+            arrays.steps[index] += 1
+            standing = lives.advance(flags, arrays.steps[index], self._options)
+            self._pay(index)
+            self._end(index, standing)
+        arrays.flags[ALIVE:, index] = standing.alive, standing.terminated, standing.truncated
+
+        asked = self._asked(index, flags[ACTS], standing.playing)
+        in_view = standing.playing | standing.left
+        observed = in_view if self._observe_all else asked | standing.left
+        can_move = self._display(ids, index, observed, (asked | standing.just_truncated) & observed, in_view)
+        arrays.latest.follow(ids, observed, standing.just_truncated)
+        self._write("alive", index, standing.alive)
+        self._write("mask", index, asked & standing.alive & can_move)
+        return ids[standing.env_done.nonzero()]
+
+    def show_again(self, ids: Array) -> None:
+        """Write what the live agents would be shown if the last step had left the env's arrays as they are now.
+
+        The others are hidden. Rewards and endings stay as they are.
+        """
+        flags = self._arrays.flags.take(ids, 1)
+        asked = self._asked(ids, flags[ACTS], alive := flags[ALIVE])
+        self._write("mask", ids, asked & self._display(ids, ids, alive if self._observe_all else asked, asked, alive))
+
+    def _display(self, ids: Array, index: Index, observed: Array, choosing: Array, in_view: Array) -> Array | bool:
+        """Write the observations, action masks and infos of those agents. Says which have a legal action."""
+        hidden = None if np.count_nonzero(observed) == observed.size else ~observed
+        for link in self._arrays.observations:
+            link.show(ids, index, hidden)
+        self._arrays.extras.show(ids, index, in_view)
+        return self._arrays.legal.show(ids, index, choosing)
+
+    def _asked(self, index: Index, acts: Array, playing: Array) -> Array:
+        """The agents that the env wants an action from."""
+        if self._movers is None:
+            return acts & playing
+        turn = self._arrays.turn[index]
+        movers = self._movers.take(turn + 1, 0, mode="clip") & playing
+        if np.count_nonzero(movers) < np.count_nonzero(goes_on := any_last(playing)):
+            place = np.flatnonzero(goes_on & ~any_last(movers))[0]
+            self._refuse_turn(turn[place], playing[place])
+        return movers  # type: ignore[no-any-return]
+
+    def _pay(self, index: Index) -> None:
+        reward = self._arrays.reward[index].astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
+        self._write("reward", index, reward)
+
+    def _end(self, index: Index, standing: Standing) -> None:
+        self._write("done", index, standing.terminated | standing.truncated)
+        self._write("terminated", index, standing.terminated)
+        self._write("truncated", index, standing.truncated)
+        self._root["is_init"][index] = False
+        self._root["done"][index] = standing.env_done
+        self._root["terminated"][index] = standing.env_done ^ standing.env_truncated
+        self._root["truncated"][index] = standing.env_truncated
+
+    def _write(self, name: str, index: Index, values: Array) -> None:
+        for leaf, agents in self._by_group[name]:
+            leaf.put(index, values[:, agents].reshape(len(values), *leaf.array.shape[1:]))
+
+    def _refuse_turn(self, turn: int, playing: Array) -> NoReturn:
+        raise EnvDataError(
+            f"The env set `turn` to {turn}, but the agents in that game are those at "
+            f"{np.flatnonzero(playing).tolist()} in {self._agents}. Give the turn to one of them."
+        )

@@ -1,0 +1,148 @@
+"""Links between the author's arrays, which go by agent, and the leaves of the frames, which go by group."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from marlenv._errors import EnvDataError
+from marlenv.data.frames import as_items
+from marlenv.data.layout import Layout
+from marlenv.data.leaves import Array, Arrays, Key, Leaves, Space, pad_together, parts, under
+from marlenv.data.options import Agent
+from marlenv.envs.batched.declaration import arrays_of
+from marlenv.envs.batched.rows import ALL, Rows
+
+
+@dataclass(frozen=True)
+class Run:
+    """Teammates that follow each other in their group and among all agents, and have the same space."""
+
+    first: Agent
+    group: str
+    in_group: slice
+    in_env: slice
+
+
+def find_runs(layout: Layout, spaces: Mapping[Agent, Space] | None = None, *, single: bool = False) -> Iterator[Run]:
+    """All agents as runs. Without `spaces`, any teammates may share one. With `single`, none do."""
+    places = {agent: place for place, agent in enumerate(layout.roster.agents)}
+    for group, members in layout.groups.items():
+        starts = [
+            index
+            for index, (before, agent) in enumerate(itertools.pairwise(members), 1)
+            if single or places[agent] != places[before] + 1 or (spaces and not _same(spaces[agent], spaces[before]))
+        ]
+        for start, end in itertools.pairwise([0, *starts, len(members)]):
+            place = places[members[start]]
+            yield Run(members[start], group, slice(start, end), slice(place, place + end - start))
+
+
+class Link:
+    """The same values in an author's array and in a leaf, both `[num_envs, run, ...]`.
+
+    Args:
+        agents: Where the run lies among all agents.
+        start: What the space counts from. The leaf counts from 0.
+        blank: What a hidden agent shows.
+    """
+
+    def __init__(self, authors: Array, leaf: Array, agents: slice, start: Any = 0, blank: Any = 0) -> None:
+        self.authors, self.leaf, self.agents, self.blank = Rows(authors), Rows(leaf), agents, blank
+        self.start = np.asarray(start) if np.any(start) else None
+        self._by_agent, self._blank = leaf, blank
+        if leaf.size and leaf[:1, :1].flags.c_contiguous:
+            self._by_agent, self._blank = as_items(leaf, 2), as_items(np.full_like(leaf[0, :1], blank, order="C"))
+
+    def show(self, ids: Array, index: Any, hidden: Array | None) -> None:
+        """Copy the author's rows to the leaf. `hidden` is `[len(ids), all agents]`, or None if none is."""
+        values = self.authors.get(index)
+        self.leaf.put(index, values if self.start is None else values - self.start)
+        if hidden is not None:
+            self._hide(ids, index, hidden[:, self.agents])
+
+    def _hide(self, ids: Array, index: Any, hidden: Array) -> None:
+        if index is ALL and self._by_agent.ndim == 2 and self._by_agent.flags.c_contiguous:
+            self._by_agent.reshape(-1)[hidden.reshape(-1).nonzero()] = self._blank  # Three times as fast.
+        else:
+            places, agents = hidden.nonzero()
+            self._by_agent[ids[places], agents] = self._blank
+
+
+class AgentArrays:
+    """The author's arrays for something that each agent has a space for.
+
+    Args:
+        leaves_of: The leaves of one agent.
+
+    Attributes:
+        tree: What the author gets.
+        arrays: The arrays in it, by their keys.
+    """
+
+    def __init__(
+        self, layout: Layout, num_envs: int, spaces: Mapping[Agent, Space], leaves_of: Callable[[Agent], Leaves]
+    ) -> None:
+        self._layout, self._spaces, self._leaves_of = layout, spaces, leaves_of
+        agents = layout.roster.agents
+        padded = pad_together([leaves_of(agent) for agent in agents], pad_boxes=True)
+        self._together = padded is not None
+        if padded is not None:
+            self.arrays = zeros(padded, num_envs)
+            self.tree = as_tree(spaces[agents[0]], self.arrays)
+            return
+        own = [zeros(leaves_of(agent), num_envs) for agent in agents]
+        self.arrays = {(str(place), *key): array for place, one in enumerate(own) for key, array in one.items()}
+        self.tree = FixedDict((agent, as_tree(spaces[agent], one)) for agent, one in zip(agents, own, strict=True))
+
+    def pairs(self, frames: Arrays, *name: str) -> Iterator[tuple[Array, Array, Run, Space, Key]]:
+        """For each run and leaf, its unpadded part in these arrays and under `name`, its space and its key."""
+        for run in find_runs(self._layout, self._spaces, single=not self._together):
+            spaces = dict(arrays_of(self._spaces[run.first]))
+            for key, leaf in self._leaves_of(run.first).items():
+                own = tuple(map(slice, leaf.shape))
+                if self._together:
+                    authors = self.arrays[key][:, run.in_env]
+                else:
+                    authors = self.arrays[(str(run.in_env.start), *key)][:, None]
+                theirs = frames[(run.group, *name, *key)][:, run.in_group]
+                yield authors[:, :, *own], theirs[:, :, *own], run, spaces[key], key
+
+    def links(self, frames: Arrays, *name: str) -> list[Link]:
+        """The links to the leaves under `name` in each group."""
+        return [
+            Link(authors, leaf, run.in_env, getattr(space, "start", 0))
+            for authors, leaf, run, space, _ in self.pairs(frames, *name)
+        ]
+
+
+def zeros(leaves: Leaves, num_envs: int) -> Arrays:
+    """An array for each leaf, with a row for each env."""
+    return {key: np.zeros((num_envs, *leaf.shape), leaf.dtype) for key, leaf in leaves.items()}
+
+
+def as_tree(space: Space, arrays: Arrays) -> Any:
+    """The arrays of a space as the author gets them: one array, or dicts by the space's own keys."""
+    if (entries := parts(space)) is None:
+        return arrays.get(())
+    return FixedDict((key, as_tree(part, below)) for name, key, part in entries if (below := under(arrays, name)))
+
+
+class FixedDict(dict[Any, Any]):
+    """A dict of the author's arrays. Replacing one would cut its link, so that is refused."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key not in self or value is not self[key]:
+            raise EnvDataError(
+                f"The env assigns to [{key!r}] in a dict of arrays that marlenv provides, whose keys are {list(self)}. "
+                f"Write into an array, as in [{key!r}][ids] = ..."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _same(one: Space, other: Space) -> bool:
+    return one is other or one == other

@@ -1,1 +1,0 @@
-"""Internal: from spaces to the key, shape, dtype, role and place of every array. Never imports torch."""

@@ -1,1 +1,0 @@
-"""Internal: from batches of steps to what a loss needs: turns, advantages, sequences and episodes."""

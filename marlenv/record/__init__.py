@@ -1,1 +1,0 @@
-"""Internal: recording steps as they are played."""

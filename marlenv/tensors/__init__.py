@@ -1,1 +1,0 @@
-"""Internal: the boundary between a pool's arrays and tensors."""

@@ -1,0 +1,1 @@
+"""Internal: from batches to turns, episodes and ratings, and the leagues that play for them."""

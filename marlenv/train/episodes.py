@@ -1,0 +1,160 @@
+"""`EpisodeStats`: returns and lengths for logging."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.collect.saving.format import stamp, unstamp
+from marlenv.data.leaves import Key
+from marlenv.data.table import TensorTable
+from marlenv.data.tensors import Tensors, nest
+from marlenv.train.carry import Seam
+from marlenv.train.flags import as_numbers, spread
+from marlenv.train.guard import changes, reads
+from marlenv.train.kept import kept_leaves, last_given, where_given
+from marlenv.train.order import ENV, SEED
+from marlenv.train.steps import GroupSteps, Steps, as_key, pick
+from marlenv.train.turns import sum_ahead
+
+_BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
+
+
+class EpisodeStats:
+    """Turns consecutive batches into a flat TensorDict with one entry for each finished episode.
+
+    | key | shape | meaning |
+    |---|---|---|
+    | `group, "return"` | `[episodes, n]`, or `[episodes, n, k]` for vector rewards | the sum of each agent's rewards |
+    | `group, "length"` | `[episodes, n]` | the steps that each agent was alive for |
+    | `group, "turns"` | `[episodes, n]` | the actions that each took, if the batch has `"mask"` |
+    | `group, "league", "policy"` and `"learner"` | `[episodes, n]` | who played each, if the batch has them |
+    | `"length"` | `[episodes]` | the steps of the episode |
+    | `"env_id"` | `[episodes]` | the env that played it |
+    | `"episode_seed"` | `[episodes]` | the seed of its reset, or -1 |
+    | `"truncated"` | `[episodes]` | whether it was stopped early, as by a time limit |
+
+    A return includes what an agent is paid after it has finished. Episodes under way wait for the next batch. Those
+    that end in a `"failed"` step are left out, and so are those whose start was not seen. A batch that does not go on
+    from the last one is refused.
+
+    Args:
+        keep: Keys to add, such as `[("player", "info", "won")]`, each read under `"next"` where it exists there. An
+            info is as the env last gave it, an observation is the agent's last, and an action is the last that it
+            took. Any other key is read on the episode's last step.
+    """
+
+    def __init__(self, *, keep: Iterable[NestedKey] = ()) -> None:
+        if isinstance(keep, str) or not isinstance(keep, Iterable):
+            raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
+        self._keep = [as_key("Each key in keep", key) for key in keep]
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the episodes under way."""
+        self._so_far = TensorTable((0,))
+
+    @reads
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the episodes under way, for `torch.save`."""
+        return stamp("EpisodeStats", {"so_far": self._so_far.state_dict()})
+
+    @changes
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up the episodes under way in a `state_dict`, in place of those held."""
+        self._so_far = TensorTable.from_state_dict(unstamp(state, "EpisodeStats", ["so_far"])["so_far"])
+
+    @changes
+    def __call__(self, batch: TensorDictBase) -> TensorDict:
+        """The episodes that end in `batch`, ordered by env and time. There may be none."""
+        steps = Steps(batch)
+        seam = Seam.find(self._so_far, steps)
+        starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
+        amounts = _amounts(steps)
+        kept = self._kept(steps, amounts)
+        amounts[_BEGUN] = seam.beginnings(steps, starts)
+
+        sums = _Sums(starts, seam)
+        totals = {key: sums.of(key, amount) for key, amount in amounts.items()}
+        latest = {
+            key: last_given(steps, seam, key, value, given, sums.ends)
+            for key, value in kept.items()
+            if (given := where_given(steps, key)) is not None
+        }
+        carried = totals | {("next", *key): value for key, value in latest.items()}
+        seam.leave(self._so_far, {key: pick(value, sums.last, 1) for key, value in carried.items()})
+
+        whole = pick(done & ~steps.flag("next", "failed")[..., 0], sums.ends, 2) & (totals.pop(_BEGUN) > 0)
+        finished = whole.nonzero()[:, 0]
+        ends = pick(sums.ends, finished, 1)
+        episodes = {key: pick(value, finished, 1) for key, value in (totals | latest).items()}
+        episodes |= {key: pick(value, ends, 2) for key, value in kept.items() if key not in latest}
+        return nest(episodes, ends.shape, steps.sizes, batch.device)
+
+    def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
+        """The keys that are passed on and not summed, each `[envs, time, ...]`."""
+        kept: Tensors = {
+            (group, "league", name): value
+            for group in steps.sizes
+            for name in ("policy", "learner")
+            for value in steps.leaves(group, "league", name).values()
+        }
+        rows = torch.arange(steps.shape[0], device=steps.device)[:, None].expand(steps.shape)
+        kept[ENV] = steps.get(*ENV).reshape(steps.shape) if steps.has(*ENV) else rows * (not steps.has("filled"))
+        kept[SEED] = steps.get(*SEED).reshape(steps.shape) if steps.has(*SEED) else torch.full_like(rows, -1)
+        kept[("truncated",)] = steps.flag("next", "truncated")[..., 0]
+        kept |= kept_leaves(steps, self._keep)
+        if taken := [key for key in kept if key[:1] in amounts or key[:2] in amounts]:
+            raise ArgumentError(f"keep names {taken}, which EpisodeStats writes itself. Rename that in the batch.")
+        return kept
+
+
+class _Sums:
+    """Sums over each episode's part of a row. Places count through the rows as if they were one.
+
+    Attributes:
+        ends: The last place of each part.
+        last: The part that ends each row.
+    """
+
+    def __init__(self, starts: Tensor, seam: Seam) -> None:
+        self._seam, self._goes_on, time = seam, ~starts.flip(1), starts.shape[1]
+        is_end = torch.cat([starts[:, 1:], torch.ones_like(starts[:, :1])], 1)
+        self.ends = is_end.flatten().nonzero()[:, 0]
+        self.last = as_numbers(is_end).sum(1).cumsum(0) - 1
+        self._first = torch.cat([self.last.new_zeros(1), self.last + 1])[:-1]
+        self._flipped_ends = self.ends + (time - 1) - 2 * (self.ends % time)
+
+    def of(self, key: Key, amount: Tensor) -> Tensor:
+        """The sum of `[envs, time, ...]` for each part, with what earlier batches left under `key`."""
+        return self._count(key, amount) if amount.dtype == torch.bool else self._add(key, amount)
+
+    def _count(self, key: Key, flags: Tensor) -> Tensor:
+        so_far = pick(as_numbers(flags).flatten(0, 1).cumsum(0, dtype=torch.int32), self.ends, 1)
+        counts = so_far.long()
+        counts[1:] -= so_far[:-1]
+        return counts.index_add_(0, self._first, self._seam.resumed(key, pick(counts, self._first, 1)))
+
+    def _add(self, key: Key, amount: Tensor) -> Tensor:
+        """Unlike counts, these are no differences of a running sum, which would lose digits and spread NaN."""
+        backwards = amount.flip(1)
+        backwards[:, -1] += self._seam.resumed(key, amount[:, 0])
+        weights = as_numbers(spread(self._goes_on[..., None], amount.shape[2:].numel()), amount.dtype)
+        return pick(sum_ahead(backwards, weights), self._flipped_ends, 2)
+
+
+def _amounts(steps: Steps) -> Tensors:
+    """What each step adds to its episode's sums, as `[envs, time, ...]`."""
+    amounts: Tensors = {}
+    for group in steps.sizes:
+        agents = GroupSteps(steps, group)
+        amounts[group, "return"] = agents.rewards().squeeze(3)
+        amounts[group, "length"] = agents.per_agent(group, "alive").bool()
+        if steps.has(group, "mask"):
+            amounts[group, "turns"] = agents.acting()
+    amounts[("length",)] = torch.ones(steps.shape, dtype=torch.bool, device=steps.device)
+    return amounts

@@ -1,0 +1,356 @@
+"""A league's games in one env."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from marlenv._errors import ArgumentError, EnvStateError
+from marlenv.collect.driver import Driver
+from marlenv.collect.play.actor import Actor, Builder
+from marlenv.collect.play.agents import Call, Controller, send
+from marlenv.collect.play.place import Place, in_mid_episode
+from marlenv.collect.play.recurrent import wipe
+from marlenv.data.leaves import Array, Arrays
+from marlenv.data.selection import Selection
+from marlenv.data.table import TensorTable
+from marlenv.data.tensors import Tensors, per_row, to_array
+from marlenv.data.transfer import download, index_on
+from marlenv.pool.base import Pool
+from marlenv.train.league import trials
+from marlenv.train.league.lineups import Lineups, Rules
+from marlenv.train.league.members import LEARNER, Member, playing_parts
+from marlenv.train.league.register import Register, Roll
+from marlenv.train.league.routing import IS_LEARNER, POLICY, GroupRouter
+
+
+class LeagueActor(Actor):
+    """Holds an env's lineups and the members that play in them.
+
+    An env is played by one rollout or `Collector` at a time, so they take this actor over from one another. That is
+    how a rollout that goes on in mid-episode finds the opponents' state, which is not recorded.
+    """
+
+    def __init__(self, register: Register, driver: Driver[Pool]) -> None:
+        self._register, self._lock = register, driver.pool.lock
+        self._driver = cast(Driver[Pool], weakref.proxy(driver))  # The league must not keep an env alive.
+        self._start_afresh()
+        register.on_change(self._follow_if_idle)
+
+    def _start_afresh(self) -> None:
+        """Hold no games. All that it held is replaced and not changed, so that `set_aside` can put it back."""
+        driver, self._roll = self._driver, Roll((), {})
+        self._lineups = Lineups(self._register.rules, driver.layout.groups, driver.num_envs)
+        self._routers = {group: GroupRouter(driver, group) for group in driver.group_sizes}
+        self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
+        self._controllers: dict[int, Controller] = {}
+        self._seed: int | None = None
+        self._left: Place | None = None  # Where the opponents' state is from.
+        self._missed: Array | None = None  # The envs whose episodes have steps that the league did not see.
+        self._untried: weakref.WeakSet[Controller] = weakref.WeakSet()  # Frozen members that may have had no trial.
+        self._lent: dict[int, str] = {}  # The members that workers are playing with.
+        self._follow()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        held = dict(vars(self))
+        try:
+            self._start_afresh()
+            yield
+        finally:
+            vars(self).update(held)
+        self._follow_if_idle()
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+
+    def begin(self, given: Tensors | None) -> None:
+        driver, lineups = self._driver, self._lineups
+        ids, self._lent = driver.everyone.ids, {}
+        policies = self._lineups_in(given or {})
+        goes_on = in_mid_episode(driver.pool) & bool(policies)
+        for group, own in policies.items():
+            if strangers := set(np.unique(own[goes_on]).tolist()) - self._members.keys():
+                raise ArgumentError(
+                    f"The lineups in tensordict= have the policies {sorted(strangers)} for group {group!r}, which "
+                    "this league does not hold. Go on from this env's latest input, or start with a reset."
+                )
+        known = goes_on & ~lineups.waiting & (self._left is not None and self._left.holds(driver.pool))
+        for group, own in policies.items():
+            known &= (own == lineups.policies[group]).all(1)
+        missed = goes_on & ~known
+        self._require_no_memory(missed, policies)
+        for group, own in policies.items():
+            lineups.policies[group][...] = own
+        lineups.waiting[...] = ~goes_on
+        self._missed = missed if missed.any() else None
+        wipe((controller.memory for controller in self._controllers.values()), ids[~known])
+        lineups.seed(*(self._register.next_run() if self._seed is None else (self._seed, 0)))
+        self._seed = None
+        self._release()
+        self._draw(ids[driver.pool.ready])
+        self._take_learner_state(given)
+
+    def refresh(self) -> None:
+        self._follow()
+        for controller in self._controllers.values():
+            controller.bind()
+            controller.memory.renew()
+        # All are copies of one learner, so what has changed outside one has changed outside all.
+        if tried := [member for member in self._members.values() if trials.has_answer(member)]:
+            trials.repeat(tried[0], self._driver.device)
+
+    def act(self, selection: Selection) -> Tensors:
+        self._follow()
+        driver, ids, learner = self._driver, selection.ids, self._controllers[LEARNER]
+        # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
+        self._draw(ids)
+        lineups = {group: policies.take(ids, 0) for group, policies in self._lineups.policies.items()}
+        shares = {
+            group: router.share_out(ids, lineups[group], self._controllers) for group, router in self._routers.items()
+        }
+        calls = [call for own, _ in shares.values() for call in own]
+        send(calls)
+        self._left = None
+        if self._untried:
+            self._try(calls)
+        rows_on = functools.cache(functools.partial(index_on, selection.index))
+        before = self._learner_state(rows_on)
+        learning = torch.is_grad_enabled()
+        for call in calls:
+            with torch.set_grad_enabled(learning and call.controller is learner):
+                call.play()
+        if self._missed is not None:  # An opponent may have shown only now that it has state.
+            self._require_no_memory(self._missed, self._lineups.policies)
+        chosen: dict[Call, Arrays] = {call: {} for call in calls}
+        written = {(call, key): action for call in calls for key, action in call.actions(driver).items()}
+        for (call, key), action in download(written).items():
+            chosen[call][key] = action
+
+        actions, extras = {}, {}
+        for group, router in self._routers.items():
+            (own, at_random), shape = shares[group], (*selection.batch_size, driver.group_sizes[group])
+            for key, array in router.actions(ids, {call: chosen[call] for call in own}, at_random).items():
+                actions[(group, *key)] = torch.from_numpy(array.reshape(*shape, *array.shape[1:]))
+            learners = own[0] if own and own[0].controller is learner else None
+            for key, value in router.extras(learners, len(ids)).items():
+                extras[(group, *key)] = value.reshape(*shape, *value.shape[1:])
+            for key, after in self._learner_state(rows_on, group).items():
+                extras[("next", *key)] = after
+                if key not in extras:
+                    extras[key] = before[key] if key in before else torch.zeros_like(after)
+            policies = lineups[group].reshape(shape)
+            for key, array in ((POLICY, policies), (IS_LEARNER, policies == LEARNER)):
+                extras[(group, *key)] = extras[("next", group, *key)] = torch.from_numpy(array)
+        driver.load_actions(actions, selection)
+        return extras
+
+    def restart(self, ids: Array) -> None:
+        self._clear(ids)
+        self._release()
+
+    def pause(self) -> None:
+        self._left = Place(self._driver.pool) if self._remembering() else None
+
+    def state_dict(self) -> dict[str, Any]:
+        self._follow()
+        lineups = self._lineups
+        return {
+            "league": self._register.state_dict(self._roll),
+            "lineups": {group: torch.from_numpy(policies.copy()) for group, policies in lineups.policies.items()},
+            "waiting": torch.from_numpy(lineups.waiting.copy()),
+            "generators": torch.from_numpy(lineups.generators.view(np.int64).copy()),
+            "retired": {index: self._members[index].state_dict() for index in self._retired()},
+            "states": {
+                index: {group: table.state_dict() for group, table in controller.memory.tables.items()}
+                for index, controller in self._controllers.items()
+            },
+            "blanks": {
+                group: {key: blank.cpu() for key, blank in router.blanks.items()}
+                for group, router in self._routers.items()
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "league" not in state:
+            raise ArgumentError("The state is that of a Collector without a League. Give this one the same policy.")
+        self._follow()
+        lineups, learner = self._lineups, self._members[LEARNER].policy
+        held = {member.name: member for member in self._members.values()}
+        retired = {
+            index: Member.restored(state["league"]["names"][index], saved, learner, held)
+            for index, saved in state["retired"].items()
+        }
+        self._register.load_state_dict(state["league"], held)
+        roll = self._register.roll
+        members = {**roll.members, **retired}
+        controllers = {index: self._controller_for(member) for index, member in members.items()}
+        for index, controller in controllers.items():
+            tables = {group: TensorTable.from_state_dict(saved) for group, saved in state["states"][index].items()}
+            controller.memory.tables = {group: table for group, table in tables.items() if table.tensors}
+        # All at once, so that Ctrl-C cannot leave a roll whose members have no seats.
+        self._roll, self._members, self._controllers, self._missed, self._lent = roll, members, controllers, None, {}
+        self.pause()
+        for group, router in self._routers.items():
+            lineups.policies[group][...] = to_array(state["lineups"][group])
+            router.blanks = dict(state["blanks"][group])
+        self._driver.state_keys.update(self._controllers[LEARNER].memory.tensors)
+        lineups.waiting[...] = to_array(state["waiting"])
+        lineups.generators = to_array(state["generators"]).view(np.uint64).copy()
+
+    def lend(self) -> tuple[list[Any], Builder]:
+        if self._untried and len(ids := np.flatnonzero(self._driver.pool.ready & ~self._lineups.waiting)):
+            for group, router in self._routers.items():
+                calls, _ = router.share_out(ids, self._lineups.policies[group][ids], self._controllers)
+                send(calls := [call for call in calls if call.controller in self._untried])
+                self._try(calls)
+        self._lent = {index: member.name for index, member in self._members.items()}
+        build = functools.partial(
+            _league_actor, self._register.rules, self._roll.names, self._roll.weights, [*self._lent]
+        )
+        return [member.policy for member in self._members.values()], build
+
+    def rows(self, envs: slice) -> dict[str, Any]:
+        return {
+            "lineups": self._lineups.rows(envs),
+            "states": {index: controller.memory.rows(envs) for index, controller in self._controllers.items()},
+            "blanks": {group: router.blanks for group, router in self._routers.items()},
+        }
+
+    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
+        self._lineups.set_rows(envs, rows["lineups"])
+        for index, state in rows["states"].items():
+            if index in self._members and self._members[index].name == self._lent.get(index, self._members[index].name):
+                self._controllers[index].memory.set_rows(envs, state)
+        for group, blanks in rows["blanks"].items():
+            self._routers[group].blanks |= blanks
+
+    def take_back(self) -> None:
+        for index, name in self._lent.items():
+            if index not in self._members or self._members[index].name != name:  # A state was loaded meanwhile.
+                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
+        self._lent = {}
+        self._release()
+
+    def _follow_if_idle(self) -> None:
+        """Free a removed member at once. If another thread is playing, that does so on its next step."""
+        with self._lock.attempt() as is_idle:
+            if is_idle:
+                self._follow()
+
+    def _follow(self) -> None:
+        """Catch up with a change to the league."""
+        if (roll := self._register.roll) is self._roll:
+            return
+        for index, member in list(self._members.items()):
+            if roll.names[index : index + 1] != (member.name,):  # A loaded state has no such name there.
+                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
+                del self._members[index], self._controllers[index]
+        for index, member in roll.members.items():
+            self._seat(index, member)
+        self._roll = roll
+        self._release()
+
+    def _seat(self, index: int, member: Member) -> None:
+        if index not in self._members or self._members[index].policy is not member.policy:
+            controller = self._controller_for(member)
+            controller.memory = self._controllers.get(index, controller).memory
+            self._controllers[index] = controller
+        self._members[index] = member
+
+    def _controller_for(self, member: Member) -> Controller:
+        controller = Controller(playing_parts(member.policy), repr(member.name), self._driver)
+        if member.frozen:
+            self._untried.add(controller)
+        return controller
+
+    def _try(self, calls: list[Call]) -> None:
+        """Give the frozen members among these calls their trial, if they have had none."""
+        for call in [call for call in calls if call.controller in self._untried]:
+            member = next(self._members[at] for at, one in self._controllers.items() if one is call.controller)
+            trials.first(member, call, self._members[LEARNER].policy, self._driver.device)
+            if trials.is_tried(member):
+                self._untried.discard(call.controller)
+
+    def _draw(self, ids: Array) -> None:
+        if len(waiting := ids[self._lineups.waiting[ids]]):
+            self._lineups.draw(waiting, self._roll.weights)
+
+    def _clear(self, ids: Array) -> None:
+        self._lineups.waiting[ids] = True
+        if self._missed is not None:
+            self._missed[ids] = False
+        wipe((controller.memory for controller in self._controllers.values()), ids)
+
+    def _retired(self) -> list[int]:
+        return sorted(self._members.keys() - self._roll.members.keys())
+
+    def _remembering(self) -> list[int]:
+        """The opponents that have recurrent state."""
+        return [index for index, one in self._controllers.items() if index != LEARNER and one.memory.tables]
+
+    def _release(self) -> None:
+        """Let go of the retired members whose last game has ended."""
+        for index in () if self._lent else self._retired():
+            under_way = self._driver.is_open and self._under_way()
+            if not (self._lineups.envs_of(index) & under_way).any():
+                del self._members[index], self._controllers[index]
+
+    def _under_way(self) -> Array:
+        under_way: Array = self._driver.pool.ready.copy()
+        under_way[self._driver.pool.in_flight] = True
+        return under_way
+
+    def _require_no_memory(self, missed: Array, policies: dict[str, Array]) -> None:
+        """Refuse to go on in the `missed` envs if these lineups have an opponent with recurrent state there."""
+        for group, own in policies.items():
+            if len(lost := np.intersect1d(own[missed], self._remembering())):
+                raise EnvStateError(
+                    f"The opponent {self._members[lost[0]].name!r} has recurrent state, which is not in the data, and "
+                    "the league did not leave these games where tensordict= goes on. Leave tensordict= out to start "
+                    "new episodes, or go back with a Collector's state_dict, which holds that state. To play on with "
+                    f"new lineups and opponents that remember nothing, pass tensordict.exclude(({group!r}, 'league'))."
+                )
+
+    def _lineups_in(self, given: Tensors) -> dict[str, Array]:
+        """The lineups that an input holds. Nothing, unless it has those of all groups."""
+        shapes = {group: policies.shape for group, policies in self._lineups.policies.items()}
+        if not all((group, *POLICY) in given for group in shapes):
+            return {}
+        return {group: to_array(given[(group, *POLICY)]).reshape(shape) for group, shape in shapes.items()}
+
+    def _learner_state(self, rows_on: Callable[[torch.device], Any], only: str | None = None) -> Tensors:
+        """A copy of the learner's recurrent state, in all groups or in one, by keys from the root."""
+        learner = self._controllers[LEARNER]
+        state: Tensors = {}
+        for group in learner.memory.tables if only is None else learner.memory.tables.keys() & {only}:
+            device = policy.device if (policy := learner.part_for(group)) else self._driver.device
+            held = self._routers[str(group)].state(learner, rows_on(device), device)
+            state |= {(str(group), *key): value for key, value in held.items()}
+        return state
+
+    def _take_learner_state(self, given: Tensors | None) -> None:
+        """The learner's state is recorded, so an input has the last word on it."""
+        driver, memory = self._driver, self._controllers[LEARNER].memory
+        state = {} if given is None else memory.tensors
+        for group, own in driver.layout.by_group(given or {}).items():
+            others = torch.from_numpy(self._lineups.policies[group] != LEARNER)
+            if given is None:
+                self._routers[group].blanks = {}
+            for key, value in own.items():
+                if key[0] not in ("league", "next") and (group, *key) not in driver.layout.leaves:
+                    value = value if driver.everyone.batch_size else value[None]
+                    state[(group, *key)] = value.masked_fill(per_row(others, value), 0)
+        memory.replace(state)
+
+
+def _league_actor(
+    rules: Rules, names: tuple[str, ...], weights: Array, indices: list[int], driver: Driver[Pool], policies: list[Any]
+) -> Actor:
+    """A worker's actor. Members that have left the league stay in it, with a weight of 0."""
+    members = {at: Member(names[at], policy, weights[at]) for at, policy in zip(indices, policies, strict=True)}
+    return LeagueActor(Register(rules, Roll(names, members), seed=0), driver)

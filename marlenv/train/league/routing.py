@@ -1,0 +1,115 @@
+"""One step of one group in a league: each acting agent goes to the policy that plays it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from marlenv.collect.driver import Driver
+from marlenv.collect.play.agents import AGENTS, ENVS, STATE, Call, Controller, gather
+from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.selection import Selection
+from marlenv.data.tensors import Tensors, assign
+from marlenv.pool.base import Pool
+from marlenv.train.league.members import LEARNER
+
+POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
+
+_SLOTS, _ENV_ID = ("", "slots"), ("env_id",)
+
+
+class GroupRouter:
+    """Shares one group out among the policies. A slot is one agent of one env, numbered through the selected envs.
+
+    Attributes:
+        blanks: An empty tensor like each key that the learner has written, so that a batch has it even if the
+            learner does not act.
+    """
+
+    def __init__(self, driver: Driver[Pool], group: str) -> None:
+        self._driver, self._group, self._size = driver, group, driver.group_sizes[group]
+        self._unrecorded = {key[1:] for key in driver.layout.leaves if key[0] == group}
+        self._unrecorded |= {("agent",), ("is_init",), POLICY, IS_LEARNER}
+        self.blanks: Tensors = {}
+
+    def share_out(self, ids: Array, lineups: Array, members: Mapping[int, Controller]) -> tuple[list[Call], Array]:
+        """The calls to make, the learner's first, and the slots that play at random."""
+        slots = np.flatnonzero(self._driver.arrays[self._group, "mask"].take(ids, 0))
+        policies = lineups.take(slots)
+        counts = np.bincount(policies)
+        order = policies.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")  # Narrow ints sort by radix.
+        slots, policies = slots.take(order), policies.take(order)
+        rows = slots // self._size
+        arrays = gather(self._driver, self._group, ids.take(rows), slots - rows * self._size)
+        arrays |= {POLICY: policies, IS_LEARNER: policies == LEARNER, _SLOTS: slots}
+        if _ENV_ID in self._driver.layout.leaves:
+            arrays[_ENV_ID] = self._driver.arrays[_ENV_ID][arrays[ENVS]]
+
+        at_random, calls, end = np.zeros(len(slots), bool), [], 0
+        for index in np.flatnonzero(counts).tolist():
+            own, member = slice(end, end := end + int(counts[index])), members[index]
+            if (policy := member.part_for(self._group)) is None:
+                at_random[own] = True
+            else:
+                calls.append(Call(member, policy, self._group, {key: array[own] for key, array in arrays.items()}))
+        return calls, slots[at_random]
+
+    def actions(self, ids: Array, chosen: Mapping[Call, Arrays], at_random: Array) -> Arrays:
+        """The group's actions, with an entry for each slot."""
+        parts = [(call.arrays[_SLOTS], actions) for call, actions in chosen.items()]
+        if len(at_random):
+            parts.append((at_random, self._random(ids[at_random // self._size], at_random % self._size)))
+        spread = {}
+        for key, leaf in self._driver.group_actions[self._group].items():
+            # As wide as what was written, so that the check sees a fraction or an overflow.
+            dtype = np.result_type(leaf.dtype, *{actions[key].dtype for _, actions in parts})
+            spread[key] = np.zeros((len(ids) * self._size, *leaf.shape[1:]), dtype)
+            for slots, actions in parts:
+                spread[key][slots] = actions[key]
+        return spread
+
+    def extras(self, call: Call | None, count: int) -> Tensors:
+        """What else the learner's call wrote, with an entry for each slot of `count` envs."""
+        extras = {} if call is None else self._extras_of(call)
+        for key, value in extras.items():
+            self.blanks[key] = value.new_empty((0, *value.shape[1:]))
+        spread = {key: blank.new_zeros((count * self._size, *blank.shape[1:])) for key, blank in self.blanks.items()}
+        for key, value in extras.items():
+            assign(spread[key], call and call.given[_SLOTS].to(value.device), value)
+        return spread
+
+    def state(self, learner: Controller, index: Any, device: torch.device) -> Tensors:
+        """A copy of the learner's recurrent state in some envs, without what else it was given to hold."""
+        held = learner.memory.recall(self._group, index, device)
+        return {key: value for key, value in held.items() if (self._group, *key) in self._driver.state_keys}
+
+    def _extras_of(self, call: Call) -> Tensors:
+        driver, group, written = self._driver, self._group, call.written
+
+        def shown(key: Key) -> Array | None:
+            if key in driver.group_inputs[group]:
+                return driver.arrays[(group, *key)][call.arrays[ENVS], call.arrays[AGENTS]]
+            return driver.arrays[key][call.arrays[ENVS]] if key[0] == STATE else None
+
+        driver.state_keys.update((group, *key[1:]) for key in written if key[0] == "next" and key[1:] not in call.given)
+        extras = {
+            key: value
+            for key, value in written.items()
+            if key[0] != "next"
+            and key not in self._unrecorded
+            and (key in call.policy.kept or not self._is_state(key, call.controller))
+        }
+        call.policy.require_same_inputs(shown, [key for key in written if key not in self._unrecorded])
+        call.require_flat(extras)
+        return extras
+
+    def _is_state(self, key: Key, learner: Controller) -> bool:
+        table = learner.memory.tables.get(self._group)
+        return table is not None and key in table.tensors and (self._group, *key) in self._driver.state_keys
+
+    def _random(self, envs: Array, agents: Array) -> Arrays:
+        # Only the envs that need a draw take one, so that no env's stream depends on which others step with it.
+        ids, rows = np.unique(envs, return_inverse=True)
+        drawn = self._driver.random_actions(Selection.of(ids), {})
+        return {key: drawn[(self._group, *key)][rows, agents] for key in self._driver.group_actions[self._group]}

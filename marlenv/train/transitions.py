@@ -1,0 +1,208 @@
+"""`AgentTransitions`: one entry for each turn, across batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.collect.saving.format import stamp, unstamp
+from marlenv.data.table import TensorTable
+from marlenv.data.tensors import Tensors, assign, nest
+from marlenv.data.transfer import move
+from marlenv.train.advantages import Estimator
+from marlenv.train.carry import Seam
+from marlenv.train.deaths import AfterDeath, ask_for_late_rewards, refuse_late_rewards, require_choice, turn_endings
+from marlenv.train.flags import any_of
+from marlenv.train.guard import changes, reads
+from marlenv.train.order import ENV, SEED, STEP
+from marlenv.train.steps import GroupSteps, Steps, pick
+from marlenv.train.turns import Turns
+
+
+class AgentTransitions:
+    """Turns consecutive batches into a flat TensorDict with one entry for each closed turn.
+
+    An entry has the agent's own keys on the step where it acted, that step's `"episode_seed"`, `"episode_step"` and
+    `"env_id"`, and `"agent"`, its index in the group. Under `"next"` are its keys after the turn closed, with the
+    summed `"reward"`. Both have `"state"` where there is one. Open turns wait for the next batch, by `"env_id"`, and a
+    batch that does not go on from the last one is refused. In a league, only the learner's turns count.
+
+    With `gamma` and `lmbda`, each entry also has `"advantage"` and `"value_target"`. A turn that waited keeps the value
+    that it opened with. An estimate looks ahead along the agent's later turns, but not to one that opens so late in
+    the batch that it might not have closed.
+
+    Args:
+        group: The group whose turns to collect.
+        gamma: The discount for one turn.
+        lmbda: The weight of longer returns, from 0 to 1.
+        value_key: Where the critic's values are, in the group and in `("next", group)`.
+        after_death: What to do with a reward for an agent that has finished. None refuses it, and `"ignore"` leaves it
+            out. `"credit"` keeps a terminated agent's last turn open until the episode ends or the agent comes back.
+    """
+
+    # For the pickles of releases that lacked these.
+    _after_death: AfterDeath = None
+    _margin: Tensor | int = 0
+
+    def __init__(
+        self,
+        group: str,
+        *,
+        gamma: float | None = None,
+        lmbda: float | None = None,
+        value_key: NestedKey = "state_value",
+        after_death: AfterDeath = None,
+    ) -> None:
+        if not isinstance(group, str):
+            raise ArgumentTypeError(f"group must be the name of a group, not {type(group).__name__}.")
+        if (gamma is None) != (lmbda is None):
+            raise ArgumentError("Advantages need both gamma and lmbda. Give both, or neither.")
+        self._group, self._after_death = group, require_choice(after_death)
+        self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the open turns."""
+        self._waiting = TensorTable((0,))  # By env: which agents' turns are open, and their rewards and values.
+        self._openings = TensorTable((0,))  # By env and agent in one index: the step that opened the turn.
+        self._margin = 0  # The longest that a turn has been open at the end of the batch in which it opened.
+
+    @reads
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the open turns, for `torch.save`."""
+        tables = {"waiting": self._waiting.state_dict(), "openings": self._openings.state_dict()}
+        settings = {"group": self._group, "value_key": self._value_name(), "after_death": self._after_death or ""}
+        return stamp("AgentTransitions", {**settings, **tables, "margin": int(self._margin)})
+
+    @changes
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up the open turns of a `state_dict` for the same group, in place of those held."""
+        fields = unstamp(state, "AgentTransitions", ("group", "value_key", "waiting", "openings"))
+        if fields["group"] != self._group:
+            raise ArgumentError(f"The state is for group {fields['group']!r}, not {self._group!r}. Load it there.")
+        if self._value_name() not in ("", fields["value_key"]):
+            raise ArgumentError(
+                f"The state's open turns have no values from {self._value_name()!r}. "
+                "Load it with the gamma, lmbda and value_key that it was saved with."
+            )
+        if fields.get("after_death") == "credit" and self._after_death != "credit":
+            raise ArgumentError("The state may hold open turns of dead agents. Load it with after_death='credit'.")
+        self._waiting, self._openings = [TensorTable.from_state_dict(fields[name]) for name in ("waiting", "openings")]
+        self._margin = fields.get("margin", 0)
+
+    @changes
+    def __call__(self, batch: TensorDictBase) -> TensorDict:
+        """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
+        steps = Steps(batch)
+        agents = GroupSteps(steps, self._group)
+        seam = Seam.find(self._waiting, steps, ask_for_late_rewards(agents, self._after_death))
+        refuse_late_rewards(agents, seam.also)
+        done, terminated = turn_endings(agents, self._after_death)
+        now, after = _Frames(agents), _Frames(agents, "next")
+        turns, unfinished, credit, kept = self._credit(agents, seam, done, terminated)
+        after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
+        after.own[("truncated",)] = (done & ~terminated)[..., None]
+
+        # `turns` has one step more than the batch, in front. The turns that waited open on it.
+        _, length, size = agents.shape
+        env, step, agent = turns.closed.nonzero().T.contiguous()
+        place = (env * (length + 1) + step) * size + agent
+        entries = now.at(env * length + (step - 1).clamp_(min=0), agent)
+        closing = after.at(env * length + pick(turns.last_step(), place, 3) - 1, agent)
+        entries |= {("next", *key): value for key, value in closing.items()}
+
+        self._openings.tensors = move(self._openings.tensors, steps.device)
+        self._openings.resize(0, self._waiting.shape[0] * size)
+        for unknown in {STEP, SEED} & {*now.keys()} - self._openings.tensors.keys():  # As for an older state's turns.
+            self._openings.tensors[unknown] = torch.full(self._openings.shape, -1, device=steps.device)
+        waited = (step == 0).nonzero()[:, 0]
+        if len(waited):
+            slots = seam.ids[env[waited]] * size + agent[waited]
+            for key in {*now.keys()} - {ENV}:
+                stored = self._openings.tensors.get(key)
+                assign(entries[key], waited, 0 if stored is None else pick(stored, slots, 1))
+        entries |= {key: pick(value, place, 3) for key, value in credit.items()}
+        entries[("agent",)] = agent.clone()
+
+        if seam.rows is not None:
+            env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
+            self._openings.replace(seam.ids[env] * size + agent, now.at(env * length + step, agent), 1)
+            seam.leave(self._waiting, _waiting(kept, unfinished))
+        return nest(entries, place.shape, {}, batch.device)
+
+    def _credit(
+        self, agents: GroupSteps, seam: Seam, done: Tensor, terminated: Tensor
+    ) -> tuple[Turns, Tensor, Tensors, Tensors]:
+        """The turns, behind a step for those that waited. Also which stay open, what they earn, and what to keep."""
+
+        def extended(rest: Tensor, waited: str | None = None) -> Tensor:
+            first = torch.zeros_like(rest[:, 0]) if waited is None else seam.resumed((waited,), rest[:, 0])
+            return torch.cat([first[:, None].to(rest.dtype), rest], 1)
+
+        estimator = self._estimator
+        reward, *values = estimator.read(agents) if estimator else (agents.rewards(),)
+        turns = Turns.find(
+            extended(agents.openings(), "open"),
+            extended(agents.acting("next")),
+            extended(done),
+            extended(agents.flag("next", "failed")),
+            extended(agents.is_init()),
+            extended(reward, "reward"),
+        )
+        unfinished = turns.unfinished()
+        credit: Tensors = {("next", "reward"): turns.reward}
+        kept: Tensors = {("reward",): turns.reward}
+        if estimator:
+            value = kept[("value",)] = extended(values[0], "value")
+            margin = self._widen_margin(seam, turns, unfinished)
+            advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated), margin)
+            credit |= {("advantage",): advantage, ("value_target",): advantage + value}
+        return turns, unfinished, credit, kept
+
+    def _widen_margin(self, seam: Seam, turns: Turns, unfinished: Tensor) -> Tensor | int:
+        """The `margin` of `Estimator.advantage` for this batch."""
+        if seam.rows is None:
+            return 0  # Whole episodes do not stop where a batch happens to.
+        if seam.order.has_cuts() and any_of(turns.left_open() & ~unfinished):
+            raise ArgumentError(
+                "An env is reset within the batch while a turn is open, which would bias the advantages before it. "
+                "Pass the batches or rollouts one at a time, before joining them."
+            )
+        wait, before = Turns.longest_wait(unfinished[:, 1:]), 0 if seam.starts_over else self._margin
+        self._margin = wait.maximum(before.to(wait.device)) if isinstance(before, Tensor) else wait.clamp(min=before)
+        return self._margin
+
+    def _value_name(self) -> str:
+        return "/".join(self._estimator.value_key) if self._estimator else ""
+
+
+def _waiting(kept: Tensors, unfinished: Tensor) -> Tensors:
+    """For each env and agent: whether a turn is open, and `kept` on the step that opened it."""
+    is_open, opened = unfinished.max(1, keepdim=True)
+    waiting = {key: value.take_along_dim(opened[..., None], 1) for key, value in kept.items()}
+    return {key: value.where(is_open[..., None], 0)[:, 0] for key, value in waiting.items()} | {
+        ("open",): is_open[:, 0]
+    }
+
+
+class _Frames:
+    """What a group's agents have before each step, or under `"next"`: their own keys and those of the root."""
+
+    def __init__(self, agents: GroupSteps, *prefix: str) -> None:
+        self._size = agents.shape[2]
+        names = ("state",) if prefix else ("state", *STEP, *SEED, *ENV)
+        self._root = {(name, *key): one for name in names for key, one in agents.steps.leaves(*prefix, name).items()}
+        self.own = agents.own_keys(*prefix, reserved={"agent", *(key[0] for key in self._root)})
+
+    def keys(self) -> list[tuple[str, ...]]:
+        return [*self.own, *self._root]
+
+    def at(self, step: Tensor, agent: Tensor) -> Tensors:
+        """Copies for each `agent` at its `step`, which counts through the envs."""
+        place = step * self._size + agent
+        own = {key: pick(value, place, 3) for key, value in self.own.items()}
+        return own | {key: pick(value, step, 2) for key, value in self._root.items()}
