@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from marlenv.collect.env.single import PettingZooEnv
     from marlenv.collect.env.vector import VectorEnv
     from marlenv.collect.saving.snapshot import Snapshot
-    from marlenv.data.mdp import step_mdp
     from marlenv.data.options import MarlGroupMapType
+    from marlenv.data.tensors import step_mdp
     from marlenv.envs.batched.env import BatchedEnv
     from marlenv.train.advantages import gae
     from marlenv.train.episodes import EpisodeStats
@@ -73,7 +73,7 @@ _MODULES = {
     "check_env_specs": "collect.env.checks",
     "evaluate": "train.evaluation",
     "gae": "train.advantages",
-    "step_mdp": "data.mdp",
+    "step_mdp": "data.tensors",
     "tournament": "train.league.tournaments",
 }
 

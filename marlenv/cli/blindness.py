@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from marlenv.cli.findings import Findings
-from marlenv.data.chance.global_generators import GlobalGenerators
+from marlenv.data.chance.seeds import GlobalGenerators
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Key, Leaf, Role
 from marlenv.data.options import MarlGroupMapType, Options

@@ -15,7 +15,7 @@ from marlenv.data import info_keys
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Key
 from marlenv.data.options import Options
-from marlenv.envs.pettingzoo.other_infos import Found
+from marlenv.envs.pettingzoo.infos import Found
 from marlenv.envs.pettingzoo.player import RandomPlayer
 from marlenv.envs.pettingzoo.spares import survey_by_trial
 from marlenv.envs.tasks.recipes import Task

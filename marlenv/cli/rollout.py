@@ -12,7 +12,7 @@ from marlenv.cli.video import Video
 from marlenv.collect.env.base import driver_of
 from marlenv.collect.env.single import PettingZooEnv
 from marlenv.collect.env.vector import VectorEnv
-from marlenv.data.mdp import step_mdp
+from marlenv.data.tensors import step_mdp
 from marlenv.train.episodes import EpisodeStats
 
 _SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.

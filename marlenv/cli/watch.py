@@ -14,7 +14,7 @@ from marlenv.cli.traces import global_generators
 from marlenv.data.leaves import Array
 from marlenv.data.values import Misfit, cast
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
-from marlenv.envs.batched.mistakes import named_arrays
+from marlenv.envs.batched.sim import named_arrays
 
 _GENERATORS = np.random.Generator | np.random.RandomState | random.Random
 _OWN_STREAMS = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from marlenv._errors import MarlEnvError
 from marlenv.data.leaves import Array
-from marlenv.envs.entries import Entries
+from marlenv.envs.block import Entries
 from marlenv.pool.base import Pool
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from marlenv.collect.remote.flight import Flight
 from marlenv.data.leaves import Array
-from marlenv.envs.pettingzoo.other_infos import OtherInfo
+from marlenv.envs.pettingzoo.infos import OtherInfo
 
 
 @dataclass(frozen=True, eq=False)

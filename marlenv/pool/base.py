@@ -17,9 +17,8 @@ from marlenv.data.frames import NO_IDS, Buffers
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array
 from marlenv.data.values import name_envs
-from marlenv.envs.attributes import own_copy
-from marlenv.envs.entries import Entries
-from marlenv.envs.pettingzoo.other_infos import OtherInfo, shifted
+from marlenv.envs.block import Entries, own_copy
+from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
 from marlenv.pool.settings import COLUMN, Settings
 from marlenv.pool.starts import Starts
 from marlenv.pool.values import objects

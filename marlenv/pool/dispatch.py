@@ -19,7 +19,7 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv._warnings import Warner
 from marlenv.data.leaves import Array
-from marlenv.envs.pettingzoo.other_infos import OtherInfo, shifted
+from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
 from marlenv.pool.backend import Backend, Connection, InlineConnection, WorkerLost
 from marlenv.pool.base import CLOSED
 from marlenv.pool.server import Failure, Reply, Request

@@ -7,21 +7,18 @@ from typing import Any
 
 from marlenv._errors import ArgumentError
 from marlenv._warnings import Warner
-from marlenv.data.chance.global_generators import GlobalGenerators, seed_global_generators
-from marlenv.data.chance.seeds import NO_SEED, as_int64
+from marlenv.data.chance.seeds import NO_SEED, GlobalGenerators, as_int64, seed_global_generators
 from marlenv.data.frames import Buffers
 from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP
 from marlenv.data.leaves import Array
 from marlenv.data.options import Options
 from marlenv.data.survey import Survey
-from marlenv.envs.attributes import own_copy
 from marlenv.envs.batched.block import BatchedBlock
 from marlenv.envs.batched.env import BatchedEnv
-from marlenv.envs.entries import Entries
+from marlenv.envs.block import Block, Entries, OnError, own_copy
 from marlenv.envs.pettingzoo.block import SimBlock
-from marlenv.envs.pettingzoo.other_infos import Found
+from marlenv.envs.pettingzoo.infos import Found
 from marlenv.envs.pettingzoo.spares import Spare
-from marlenv.envs.protocol import Block, OnError
 from marlenv.pool.values import ValueByEnv, places_by_identity, places_in
 
 

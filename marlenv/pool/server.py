@@ -12,7 +12,7 @@ from marlenv._pickling import dumps
 from marlenv._warnings import Warner
 from marlenv.data.frames import Buffers
 from marlenv.data.leaves import Array
-from marlenv.envs.pettingzoo.other_infos import OtherInfo, OtherInfos
+from marlenv.envs.pettingzoo.infos import OtherInfo, OtherInfos
 from marlenv.pool.host import Host
 
 _PICKLING = "Whatever goes to or comes from a worker must be picklable, and importable there."

@@ -14,7 +14,7 @@ from marlenv._errors import ArgumentError
 from marlenv.data.leaves import Array
 from marlenv.data.survey import Roster
 from marlenv.data.values import brief
-from marlenv.envs.entries import Entries, pickled
+from marlenv.envs.block import Entries, pickled
 from marlenv.envs.pettingzoo.replay import last_values
 from marlenv.pool.values import ValueByEnv, objects, places_by_identity
 

@@ -11,8 +11,8 @@ from marlenv.data.frames import Buffers
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array
 from marlenv.data.options import Options
-from marlenv.envs.entries import Entries
-from marlenv.envs.pettingzoo.other_infos import OtherInfos
+from marlenv.envs.block import Entries
+from marlenv.envs.pettingzoo.infos import OtherInfos
 from marlenv.envs.tasks.recipes import Task
 from marlenv.pool.base import Pool
 from marlenv.pool.host import Host

@@ -18,9 +18,8 @@ from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array
 from marlenv.data.options import Options
 from marlenv.data.values import name_envs
-from marlenv.envs.attributes import own_copy
-from marlenv.envs.entries import Entries
-from marlenv.envs.pettingzoo.other_infos import shifted
+from marlenv.envs.block import Entries, own_copy
+from marlenv.envs.pettingzoo.infos import shifted
 from marlenv.pool.backend import Backend
 from marlenv.pool.base import Pool
 from marlenv.pool.dispatch import Dispatcher, Job

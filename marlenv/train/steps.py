@@ -9,8 +9,7 @@ from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.data.leaves import Key
-from marlenv.data.mdp import group_sizes
-from marlenv.data.tensors import Tensors, flatten, require_tensordict
+from marlenv.data.tensors import Tensors, flatten, group_sizes, require_tensordict
 from marlenv.train.flags import spread
 
 NOT_COMPACT = "Keep all of 'next': leave compact_obs off in TorchRL's collector."

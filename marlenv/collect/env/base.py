@@ -22,7 +22,7 @@ from marlenv.data.selection import Selection, same_ids
 from marlenv.data.specs import CompositeSpec
 from marlenv.data.tensors import Tensors, flatten, nest, require_tensordict
 from marlenv.data.transfer import CPU, move, upload_all
-from marlenv.envs.pettingzoo.other_infos import OtherInfo
+from marlenv.envs.pettingzoo.infos import OtherInfo
 from marlenv.pool.base import Pool
 
 Ids = int | Sequence[int] | torch.Tensor | None

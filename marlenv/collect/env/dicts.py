@@ -9,13 +9,12 @@ from tensordict import TensorDictBase
 
 from marlenv._errors import ActionError, ArgumentError, ArgumentTypeError
 from marlenv.collect.driver import Driver
+from marlenv.data.accessors import make_reader, make_writer
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays, Key, Space, as_dicts, corner, parts, under
 from marlenv.data.options import Agent, ByAgent
-from marlenv.data.readers import make_reader
 from marlenv.data.tensors import Tensors, flatten, to_array
 from marlenv.data.values import Misfit
-from marlenv.data.writers import make_writer
 from marlenv.pool.base import Pool
 
 

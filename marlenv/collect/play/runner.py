@@ -17,7 +17,7 @@ from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP
 from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors
-from marlenv.envs.pettingzoo.other_infos import OtherInfo, shifted
+from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
 from marlenv.pool.base import Pool
 from marlenv.pool.vector import VectorPool
 

@@ -19,7 +19,7 @@ from marlenv.collect.remote.tensors import Form, TensorPickler
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.memory import Lender, fresh
 from marlenv.data.transfer import CPU
-from marlenv.envs.pettingzoo.other_infos import OtherInfo
+from marlenv.envs.pettingzoo.infos import OtherInfo
 from marlenv.pool.base import Pool
 from marlenv.pool.loan import Loan
 from marlenv.pool.vector import VectorPool

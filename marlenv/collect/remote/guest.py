@@ -19,7 +19,7 @@ from marlenv.collect.remote.tensors import Form, TensorPickler, raw_rows
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.tensors import flatten
 from marlenv.data.transfer import CPU
-from marlenv.envs.pettingzoo.other_infos import OtherInfos, shifted
+from marlenv.envs.pettingzoo.infos import OtherInfos, shifted
 from marlenv.pool.borrower import Borrower, Lent, Returned
 from marlenv.pool.server import Server
 

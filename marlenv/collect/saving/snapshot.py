@@ -14,8 +14,8 @@ from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.collect.saving.trust import own_entries
 from marlenv.data.leaves import Array
 from marlenv.data.tensors import to_array
-from marlenv.envs.batched.games import with_episode_keys
-from marlenv.envs.entries import Entries
+from marlenv.envs.batched.block import with_episode_keys
+from marlenv.envs.block import Entries
 from marlenv.pool.base import Pool
 from marlenv.pool.settings import with_column
 from marlenv.pool.values import objects

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from marlenv._errors import ArgumentError
-from marlenv.envs.entries import Entries, OwnPickle, pickled
+from marlenv.envs.block import Entries, OwnPickle, pickled
 from marlenv.pool.values import objects
 
 

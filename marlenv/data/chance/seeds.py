@@ -1,8 +1,10 @@
-"""The seeds that follow from a user's seed. None touches global state.
+"""The seeds that follow from a user's seed, and the generators that a whole process shares.
 
 Seeds travel as arrays with one for each env. They are int64, or Python's ints where one is too large for that.
 """
 
+import random
+import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -86,3 +88,25 @@ def _derived(root: int, count: int) -> Array:
         waiting = np.flatnonzero(repeated)
         attempts[waiting] += 1
     return seeds
+
+
+class GlobalGenerators:
+    """The present states of Python's and NumPy's global generators, and of torch's if it is loaded."""
+
+    def __init__(self) -> None:
+        self._torch = sys.modules.get("torch")
+        self._states = random.getstate(), np.random.get_state(), self._torch and self._torch.get_rng_state()
+
+    def put_back(self) -> None:
+        """Return the generators to those states."""
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+        if self._torch:
+            self._torch.set_rng_state(self._states[2])
+
+
+def seed_global_generators(entropy: list[int] | None) -> None:
+    """Seed Python's and NumPy's global generators, from the system if `entropy` is None."""
+    python, numpy = np.random.SeedSequence(entropy).generate_state(8).reshape(2, 4)
+    random.seed(python.tobytes())
+    np.random.seed(numpy)

@@ -8,9 +8,8 @@ from marlenv._errors import ArgumentError
 from marlenv.data.frames import Frames
 from marlenv.data.info_keys import Slot, Slots
 from marlenv.data.leaves import Array, Arrays, Key, Space, as_dicts
+from marlenv.envs.batched.copying import AgentArrays, FixedDict, Link, Rows, as_tree, find_runs, zeros
 from marlenv.envs.batched.declaration import Declaration, arrays_of
-from marlenv.envs.batched.links import AgentArrays, FixedDict, Link, as_tree, find_runs, zeros
-from marlenv.envs.batched.rows import Rows
 
 _ONLY = slice(0, 1)  # What belongs to no agent is linked like the array of a single one.
 

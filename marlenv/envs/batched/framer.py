@@ -1,6 +1,6 @@
-"""Turning what a batched env wrote into its arrays into frames."""
+"""Turning what a batched env wrote into its arrays into frames, by the rules that a sim applies to one env."""
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -8,11 +8,55 @@ from marlenv._errors import EnvDataError
 from marlenv.data.frames import Buffers
 from marlenv.data.layout import FLAGS
 from marlenv.data.leaves import Array
-from marlenv.envs.batched import lives
-from marlenv.envs.batched.arrays import ACTS, ALIVE, EnvArrays
-from marlenv.envs.batched.links import find_runs
-from marlenv.envs.batched.lives import Standing
-from marlenv.envs.batched.rows import ALL, Index, Rows, any_last
+from marlenv.data.options import Options
+from marlenv.envs.batched.arrays import ACTS, ALIVE, PRESENT, TERMINATED, TRUNCATED, EnvArrays
+from marlenv.envs.batched.copying import ALL, Index, Rows, any_last, find_runs
+
+
+class Standing(NamedTuple):
+    """Some envs after a step. Each array is `[envs, agents]` bool, except the last two, which are `[envs]`.
+
+    Attributes:
+        playing: The agent is alive, or could have gone on if the options had not cut its episode on this step.
+        left: The agent finished on this step, and was not cut off.
+        just_truncated: The agent was truncated on this step.
+    """
+
+    playing: Array
+    alive: Array
+    terminated: Array
+    truncated: Array
+    left: Array
+    just_truncated: Array
+    env_done: Array
+    env_truncated: Array
+
+
+def _first_status(flags: Array) -> Standing:
+    """The standing after a reset. `flags` has these envs' rows of `EnvArrays.flags`."""
+    alive, nobody = flags[PRESENT] & ~(flags[TERMINATED] | flags[TRUNCATED]), np.zeros(flags.shape[1:], bool)
+    return Standing(alive, alive, nobody, nobody, nobody, nobody, ~any_last(alive), nobody[:, 0])
+
+
+def _next_status(flags: Array, steps: Array, options: Options) -> Standing:
+    """The standing after each episode has taken so many `steps`."""
+    present, _, terminated, truncated, were_alive, were_terminated, were_truncated = flags
+    alive = playing = present & ~(terminated | truncated)
+    out = ~playing
+    left = were_alive & out
+    just_truncated = timed_out = left & truncated & ~terminated  # One with both flags, or that vanished, is terminated.
+    if options.done_on_any or options.max_episode_steps is not None:
+        ends = (any_last(left) & bool(options.done_on_any)) | (steps == options.max_episode_steps)
+        cut = playing & ends[:, None]
+        alive, just_truncated = playing ^ cut, timed_out | cut
+    now_terminated = (were_terminated & out) | (left ^ timed_out)
+    now_truncated = (were_truncated & out) | just_truncated
+    env_done = ~any_last(alive)
+    if np.count_nonzero(yet_to_join := ~(alive | now_terminated | now_truncated)):
+        now_truncated |= yet_to_join & env_done[:, None]
+    env_truncated = env_done & any_last(just_truncated)
+    return Standing(playing, alive, now_terminated, now_truncated, left, just_truncated, env_done, env_truncated)
+
 
 _STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
 
@@ -56,12 +100,12 @@ class Framer:
         flags = arrays.flags if index is ALL else arrays.flags.take(ids, 1)
         if is_init:
             arrays.steps[index] = 0
-            standing = lives.start(flags)
+            standing = _first_status(flags)
             for fill in self._stillness:
                 fill(index)
         else:
             arrays.steps[index] += 1
-            standing = lives.advance(flags, arrays.steps[index], self._options)
+            standing = _next_status(flags, arrays.steps[index], self._options)
             self._pay(index)
             self._end(index, standing)
         arrays.flags[ALIVE:, index] = standing.alive, standing.terminated, standing.truncated

@@ -10,8 +10,7 @@ import gymnasium
 
 from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.data.values import brief
-from marlenv.envs.pettingzoo.facade import Facade
-from marlenv.envs.pettingzoo.wrappers import unwrapped
+from marlenv.envs.pettingzoo.wrappers import Facade, unwrapped
 
 SEQUENCES = (tuple, list)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
 
-from marlenv.envs.attributes import own_copy
 from marlenv.envs.batched.env import BatchedEnv
+from marlenv.envs.block import own_copy
 from marlenv.envs.other.rllib import is_rllib
 
 _CONFIG = "config"

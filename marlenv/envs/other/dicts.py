@@ -9,7 +9,7 @@ from marlenv._errors import ArgumentTypeError, EnvDataError
 from marlenv.data.options import Agent
 from marlenv.data.values import brief
 from marlenv.envs.other.gym import GymAdapter
-from marlenv.envs.pettingzoo.base import ALL
+from marlenv.envs.pettingzoo.sim import ALL
 
 
 def has_dicts(env: Any) -> bool:

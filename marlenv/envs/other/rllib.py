@@ -12,7 +12,7 @@ from marlenv._errors import EnvDataError
 from marlenv.data.options import Agent
 from marlenv.envs.other.adapter import Adapter
 from marlenv.envs.other.tuples import has_tuples
-from marlenv.envs.pettingzoo.base import ALL, is_truncated
+from marlenv.envs.pettingzoo.sim import ALL, is_truncated
 from marlenv.envs.pettingzoo.survey import require_dict
 
 _COMMON = "__common__"

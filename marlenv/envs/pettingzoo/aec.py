@@ -1,8 +1,9 @@
 """The sim of a turn-based env: a step is one move, and the retirements that follow it."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,11 @@ from marlenv._warnings import Warner
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array
 from marlenv.data.options import Agent
-from marlenv.data.values import is_nonzero
+from marlenv.data.values import as_array, is_nonzero
 from marlenv.envs.pettingzoo.agent import AgentRow
-from marlenv.envs.pettingzoo.base import ALL, Sim, is_truncated
 from marlenv.envs.pettingzoo.last import LastView, has_own_last
-from marlenv.envs.pettingzoo.leftovers import left_unwritten
-from marlenv.envs.pettingzoo.wrappers import turn_state
+from marlenv.envs.pettingzoo.sim import ALL, Sim, is_truncated
+from marlenv.envs.pettingzoo.wrappers import is_parallel, layers, turn_state
 
 _DISAGREEMENT = "rewards disagree"
 _ONLY_ON_TURN = "If an agent has a view only on its own turn, pass observe='acting'."
@@ -74,7 +74,7 @@ class AECSim(Sim):
     def _move_among_the_finished(self, action: Any) -> set[Agent]:
         """Make a move. Returns the finished agents whose entry in `rewards` is left over from an earlier one."""
         if entered := self._late_rewards():
-            return left_unwritten(self.env, entered, lambda: self._game.step(action))
+            return _left_unwritten(self.env, entered, lambda: self._game.step(action))
         self._game.step(action)
         return set()
 
@@ -315,3 +315,24 @@ def _pays_anew(rewards: Mapping[Agent, Any], before: Mapping[Agent, Any]) -> boo
 
 def _shown(reward: Any) -> str:
     return ", ".join(f"{number:g}" for number in np.ravel(reward))
+
+
+def _left_unwritten(env: Any, agents: Collection[Agent], move: Callable[[], None]) -> set[Agent]:
+    """Make a move, and return those of `agents` whose reward it did not write.
+
+    An env may pay the same amount twice running, so values cannot tell. For the length of the move, each entry is
+    an equal object of our own, which is still there afterwards only if the env wrote nothing.
+    """
+    turn_based = itertools.takewhile(lambda layer: not is_parallel(layer), layers(env))
+    holder = [env, *(layer for layer in turn_based if "rewards" in getattr(layer, "__dict__", ()))][-1]
+    before = {agent: holder.rewards[agent] for agent in agents if is_nonzero(holder.rewards.get(agent))}
+    marks = {agent: (as_array(paid) + 0.0)[()] for agent, paid in before.items()}
+    holder.rewards.update(marks)
+    move()
+    unwritten = {
+        agent
+        for agent, mark in marks.items()
+        if holder.rewards.get(agent) is mark and np.array_equal(mark, as_array(before[agent]), equal_nan=True)
+    }
+    holder.rewards.update({agent: before[agent] for agent in unwritten})
+    return unwritten

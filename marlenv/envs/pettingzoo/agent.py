@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvDataError
+from marlenv.data.accessors import Writer, make_reader, make_writer
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import MASK, Arrays, Space, under
 from marlenv.data.options import Agent
-from marlenv.data.readers import make_reader
 from marlenv.data.values import Misfit, as_number, as_vector
-from marlenv.data.writers import Writer, make_writer
-from marlenv.envs.pettingzoo.infos import InfoWriter
+from marlenv.envs.pettingzoo.infos import InfoWriter, OtherInfoWriter
 from marlenv.envs.pettingzoo.masks import is_packed, make_mask_writer, mask_in
-from marlenv.envs.pettingzoo.other_infos import OtherInfoWriter
 
 
 class AgentRow:

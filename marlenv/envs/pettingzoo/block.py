@@ -17,16 +17,13 @@ from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP, Layout
 from marlenv.data.leaves import Array
 from marlenv.data.options import Options
 from marlenv.data.survey import Survey
-from marlenv.envs.attributes import Attributes, own_copy
-from marlenv.envs.entries import Entries
-from marlenv.envs.pettingzoo.api import is_env
-from marlenv.envs.pettingzoo.base import Sim
+from marlenv.envs.block import Attributes, Entries, Maker, OnError, own_copy
 from marlenv.envs.pettingzoo.player import make_sim
 from marlenv.envs.pettingzoo.replay import Recorder
+from marlenv.envs.pettingzoo.sim import Sim
 from marlenv.envs.pettingzoo.spares import Spare, survey_by_trial
 from marlenv.envs.pettingzoo.survey import survey_env
-from marlenv.envs.pettingzoo.wrappers import assign, owner, unwrapped
-from marlenv.envs.protocol import Maker, OnError
+from marlenv.envs.pettingzoo.wrappers import assign, is_env, owner, unwrapped
 
 _SAMPLE = 64  # Envs to build before their memory is taken as a guide to that of the rest.
 

@@ -8,7 +8,7 @@ import numpy as np
 from marlenv._errors import EnvDataError
 from marlenv.data.options import Agent, ByAgent
 from marlenv.data.values import brief
-from marlenv.envs.pettingzoo.base import ALL, Sim, is_truncated
+from marlenv.envs.pettingzoo.sim import ALL, Sim, is_truncated
 from marlenv.envs.pettingzoo.survey import require_dict, unpack_reset
 
 

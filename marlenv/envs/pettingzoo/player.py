@@ -10,8 +10,8 @@ from marlenv.data.chance.seeds import EPISODES, as_seeds, draw_seed, stream
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array
 from marlenv.envs.pettingzoo.aec import AECSim
-from marlenv.envs.pettingzoo.base import Sim
 from marlenv.envs.pettingzoo.parallel import ParallelSim
+from marlenv.envs.pettingzoo.sim import Sim
 
 
 def make_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:

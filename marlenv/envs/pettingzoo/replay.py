@@ -10,9 +10,8 @@ import numpy as np
 from marlenv._errors import EnvStateError
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Key, Role
-from marlenv.envs.attributes import Attributes, own_copy
-from marlenv.envs.entries import pickled
-from marlenv.envs.pettingzoo.base import Sim
+from marlenv.envs.block import Attributes, own_copy, pickled
+from marlenv.envs.pettingzoo.sim import Sim
 from marlenv.envs.pettingzoo.wrappers import facade_of, layers
 
 MAX_ACTION_BYTES = 16 << 20

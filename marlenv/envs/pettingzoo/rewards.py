@@ -17,9 +17,8 @@ from gymnasium import spaces
 from marlenv.data.leaves import MASK, Space
 from marlenv.data.options import Agent
 from marlenv.data.values import as_array
-from marlenv.envs.pettingzoo.api import is_parallel
 from marlenv.envs.pettingzoo.last import ask_last
-from marlenv.envs.pettingzoo.wrappers import definers, layers, undone
+from marlenv.envs.pettingzoo.wrappers import definers, is_parallel, layers, undone
 
 _SAMPLES = (0.0, 0.375, -1234.5)  # Scaling, shifting, clipping and rounding each change one of these.
 

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from marlenv._errors import ArgumentError
-from marlenv.data.chance.global_generators import GlobalGenerators, seed_global_generators
+from marlenv.data.chance.seeds import GlobalGenerators, seed_global_generators
 from marlenv.data.layout import Layout
 from marlenv.data.options import Options
 from marlenv.data.survey import Survey
-from marlenv.envs.pettingzoo.api import is_parallel
 from marlenv.envs.pettingzoo.player import RandomPlayer
 from marlenv.envs.pettingzoo.survey import survey_env
-from marlenv.envs.pettingzoo.wrappers import assign, unwrapped
+from marlenv.envs.pettingzoo.wrappers import assign, is_parallel, unwrapped
 
 _SEED = 0  # It is fixed, so that an env's keys do not depend on the user's seed.
 _PROBE_STEPS = 200

@@ -1,4 +1,4 @@
-"""Looking through the wrappers around an env."""
+"""Telling what an env is, and looking through the wrappers around it."""
 
 import contextlib
 import copy
@@ -6,11 +6,44 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import wrappers
 
 from marlenv._errors import EnvAttributeError
-from marlenv.envs.pettingzoo.api import is_env
-from marlenv.envs.pettingzoo.facade import Facade
+
+_METHODS = ("reset", "step", "action_space")
+
+
+def is_env(thing: object) -> bool:
+    """Whether `thing` is a PettingZoo env, as opposed to a way to make one.
+
+    It needs no base class. A Gymnasium env does not pass, since its `action_space` is no method.
+    """
+    if isinstance(thing, AECEnv | ParallelEnv):
+        return True
+    return not isinstance(thing, type) and all(callable(getattr(thing, name, None)) for name in _METHODS)
+
+
+def is_parallel(env: object) -> bool:
+    """Whether an env has the Parallel API. Without a base class, one that has no turn methods does."""
+    if isinstance(env, AECEnv | ParallelEnv):
+        return isinstance(env, ParallelEnv)
+    return not (hasattr(env, "last") or hasattr(env, "agent_iter"))
+
+
+class Facade(ParallelEnv):  # type: ignore[misc]
+    """A Parallel env that only translates. The user's attributes and methods are those of the layers behind it.
+
+    Attributes:
+        behind: The user's wrappers and env, outermost first.
+    """
+
+    behind: list[Any]
+
+    def chance(self) -> bytes:
+        """The state of the generator that this episode's seed made. It is empty if none is known."""
+        raise NotImplementedError
+
 
 _TURN_STATE = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 

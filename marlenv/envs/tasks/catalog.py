@@ -19,7 +19,6 @@ import pettingzoo
 
 from marlenv._errors import ArgumentError, MissingPackageError
 from marlenv.envs.other.openspiel import games as openspiel
-from marlenv.envs.tasks.atari import make_with_roms
 
 Factory = Callable[..., Any]
 
@@ -148,3 +147,24 @@ def stem(name: str) -> str:
 def _version(name: str) -> int:
     match = _VERSION.search(name)
     return int(match[1]) if match else 0
+
+
+_PLACES = ("*.bin", "roms/*.bin", "ROM/*/*.bin")  # Where PettingZoo looks.
+
+
+def make_with_roms(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+    """Make an Atari env with the ROMs in the ale-py wheel, unless the user has installed or named others."""
+    if kwargs.get("auto_rom_install_path") is None and not _has_roms(_folder("multi_agent_ale_py")):
+        kwargs["auto_rom_install_path"] = str(_folder("ale_py"))
+    return factory(**kwargs)
+
+
+def _has_roms(folder: Path) -> bool:
+    return any(any(folder.glob(place)) for place in _PLACES)
+
+
+def _folder(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    return Path(spec.origin).parent

@@ -26,8 +26,7 @@ from marlenv.envs.other.kinds import adapt
 from marlenv.envs.other.openspiel.envs import find_game
 from marlenv.envs.other.openspiel.games import PREFIX as OPENSPIEL
 from marlenv.envs.other.registry import GymFactory, is_gym_name
-from marlenv.envs.pettingzoo.api import is_env, is_parallel
-from marlenv.envs.pettingzoo.wrappers import layers
+from marlenv.envs.pettingzoo.wrappers import is_env, is_parallel, layers
 from marlenv.envs.tasks import catalog, mends, twins
 
 

@@ -12,11 +12,11 @@ from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.collect.env.base import driver_of
 from marlenv.collect.env.dicts import encode_actions
 from marlenv.collect.env.single import PettingZooEnv
+from marlenv.data.accessors import make_reader
 from marlenv.data.actions import checked_action
 from marlenv.data.leaves import MASK, Array, Arrays, as_dicts, corner, under
 from marlenv.data.options import Agent
-from marlenv.data.readers import make_reader
-from marlenv.envs.attributes import own_copy
+from marlenv.envs.block import own_copy
 from marlenv.envs.pettingzoo.block import SimBlock
 from marlenv.pool.single import SinglePool
 

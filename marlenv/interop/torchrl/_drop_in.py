@@ -15,7 +15,7 @@ from marlenv.data.leaves import MASK, Role
 from marlenv.data.options import GroupMapLike, MarlGroupMapType, Options
 from marlenv.data.tensors import Tensors
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
-from marlenv.envs.pettingzoo.api import is_parallel
+from marlenv.envs.pettingzoo.wrappers import is_parallel
 from marlenv.envs.tasks import catalog, recipes
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float

@@ -15,12 +15,11 @@ from marlenv.envs.batched.arrays import (
     TERMINATED,
     TRUNCATED,
     EnvArrays,
+    Latest,
 )
 from marlenv.envs.batched.compiled.copies import ARE_COMPILED, Copies, Copy, copy_rows
+from marlenv.envs.batched.copying import ALL, Index, Link
 from marlenv.envs.batched.framer import Framer
-from marlenv.envs.batched.latest import Latest
-from marlenv.envs.batched.links import Link
-from marlenv.envs.batched.rows import ALL, Index
 from marlenv.jit import kernel
 
 _MASK, _DONE, _HIDDEN, _NO_MOVES, _IN_VIEW, _OBSERVED, _REPEATED = range(7)  # What is worked out for each agent.

@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from marlenv.data.chance import pcg
-from marlenv.data.chance.joint import JointDraw
-from marlenv.data.chance.sampling import Sampler, make_draw, noise_shapes
+from marlenv.data.chance.sampling import JointDraw, Sampler, make_draw, noise_shapes
 from marlenv.data.chance.seeds import ACTIONS, stream
 from marlenv.data.layout import Layout, mask_key
 from marlenv.data.leaves import Array, Arrays

@@ -9,8 +9,7 @@ from marlenv.data.frames import Frames
 from marlenv.data.layout import mask_key
 from marlenv.data.leaves import MASK, Array, Leaf, Leaves
 from marlenv.data.options import Agent
-from marlenv.envs.batched.links import AgentArrays, Link
-from marlenv.envs.batched.rows import Rows, any_last
+from marlenv.envs.batched.copying import AgentArrays, Link, Rows, any_last
 
 
 class Actions:

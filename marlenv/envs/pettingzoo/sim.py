@@ -1,4 +1,4 @@
-"""The life of an episode, as far as it is the same in both of PettingZoo's APIs."""
+"""A sim steps one env and writes its frames. This is the part that is the same in both of PettingZoo's APIs."""
 
 import contextlib
 import functools
@@ -11,16 +11,14 @@ import numpy as np
 
 from marlenv._errors import EnvDataError
 from marlenv._warnings import Warner
+from marlenv.data.accessors import Writer, make_writer
 from marlenv.data.layout import FLAGS, Layout
 from marlenv.data.leaves import Array, under
 from marlenv.data.options import Agent
 from marlenv.data.values import Misfit, as_array, brief, is_nonzero
-from marlenv.data.writers import Writer, make_writer
 from marlenv.envs.pettingzoo.agent import AgentRow
-from marlenv.envs.pettingzoo.infos import InfoWriter
-from marlenv.envs.pettingzoo.other_infos import Found, OtherInfoWriter
-from marlenv.envs.pettingzoo.spaces import outline
-from marlenv.envs.pettingzoo.survey import note_large_seed, require_dict
+from marlenv.envs.pettingzoo.infos import Found, InfoWriter, OtherInfoWriter
+from marlenv.envs.pettingzoo.survey import note_large_seed, outline, require_dict
 
 ALL = "__all__"
 """The key under which some envs flag every agent at once."""
