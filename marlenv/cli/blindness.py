@@ -76,7 +76,7 @@ def _is_image(leaf: Leaf) -> bool:
 def _frozen_images(env: Any) -> set[Key]:
     """The images that random play never changes within an episode."""
     player = RandomPlayer(env, Layout(survey_env(env, _OPTIONS, 0), _OPTIONS))
-    roster, frozen = player.layout.roster, set(_image_keys(player.layout))
+    env_spec, frozen = player.layout.env_spec, set(_image_keys(player.layout))
     first: dict[Key, int] = {}
 
     def look(keys: list[Key]) -> None:
@@ -86,7 +86,7 @@ def _frozen_images(env: Any) -> set[Key]:
                 frozen.remove(key)
 
     player.reset(0)
-    for _ in range(_TURNS * (1 if roster.parallel else len(roster.agents))):
+    for _ in range(_TURNS * (1 if env_spec.parallel else len(env_spec.agents))):
         look([key for key in frozen if player.views[key[0], "mask"][0]])
         if not frozen:
             break

@@ -111,5 +111,5 @@ class _Games:
     def _asked(self, row: int) -> list[Agent]:
         """The agents that the env wants an action from, if they are alive."""
         env, turn_based = self.env, declaration_of(self.env).turn_based
-        agents = enumerate(self._driver.layout.roster.agents)
+        agents = enumerate(self._driver.layout.env_spec.agents)
         return [agent for place, agent in agents if (env.turn[row] == place if turn_based else env.acts[row, place])]

@@ -75,7 +75,7 @@ class Inspection:
             player.sim.keep_other_infos(self._others)
             player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
         else:
-            player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.roster.agents))
+            player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.env_spec.agents))
         oddities = Oddities(player.layout, self._findings) if inspect else None
         traces = [list(self._frames(player, seed, oddities)) for seed in self._seeds]
         if oddities:

@@ -14,7 +14,7 @@ Faults = Iterator[tuple[Hashable, str]]
 
 def frame_faults(layout: Layout, views: Arrays) -> Faults:
     """The faults of a frame, each with a topic that is the same wherever it recurs."""
-    everyone_is_observed = layout.roster.parallel or layout.options.observe == "all"
+    everyone_is_observed = layout.env_spec.parallel or layout.options.observe == "all"
     for group, members in layout.groups.items():
         observations = under(views, group, "observation")
         for index, agent in enumerate(members):
@@ -27,8 +27,8 @@ def frame_faults(layout: Layout, views: Arrays) -> Faults:
             if shown or any(view.any() for view in own.values()):
                 space = layout.observation_spaces[agent]
                 yield from _outside(layout, space, own, (group, "observation"), f"the observation of {agent!r}")
-    if layout.roster.state_space is not None:
-        yield from _outside(layout, layout.roster.state_space, under(views, "state"), ("state",), "the state")
+    if layout.env_spec.state_space is not None:
+        yield from _outside(layout, layout.env_spec.state_space, under(views, "state"), ("state",), "the state")
 
 
 def stray_faults(space: Space, value: Any, what: str) -> Faults:

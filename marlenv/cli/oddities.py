@@ -20,8 +20,8 @@ class Oddities:
         self._views: dict[tuple[int, Agent], bytes] = {}  # What each live agent of each game last showed.
         self._was_done: dict[tuple[int, Agent], bool] = {}
         # For each agent, how often its observation was blank, stale or neither: as it played on, and when truncated.
-        self._in_play: dict[Agent, Counter[str | None]] = {agent: Counter() for agent in layout.roster.agents}
-        self._at_the_end: dict[Agent, Counter[str | None]] = {agent: Counter() for agent in layout.roster.agents}
+        self._in_play: dict[Agent, Counter[str | None]] = {agent: Counter() for agent in layout.env_spec.agents}
+        self._at_the_end: dict[Agent, Counter[str | None]] = {agent: Counter() for agent in layout.env_spec.agents}
 
     def add(self, game: int, views: Arrays, asked: Collection[Agent], when: str) -> None:
         """Take in a game's next frame, on which the env wants actions from `asked`."""
@@ -72,7 +72,7 @@ class Oddities:
                 "Every episode was truncated on its first step. Look at the env's time limit and at what counts "
                 "towards it. If the game really has one step, end it as terminated.",
             )
-        if self._layout.options.observe == "acting" and not self._layout.roster.parallel:
+        if self._layout.options.observe == "acting" and not self._layout.env_spec.parallel:
             return  # A waiting agent shows its latest observation, whatever the env does.
         for agent, last in self._at_the_end.items():
             usual = self._in_play[agent]

@@ -30,7 +30,7 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
         blank = env.fake_tensordict()["next"]
         returns = {group: torch.zeros(blank[group, "reward"].shape[-2:]) for group in env.group_map}
         paid = {group: total.clone() for group, total in returns.items()}
-        if driver_of(env).layout.roster.compiled:  # Compiling is not play, so it is kept off the clock.
+        if driver_of(env).layout.env_spec.compiled:  # Compiling is not play, so it is kept off the clock.
             env.rollout(1)
             env.set_seed(settings["seed"])
         following: TensorDictBase = env.reset()
@@ -76,7 +76,7 @@ def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bo
         if "'render_mode'" not in str(error):
             raise
     env = PettingZooEnv(task, **settings)
-    if not driver_of(env).layout.roster.batched:  # A batched env draws without a render mode.
+    if not driver_of(env).layout.env_spec.batched:  # A batched env draws without a render mode.
         env.close()
         raise ArgumentError(f"--video needs a task that takes render_mode=, and {task!r} does not.")
     return env

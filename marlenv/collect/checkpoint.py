@@ -36,7 +36,7 @@ def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, gam
     if games:
         # Even a game that the next batch will reset holds its env's generator.
         with _or_without_games(pool, "state_dict(games=False)"):
-            if not pool.layout.roster.restorable:
+            if not pool.layout.env_spec.restorable:
                 raise EnvStateError("The env has restorable=False, so its games cannot be saved.")
             saved = pool.save_games()
     fields = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from marlenv.data.frames import Buffers, Frames, as_items, item_type
+from marlenv.data.frames import Buffers, Frames, item_type, rows_as_bytes
 from marlenv.data.leaves import Array, Arrays, Key
 
 _BYTES = 2 << 20  # What stays in the cache.
@@ -53,7 +53,7 @@ class Stage:
         """Write the steps into `tape`, up to `end`, and return their final frames."""
         count, ended, self.count, self._ended = self.count, self._ended, 0, {}
         for key, items in self._frames.leaves.items():
-            self._turn(as_items(tape[key], 2)[:, end - count : end], items[:count].T)
+            self._turn(rows_as_bytes(tape[key], 2)[:, end - count : end], items[:count].T)
         if self._finals is None or not ended:
             return []
         envs, shelves = np.concatenate(list(ended.values())), np.repeat(range(len(ended)), [*map(len, ended.values())])
@@ -88,7 +88,7 @@ class _Shelf:
 
 
 def _quickest_turn(buffers: Buffers) -> Callable[[Array, Array], None]:
-    if not buffers.current.layout.roster.compiled:
+    if not buffers.current.layout.env_spec.compiled:
         return np.copyto
     from marlenv.envs.batched.compiled import copies
 

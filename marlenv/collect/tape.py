@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from marlenv.collect.driver import Driver
 from marlenv.collect.stage import Finals, Stage
-from marlenv.data.frames import as_items
+from marlenv.data.frames import rows_as_bytes
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.memory import Lender, fresh
 from marlenv.data.selection import Selection
@@ -49,8 +49,8 @@ class Tape:
         self._leaves = layout.inputs | layout.actions | layout.rewards
         least = max(_CACHE_LINE, _PAGE / num_envs) if in_step else 1
         direct = [key for key, leaf in self._leaves.items() if leaf.nbytes >= least]
-        self._current = {key: as_items(buffers.current.arrays[key]) for key in direct}
-        self._final = {key: as_items(buffers.final.arrays[key]) for key in direct if key not in layout.actions}
+        self._current = {key: rows_as_bytes(buffers.current.arrays[key]) for key in direct}
+        self._final = {key: rows_as_bytes(buffers.final.arrays[key]) for key in direct if key not in layout.actions}
         self._into = into or {}
         self._pieces: list[Arrays] = []
         self._finals: list[Finals] = []
@@ -94,7 +94,9 @@ class Tape:
             size = following[0, 0].size
             following.reshape(-1)[: following.size - size] = frames.reshape(-1)[size:]
             following[:, -1] = driver.arrays[key]
-        flat = {key: as_items(arrays[("next", *key)], 2).reshape(-1) for key in driver.outcome_keys if self._finals}
+        flat = {
+            key: rows_as_bytes(arrays[("next", *key)], 2).reshape(-1) for key in driver.outcome_keys if self._finals
+        }
         for envs, steps, frames_by_key in self._finals:
             places = envs * length + steps
             for key in frames_by_key.keys() & flat.keys():
@@ -129,4 +131,4 @@ class Tape:
         rewards = self._driver.layout.rewards
         piece = {key: self._empty(("next", *key) if key in rewards else key, key, length) for key in self._leaves}
         self._pieces.append(piece)
-        self._direct = [(as_items(piece[key], 2), current) for key, current in self._current.items()]
+        self._direct = [(rows_as_bytes(piece[key], 2), current) for key, current in self._current.items()]

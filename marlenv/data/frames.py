@@ -29,7 +29,7 @@ class Frames:
     def __init__(self, layout: Layout, num_envs: int, buffer: Array) -> None:
         self.layout, self.rows = layout, buffer.reshape(num_envs, layout.row_size)
         self.arrays: Arrays = layout.views(self.rows)
-        self._by_leaf = layout.roster.batched
+        self._by_leaf = layout.env_spec.batched
         self._starts: dict[Key, int] = {}  # Of each leaf in `buffer`, if they lie there one after the other.
         start = 0
         for key, leaf in layout.leaves.items() if self._by_leaf else ():
@@ -37,7 +37,7 @@ class Frames:
             self.arrays[key], self._starts[key] = layout.view(key, own.reshape(num_envs, leaf.nbytes), 0), start
             start += aligned(len(own))
         whole = [array for array in self.arrays.values() if array.size] if self._by_leaf else [self.rows]
-        self._whole = list(map(as_items, whole))
+        self._whole = list(map(rows_as_bytes, whole))
 
     def part(self, envs: range) -> "Frames":
         """A run of these envs, in the same memory."""
@@ -56,13 +56,13 @@ class Frames:
         wanted = {key for key in keys if leaves[key].nbytes}
         for run in (list(run) for found, run in itertools.groupby(leaves, wanted.__contains__) if found):
             if not self._by_leaf:
-                items = as_items(self.rows[:, offsets[run[0]] : offsets[run[-1]] + leaves[run[-1]].nbytes])
+                items = rows_as_bytes(self.rows[:, offsets[run[0]] : offsets[run[-1]] + leaves[run[-1]].nbytes])
                 yield items, {key: (offsets[key] - offsets[run[0]], items.itemsize) for key in run}
             elif starts := self._starts:
                 raw = self.rows.reshape(-1)[starts[run[0]] : starts[run[-1]] + self.arrays[run[-1]].nbytes]
                 yield raw, {key: (starts[key] - starts[run[0]], leaves[key].nbytes) for key in run}
             else:
-                yield from ((as_items(self.arrays[key]), {key: (0, leaves[key].nbytes)}) for key in run)
+                yield from ((rows_as_bytes(self.arrays[key]), {key: (0, leaves[key].nbytes)}) for key in run)
 
     def copy_from(self, other: "Frames", ids: Array) -> None:
         """Give these envs the bytes that they have in `other`."""
@@ -108,7 +108,7 @@ class Buffers:
         return 2 * num_envs * layout.row_size
 
 
-def as_items(array: Array, dims: int = 1) -> Array:
+def rows_as_bytes(array: Array, dims: int = 1) -> Array:
     """A view of `array` in which all that follows its first `dims` dimensions is one item.
 
     NumPy copies, gathers and scatters such items several times as fast as short rows of numbers.

@@ -14,10 +14,10 @@ from marlenv.data.values import Misfit, as_array, cast, dtype_range
 _FLOAT = np.dtype(np.float64)
 _SCALARS: dict[Any, np.dtype[Any]] = {bool: np.dtype(bool), int: np.dtype(np.int64), float: _FLOAT}
 
-Form = tuple[tuple[int, ...], np.dtype[Any]]
+InfoType = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype that a value needs."""
 
-Forms = dict[Key, Form | None]
+InfoTypes = dict[Key, InfoType | None]
 """The keys that were seen. Those that never held a number have None."""
 
 
@@ -48,7 +48,7 @@ def walk(info: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield path, info
 
 
-def form_of(value: Any) -> Form | None:
+def shape_and_dtype(value: Any) -> InfoType | None:
     """How to store a value that was not declared. None if it is not numeric."""
     try:
         array = as_array(value)
@@ -72,19 +72,19 @@ def type_of(value: Any) -> type:
     return next((kind for kind in (bool, int, float, list, tuple) if isinstance(value, kind)), np.ndarray)
 
 
-def learn(forms: Forms, info: Any) -> None:
-    """Add the keys of one info dict to `forms`."""
-    merge(forms, ((key, form_of(value)) for key, value in walk(info)))
+def learn(seen_types: InfoTypes, info: Any) -> None:
+    """Add the keys of one info dict to `seen_types`."""
+    merge(seen_types, ((key, shape_and_dtype(value)) for key, value in walk(info)))
 
 
-def merge(forms: Forms, more: Iterable[tuple[Key, Form | None]]) -> None:
-    """Add to `forms`. Where they disagree, the dtype widens and the first shape stays."""
+def merge(seen_types: InfoTypes, more: Iterable[tuple[Key, InfoType | None]]) -> None:
+    """Add to `seen_types`. Where they disagree, the dtype widens and the first shape stays."""
     for key, form in more:
-        if known := forms.get(key):
+        if known := seen_types.get(key):
             if form and form[0] == known[0]:
-                forms[key] = form[0], np.promote_types(form[1], known[1])
-        elif not _overlaps(key, (other for other, numeric in forms.items() if numeric)):
-            forms[key] = form
+                seen_types[key] = form[0], np.promote_types(form[1], known[1])
+        elif not _overlaps(key, (other for other, numeric in seen_types.items() if numeric)):
+            seen_types[key] = form
 
 
 def declared_slots(info_spaces: Mapping[Any, Any], path: Key = ()) -> Slots:
@@ -108,7 +108,7 @@ def declared_slots(info_spaces: Mapping[Any, Any], path: Key = ()) -> Slots:
 
 
 def assign_slots(
-    seen: Mapping[str, Forms], seen_at_root: Forms, info_spaces: Mapping[Any, Any], masked: set[str]
+    seen: Mapping[str, InfoTypes], seen_at_root: InfoTypes, info_spaces: Mapping[Any, Any], masked: set[str]
 ) -> tuple[dict[str, Slots], Slots]:
     """The slots of each group and of the root. The infos of `masked` groups lose their mask.
 
@@ -117,12 +117,14 @@ def assign_slots(
     """
     declared = declared_slots({name: kind for name, kind in info_spaces.items() if name is not None})
     root_names = {key[0] for key in seen_at_root}
-    agent_names = {key[0] for forms in seen.values() for key in forms}
+    agent_names = {key[0] for seen_types in seen.values() for key in seen_types}
     for_agents = {key: slot for key, slot in declared.items() if key[0] not in root_names - agent_names}
     for_root = {key: slot for key, slot in declared.items() if key[0] in root_names}
     groups = {
-        group: {key: slot for key, slot in _slots(forms, for_agents).items() if key[0] != MASK or group not in masked}
-        for group, forms in seen.items()
+        group: {
+            key: slot for key, slot in _slots(seen_types, for_agents).items() if key[0] != MASK or group not in masked
+        }
+        for group, seen_types in seen.items()
     }
     return groups, _slots(seen_at_root, for_root | declared_slots(info_spaces.get(None, {})))
 
@@ -149,17 +151,17 @@ class _Source(str):
 def _source(samples: list[Any]) -> str | None:
     if all(isinstance(sample, str) for sample in samples):
         return f"Text({max(16, 2 * max(map(len, samples)))})"
-    forms = [form for sample in samples if (form := form_of(sample))]
-    if len(forms) < len(samples) or len({shape for shape, _ in forms}) > 1:
+    seen_types = [form for sample in samples if (form := shape_and_dtype(sample))]
+    if len(seen_types) < len(samples) or len({shape for shape, _ in seen_types}) > 1:
         return None
-    shape, dtype = forms[0][0], np.result_type(*{dtype for _, dtype in forms})
+    shape, dtype = seen_types[0][0], np.result_type(*{dtype for _, dtype in seen_types})
     if shape == () and dtype != np.uint64:
         return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
     low, high = ("float('-inf')", "float('inf')") if dtype.kind == "f" else dtype_range(dtype)
     return f"Box({low}, {high}, {shape}, {dtype.name!r})"
 
 
-def _slots(seen: Forms, declared: Slots) -> Slots:
+def _slots(seen: InfoTypes, declared: Slots) -> Slots:
     found = {
         key: Slot(unbounded(*form), exact=True) for key, form in seen.items() if form and not _overlaps(key, declared)
     }

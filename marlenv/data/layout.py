@@ -14,7 +14,7 @@ from marlenv._errors import ArgumentError
 from marlenv._limits import MAX_CHOICES, MAX_NESTING, require_room
 from marlenv.data import info_keys
 from marlenv.data.groups import make_groups
-from marlenv.data.info_keys import Forms, Slots
+from marlenv.data.info_keys import InfoTypes, Slots
 from marlenv.data.leaves import (
     FIXED_SIZE,
     MASK,
@@ -65,12 +65,12 @@ class Layout:
 
     def __init__(self, survey: Survey, options: Options, *, env_id: bool = False, failed: bool = False) -> None:
         self.options = options
-        self.roster = roster = survey.roster
+        self.env_spec = env_spec = survey.env_spec
         self.masked_agents = survey.masked
         self._described: dict[int, tuple[Space, Leaves]] = {}
-        self._own_actions = {agent: self._describe_action(agent) for agent in roster.agents}
-        self.observation_spaces = {agent: self._observed_space(agent) for agent in roster.agents}
-        self.groups = make_groups(roster.agents, options.group_map, lambda members: bool(self._pad(members)))
+        self._own_actions = {agent: self._describe_action(agent) for agent in env_spec.agents}
+        self.observation_spaces = {agent: self._observed_space(agent) for agent in env_spec.agents}
+        self.groups = make_groups(env_spec.agents, options.group_map, lambda members: bool(self._pad(members)))
         self.info_slots, self.root_info_slots = self._assign_info_slots(survey)
         self.info_types = survey.info_types
         self.joint_masks = self._place_joint_masks()
@@ -86,8 +86,8 @@ class Layout:
         for group, slots in self.info_slots.items():
             self._add_infos(slots, group)
         self._add_infos(self.root_info_slots, None)
-        if roster.state_space is not None:
-            self._add(Role.STATE, _with_zero(nested({"state": self.describe(roster.state_space, "state space")})))
+        if env_spec.state_space is not None:
+            self._add(Role.STATE, _with_zero(nested({"state": self.describe(env_spec.state_space, "state space")})))
         self._add(Role.EPISODE, {EPISODE_STEP: _whole_number(0), EPISODE_SEED: _whole_number(-1)})
         if env_id:
             self._add(Role.ENV_ID, {("env_id",): _whole_number(0)})
@@ -151,7 +151,7 @@ class Layout:
 
     def reads_mask(self, agent: Agent) -> bool:
         """Whether a mask that the env gives this agent becomes its `action_mask`."""
-        return bool(self.discrete_actions(agent)) and agent not in self.roster.joint_masks
+        return bool(self.discrete_actions(agent)) and agent not in self.env_spec.joint_masks
 
     def _add_group(self, group: str, members: list[Agent]) -> None:
         padded = self._pad(members)
@@ -168,7 +168,7 @@ class Layout:
         self._add(Role.ALIVE, {("alive",): Leaf.flag(size)}, group)
         self._add(Role.ENDING, {(flag,): Leaf.flag(size, 1) for flag in FLAGS}, group)
         self._add(Role.ACTS, {("mask",): Leaf.flag(size)}, group)
-        objectives = max(self.roster.reward_sizes.get(agent, 1) for agent in members)
+        objectives = max(self.env_spec.reward_sizes.get(agent, 1) for agent in members)
         self._add(Role.REWARD, {("reward",): Leaf.of("box", (size, objectives), np.float32, -np.inf, np.inf)}, group)
         for path, leaf in actions.items():
             if leaf.kind == "discrete":
@@ -188,7 +188,7 @@ class Layout:
         return None if observations is None or actions is None else (observations, actions)
 
     def _describe_action(self, agent: Agent) -> Leaves:
-        space = self.roster.action_spaces[agent]
+        space = self.env_spec.action_spaces[agent]
         leaves = self.describe(space, f"action space of {agent!r}") if _has_fixed_size(space) else None
         if leaves is None:
             raise ArgumentError(
@@ -203,7 +203,7 @@ class Layout:
         return leaves
 
     def _observed_space(self, agent: Agent) -> Space:
-        space = self.roster.observation_spaces[agent]
+        space = self.env_spec.observation_spaces[agent]
         if isinstance(space, spaces.Dict) and MASK in space.spaces and self.reads_mask(agent):
             return spaces.Dict([(name, part) for name, part in space.spaces.items() if name != MASK])
         return space
@@ -211,7 +211,7 @@ class Layout:
     def _place_joint_masks(self) -> dict[Agent, tuple[Key, tuple[int, ...]]]:
         found: dict[Agent, tuple[Key, tuple[int, ...]]] = {}
         for group, members in self.groups.items():
-            for agent in filter(self.discrete_actions, self.roster.joint_masks.intersection(members)):
+            for agent in filter(self.discrete_actions, self.env_spec.joint_masks.intersection(members)):
                 space = self.observation_spaces[agent]
                 if isinstance(space, spaces.Dict) and MASK in space.spaces:
                     found[agent] = (group, "observation", MASK), space[MASK].shape or ()
@@ -220,10 +220,10 @@ class Layout:
         return found
 
     def _spaces_of(self, agent: Agent) -> str:
-        return f"{agent!r} (observes {self.observation_spaces[agent]}, acts in {self.roster.action_spaces[agent]})"
+        return f"{agent!r} (observes {self.observation_spaces[agent]}, acts in {self.env_spec.action_spaces[agent]})"
 
     def _assign_info_slots(self, survey: Survey) -> tuple[dict[str, Slots], Slots]:
-        seen: dict[str, Forms] = {group: {} for group in self.groups}
+        seen: dict[str, InfoTypes] = {group: {} for group in self.groups}
         for group, members in self.groups.items():
             for agent in members:
                 info_keys.merge(seen[group], survey.seen.get(agent, {}).items())

@@ -6,13 +6,13 @@ from typing import Any
 
 from marlenv._errors import ArgumentError
 from marlenv.data import info_keys
-from marlenv.data.info_keys import Forms, Slots
+from marlenv.data.info_keys import InfoTypes, Slots
 from marlenv.data.leaves import Key, Space
 from marlenv.data.options import Agent
 
 
 @dataclass
-class Roster:
+class EnvSpec:
     """Everything about an env that must be the same across a batch of envs.
 
     Attributes:
@@ -38,8 +38,8 @@ class Roster:
     arrays: frozenset[str] = frozenset()
     restorable: bool = True
 
-    def require_same(self, other: "Roster", env_id: int) -> None:
-        """Refuse `other`, the roster of env `env_id`, unless it equals this one."""
+    def require_same(self, other: "EnvSpec", env_id: int) -> None:
+        """Refuse `other`, the spec of env `env_id`, unless it equals this one."""
         for name, mine in vars(self).items():
             theirs = getattr(other, name)
             if (set(mine) != set(theirs)) if name == "agents" else (mine != theirs):
@@ -51,16 +51,16 @@ class Roster:
 
 @dataclass
 class Survey:
-    """A roster, the agents that were given an action mask, the info keys seen so far, and those it declares.
+    """An env's spec, the agents that were given an action mask, the info keys seen so far, and those it declares.
 
     Attributes:
         info_types: The type in which the env gave each of its agents' infos.
     """
 
-    roster: Roster
+    env_spec: EnvSpec
     masked: set[Agent] = field(default_factory=set)
-    seen: dict[Agent, Forms] = field(default_factory=dict)
-    seen_at_root: Forms = field(default_factory=dict)
+    seen: dict[Agent, InfoTypes] = field(default_factory=dict)
+    seen_at_root: InfoTypes = field(default_factory=dict)
     declared: Slots = field(default_factory=dict)
     declared_at_root: Slots = field(default_factory=dict)
     info_types: dict[Key, type] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Survey:
     def learn(self, infos: Mapping[Any, Any]) -> None:
         """Add the keys of one `infos` dict."""
         for name, info in infos.items():
-            if name in self.roster.action_spaces:
+            if name in self.env_spec.action_spaces:
                 info_keys.learn(self.seen.setdefault(name, {}), info)
                 for key, value in info_keys.walk(info):
                     self._learn_type(key, info_keys.type_of(value))
@@ -77,9 +77,9 @@ class Survey:
 
     def merge(self, other: "Survey", env_id: int) -> None:
         """Add the keys that env `env_id` showed."""
-        self.roster.require_same(other.roster, env_id)
-        for agent, forms in other.seen.items():
-            info_keys.merge(self.seen.setdefault(agent, {}), forms.items())
+        self.env_spec.require_same(other.env_spec, env_id)
+        for agent, seen_types in other.seen.items():
+            info_keys.merge(self.seen.setdefault(agent, {}), seen_types.items())
         info_keys.merge(self.seen_at_root, other.seen_at_root.items())
         for key, kind in other.info_types.items():
             self._learn_type(key, kind)

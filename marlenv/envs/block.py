@@ -20,7 +20,7 @@ from marlenv.data.frames import Buffers
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.survey import Survey
 
-Forms = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
+EntryTypes = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Entries:
         size = sum(array.nbytes for array in self.arrays.values()) / max(1, len(self))
         require_room(count * size, f"A snapshot of {count:,} games", "Take fewer games at once.")
 
-    def forms(self) -> Forms:
+    def types(self) -> EntryTypes:
         """The dtype and shape of one game's entry in each array."""
         return {key: (array.dtype, array.shape[1:]) for key, array in self.arrays.items()}
 
-    def require_forms(self, wanted: Forms, what: str) -> None:
+    def require_types(self, wanted: EntryTypes, what: str) -> None:
         """Refuse games that have other arrays."""
-        if (forms := self.forms()) != wanted:
-            key, (dtype, shape) = min(forms.items() ^ wanted.items(), key=str)
+        if (types := self.types()) != wanted:
+            key, (dtype, shape) = min(types.items() ^ wanted.items(), key=str)
             raise ArgumentError(f"{what} is of another env: only one of the two has {key, dtype.name, shape}.")
 
     def __len__(self) -> int:

@@ -147,7 +147,7 @@ def _cycles(sample: VectorEnv) -> Any:
 
 
 def _require_supported(layout: Layout) -> None:
-    if not layout.roster.parallel:
+    if not layout.env_spec.parallel:
         raise ArgumentError("BenchMARL needs every agent to act on every step. Leave parallel=True.")
     if not layout.options.use_action_mask:
         raise ArgumentError("BenchMARL's policies need the action masks. Leave use_action_mask=True.")
@@ -156,7 +156,7 @@ def _require_supported(layout: Layout) -> None:
         if len(key) > 2 or not bounded or (leaf.kind, len(leaf.shape)) not in (("discrete", 1), ("box", 2)):
             raise ArgumentError(
                 f"BenchMARL takes one Discrete or flat, bounded Box for each agent, with categorical_actions=True, "
-                f"but group {leaf.group!r} acts in {layout.roster.action_spaces[layout.groups[str(leaf.group)][0]]}."
+                f"but group {leaf.group!r} acts in {layout.env_spec.action_spaces[layout.groups[str(leaf.group)][0]]}."
             )
     if len({leaf.kind for leaf in layout.actions.values()}) > 1:
         raise ArgumentError("BenchMARL needs all groups' actions to be discrete, or all continuous.")

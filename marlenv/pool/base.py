@@ -52,7 +52,7 @@ class Pool(ABC):
     def __init__(self, layout: Layout, buffers: Buffers, warner: Warner, *, restart: bool = False) -> None:
         self.layout, self.buffers, self.warner = layout, buffers, warner
         self.num_envs = len(buffers.current.rows)
-        self.settings = Settings(self.num_envs, layout.roster)
+        self.settings = Settings(self.num_envs, layout.env_spec)
         self.starts = Starts(
             self.num_envs, self.settings.options, warner, reseed=layout.options.reseed, restart=restart
         )
@@ -173,7 +173,7 @@ class Pool(ABC):
         """The games of these envs, which may be named more than once. See `Block.snapshot`."""
         if not len(ids):
             raise ArgumentError("ids is empty. A snapshot needs at least one env.")
-        if not self.layout.roster.restorable:
+        if not self.layout.env_spec.restorable:
             raise EnvStateError(
                 "The env keeps state outside its arrays, as restorable=False says, so its games cannot be saved."
             )
@@ -196,11 +196,11 @@ class Pool(ABC):
 
     def restore(self, ids: Array, entries: Entries, seed: SeedLike = None) -> None:
         """Put these envs into saved games, with their `set_attr` values, and with new chance if there is a `seed`."""
-        if not self.layout.roster.restorable:
+        if not self.layout.env_spec.restorable:
             raise EnvStateError(
                 "The env keeps state outside its arrays, as restorable=False says, so it takes no saved game."
             )
-        if seed is not None and not self.layout.roster.batched:
+        if seed is not None and not self.layout.env_spec.batched:
             raise ArgumentError(
                 "restore(seed=) is for a batched env. A PettingZoo env's game is played again from its own seed, and "
                 "takes no other. Leave seed= out, or use a twin or a BatchedEnv."
@@ -273,7 +273,7 @@ class Pool(ABC):
         """All give the same actions."""
         if self.is_single and RankingSampler.suits(self.layout):
             return RankingSampler(self.layout, self.buffers.current.arrays)
-        if not self.layout.roster.compiled:
+        if not self.layout.env_spec.compiled:
             return NumpySampler(self.layout, self.num_envs)
         from marlenv.envs.batched.compiled.sampling import CompiledSampler
 

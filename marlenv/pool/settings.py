@@ -12,7 +12,7 @@ import numpy as np
 
 from marlenv._errors import ArgumentError
 from marlenv.data.leaves import Array
-from marlenv.data.survey import Roster
+from marlenv.data.survey import EnvSpec
 from marlenv.data.values import brief
 from marlenv.envs.block import Entries, pickled
 from marlenv.envs.pettingzoo.replay import last_values
@@ -45,7 +45,7 @@ class Settings:
         untold: The envs that may differ from this record. They have no game, and are told before their next reset.
     """
 
-    def __init__(self, num_envs: int, roster: Roster) -> None:
+    def __init__(self, num_envs: int, roster: EnvSpec) -> None:
         self.options, self.names, self.untold = ValueByEnv(num_envs), set[str](), np.zeros(num_envs, bool)
         self._roster, self._ids, self._told = roster, np.arange(num_envs), ValueByEnv(num_envs)
         self._told.fill(self._ids, Told({}))

@@ -81,7 +81,7 @@ def _bookmark_for(collectors: list[Any], driver: Driver[Pool], policies: list[Po
     with _needs_second_env():
         games = pool.save_games() if unfinished else games_if_possible(pool)
         bookmark = Bookmark(pool, games)
-        if games is not None and not pool.layout.roster.batched and not usage.replays:
+        if games is not None and not pool.layout.env_spec.batched and not usage.replays:
             try:
                 bookmark.put_back()
             except MarlEnvError:

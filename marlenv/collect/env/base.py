@@ -49,7 +49,7 @@ class EnvBase:
     @property
     def parallel(self) -> bool:
         """Whether a step is a joint step (Parallel), not one move (AEC)."""
-        return self._driver.layout.roster.parallel
+        return self._driver.layout.env_spec.parallel
 
     @property
     def group_map(self) -> dict[str, list[Any]]:

@@ -37,8 +37,8 @@ def encode_actions(layout: Layout, actions: Sequence[ByAgent], acting: Mapping[s
     }
     by_group = {group: under(own, "action") for group, own in layout.by_group(arrays).items()}
     for row, chosen in enumerate(actions):
-        if strangers := [agent for agent in chosen if agent not in layout.roster.action_spaces]:
-            raise ActionError(f"There are actions for {strangers}, but the agents are {layout.roster.agents}.")
+        if strangers := [agent for agent in chosen if agent not in layout.env_spec.action_spaces]:
+            raise ActionError(f"There are actions for {strangers}, but the agents are {layout.env_spec.agents}.")
         for group, members in layout.groups.items():
             for index, agent in enumerate(members):
                 if chosen.get(agent) is None:
@@ -47,11 +47,11 @@ def encode_actions(layout: Layout, actions: Sequence[ByAgent], acting: Mapping[s
                     continue
                 views = {key: array[row, index, ...] for key, array in by_group[group].items()}
                 try:
-                    make_writer(layout.roster.action_spaces[agent], views)(chosen[agent])
+                    make_writer(layout.env_spec.action_spaces[agent], views)(chosen[agent])
                 except Misfit as misfit:
                     raise ActionError(f"Agent {agent!r} was given {misfit.explain('action')}.") from None
                 if acting[group][row, index] and not _in_range(layout, agent, views):
-                    space = layout.roster.action_spaces[agent]
+                    space = layout.env_spec.action_spaces[agent]
                     raise ActionError(f"Agent {agent!r} was given {chosen[agent]!r}, which is not in {space}.")
     if not layout.options.categorical_actions:
         for key, choices in layout.choices.items():
@@ -108,7 +108,7 @@ def _value(layout: Layout, agent: Agent, views: Arrays, key: Key) -> Any:
     """What one agent has under `key`. None for the action of one that does not act."""
     if key[0] == "action" and not views.get(("mask",), True):
         return None
-    spaces = {"observation": layout.observation_spaces, "action": layout.roster.action_spaces}.get(key[0])
+    spaces = {"observation": layout.observation_spaces, "action": layout.env_spec.action_spaces}.get(key[0])
     one_hot = key[0] == "action" and not layout.options.categorical_actions
     return _read(spaces[agent] if spaces else None, key[1:], under(views, *key), one_hot=one_hot)
 

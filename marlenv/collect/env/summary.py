@@ -16,7 +16,7 @@ def spec_of(driver: Driver[Pool], leaves: Leaves) -> CompositeSpec:
 def summary(class_name: str, driver: Driver[Pool]) -> str:
     """An env's task, and the agents and keys of each group."""
     layout = driver.layout
-    api = "Parallel" if layout.roster.parallel else "AEC"
+    api = "Parallel" if layout.env_spec.parallel else "AEC"
     envs = f", {driver.num_envs} envs" if driver.everyone.batch_size else ""
     lines = [f"{class_name}({driver.tasks[0].name}, {api}{envs}, {driver.device})"]
     spec = spec_of(driver, layout.inputs | layout.actions | layout.rewards)

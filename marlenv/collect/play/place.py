@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from marlenv.data.frames import as_items
+from marlenv.data.frames import rows_as_bytes
 from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP
 from marlenv.data.leaves import Array, Role
 from marlenv.pool.base import Pool
@@ -25,7 +25,7 @@ class Place:
         same: Array = (self._shown[EPISODE_SEED] != -1) | (pool.moves == self._moves)  # Many episodes have seed -1.
         for key, shown in self._shown.items():  # Only observations tell apart two ways to play from one seed.
             if shown.size:
-                same &= as_items(shown) == as_items(pool.buffers.current.arrays[key])
+                same &= rows_as_bytes(shown) == rows_as_bytes(pool.buffers.current.arrays[key])
         return same
 
 

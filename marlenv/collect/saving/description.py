@@ -33,7 +33,7 @@ def describe(driver: Driver[Pool]) -> dict[str, str]:
         _DESCRIBED[driver] = {
             **_task(driver.tasks[0]),
             _DEFAULTS: _joined(_default_items(driver.tasks[0])),
-            "API": "Parallel" if layout.roster.parallel else "AEC",
+            "API": "Parallel" if layout.env_spec.parallel else "AEC",
             "groups": _spelled(layout.groups),
             **{rule: _spelled(getattr(layout.options, rule)) for rule in _RULES},
             "keys": _spelled({".".join(key): f"{leaf.dtype}{list(leaf.shape)}" for key, leaf in own.items()}),

@@ -40,7 +40,7 @@ class Snapshot:
         env, parts = given[0]._games[0], [with_column(one._games[1]) for one in given]
         for place, (one, part) in enumerate(zip(given, parts, strict=True)):
             require_same_env(env, one._games[0], f"snapshot at {place} in the list")
-            part.require_forms(parts[0].forms(), f"The snapshot at {place} in the list")
+            part.require_types(parts[0].types(), f"The snapshot at {place} in the list")
         return _make(env, Entries.joined(parts))
 
     def __len__(self) -> int:

@@ -9,9 +9,9 @@ from marlenv.data.chance.seeds import fresh_seeds
 from marlenv.data.frames import Frames
 from marlenv.data.leaves import Array, Arrays, Role
 from marlenv.envs.batched.actions import Actions, LegalActions
-from marlenv.envs.batched.copying import AgentArrays, find_runs
+from marlenv.envs.batched.copying import AgentArrays, agent_spans
 from marlenv.envs.batched.declaration import Declaration
-from marlenv.envs.batched.extras import Extras
+from marlenv.envs.batched.extras import InfosAndState
 from marlenv.envs.block import Entries
 
 PRESENT, ACTS, TERMINATED, TRUNCATED = range(4)
@@ -26,7 +26,7 @@ class EnvArrays:
     Attributes:
         flags: `[7, num_envs, n]`, in one array so that one call reads some rows of all.
         steps: The steps of each episode so far.
-        observations: The links from the env's observations to the frames.
+        observations: The copiers from the env's observations to the frames.
         firsts: Each array that a reset fills before the env's own `reset`, with the value.
         attributes: What the env gets, by name.
         game: Every array that, with the frames, makes up the games in progress.
@@ -34,13 +34,13 @@ class EnvArrays:
 
     def __init__(self, declaration: Declaration, frames: Frames) -> None:
         layout, self.num_envs, self.turn_based = frames.layout, len(frames.rows), declaration.turn_based
-        shape, seen = (self.num_envs, len(layout.roster.agents)), layout.observation_spaces
+        shape, seen = (self.num_envs, len(layout.env_spec.agents)), layout.observation_spaces
         observations = AgentArrays(layout, self.num_envs, seen, lambda agent: layout.describe(seen[agent], ""))
-        self.observations = observations.links(frames.arrays, "observation")
-        self.latest = Latest(frames)
+        self.observations = observations.copiers(frames.arrays, "observation")
+        self.latest = LatestObservations(frames)
         self.actions = Actions(frames, self.num_envs)
         self.legal = LegalActions(frames, self.num_envs, declaration.has_action_mask)
-        self.extras = Extras(frames, self.num_envs, declaration)
+        self.extras = InfosAndState(frames, self.num_envs, declaration)
         self.flags, self.reward = np.zeros((7, *shape), bool), np.zeros(shape + declaration.reward_shape)
         self.steps, self.turn = np.zeros((2, self.num_envs), np.int64)
         self.flags[[PRESENT, ACTS]] = True
@@ -78,25 +78,25 @@ class EnvArrays:
         self.game |= {("lives", name): array for name, array in lives}
 
 
-class Latest:
-    """Empty, unless the options both hide waiting agents and cut episodes.
+class LatestObservations:
+    """The latest observation of each agent. It is kept only if the options hide waiting agents and cut episodes.
 
     Attributes:
         arrays: An array like each observation leaf, by its key among a game's arrays.
-        pairs: For each run of agents, its part of a leaf, its part of such an array, and its place among all agents.
+        pairs: For each span of agents, its part of a leaf, its part of such an array, and its place among all agents.
     """
 
     def __init__(self, frames: Frames) -> None:
         layout, options = frames.layout, frames.layout.options
         can_cut = options.done_on_any or options.max_episode_steps is not None
-        is_needed = can_cut and options.observe == "acting" and not layout.roster.parallel
+        is_needed = can_cut and options.observe == "acting" and not layout.env_spec.parallel
         keys = list(layout.with_role(Role.OBSERVATION)) if is_needed else []
         self.arrays: Arrays = {("latest", *key): np.zeros_like(frames.arrays[key], order="C") for key in keys}
         self.pairs = [
-            (frames.arrays[key][:, run.in_group], self.arrays[("latest", *key)][:, run.in_group], run.in_env)
-            for run in find_runs(layout)
+            (frames.arrays[key][:, span.in_group], self.arrays[("latest", *key)][:, span.in_group], span.in_env)
+            for span in agent_spans(layout)
             for key in keys
-            if key[0] == run.group
+            if key[0] == span.group
         ]
 
     def follow(self, ids: Array, observed: Array, truncated: Array) -> None:

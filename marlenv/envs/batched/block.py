@@ -15,7 +15,7 @@ from marlenv.data.leaves import Array, Role
 from marlenv.data.options import Options
 from marlenv.data.survey import Survey
 from marlenv.data.values import Misfit, brief, cast
-from marlenv.envs.batched.copying import Rows
+from marlenv.envs.batched.copying import RowAccessor
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
 from marlenv.envs.batched.sim import BatchedSim
 from marlenv.envs.block import Attributes, Entries, Maker, own_copy
@@ -51,7 +51,7 @@ class BatchedBlock:
     def attach(self, ids: Array, buffers: Buffers) -> None:
         if not hasattr(self, "_sim"):
             sim = BatchedSim(self._env, buffers)
-            self._games, self._sim = Games(sim, buffers.current), sim
+            self._games, self._sim = GameRows(sim, buffers.current), sim
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
         self._sim.seed(ids, seeds)
@@ -109,7 +109,7 @@ class BatchedBlock:
 
     def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         entries = self._sim.arrays.latest.completed(entries)
-        entries.require_forms(self._games.forms, "The snapshot")
+        entries.require_types(self._games.types, "The snapshot")
         if shared is not None:
             self._attributes.become(shared)
         self._games.put(ids, entries)
@@ -136,20 +136,20 @@ class BatchedBlock:
 _UNSAVED = (Role.ENV_ID, Role.FAILED, Role.ACTION)
 
 
-class Games:
+class GameRows:
     """The rows that make up each game. A call costs in proportion to its ids.
 
     Attributes:
-        forms: Those of the entries that fit.
+        types: The dtypes and shapes of the entries that fit.
     """
 
     def __init__(self, sim: BatchedSim, frames: Frames) -> None:
         self._framer, self._frames, leaves = sim.framer, frames, frames.layout.leaves
         self._arrays = {("frame", *key): one for key, one in frames.arrays.items() if leaves[key].role not in _UNSAVED}
         self._arrays |= {("game", *key): array for key, array in sim.arrays.game.items()}
-        self._rows = {key: Rows(array) for key, array in self._arrays.items()}
+        self._rows = {key: RowAccessor(array) for key, array in self._arrays.items()}
         self._all = Entries(self._arrays)
-        self.forms = self._all.forms()
+        self.types = self._all.types()
 
     def take(self, ids: Array) -> Entries:
         """These games, with the frames that their last step wrote."""

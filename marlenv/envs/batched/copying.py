@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvDataError
-from marlenv.data.frames import as_items
+from marlenv.data.frames import rows_as_bytes
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays, Key, Leaves, Space, pad_together, parts, under
 from marlenv.data.options import Agent
@@ -23,12 +23,12 @@ _FEW = 256  # So few flags are not worth more than one call.
 _SHORT = 12  # Along a dimension this short, a call for each place beats NumPy's own reduction.
 
 
-class Rows:
-    """An array with a row for each env."""
+class RowAccessor:
+    """Reads and writes some rows of an array with a row for each env, as fast as NumPy can."""
 
     def __init__(self, array: Array) -> None:
         self.array = array
-        self._items = as_items(array) if array.size and array[:1].flags.c_contiguous else None
+        self._items = rows_as_bytes(array) if array.size and array[:1].flags.c_contiguous else None
 
     def get(self, index: Any) -> Array:
         """These rows. They are a copy, unless `index` is `ALL`."""
@@ -47,11 +47,11 @@ class Rows:
         """A function of an index that sets those rows to `value`."""
         if self._items is None:
             return functools.partial(_fill, self.array, value)
-        return functools.partial(_fill, self._items, as_items(np.full_like(self.array[:1], value, order="C")))
+        return functools.partial(_fill, self._items, rows_as_bytes(np.full_like(self.array[:1], value, order="C")))
 
 
-def any_last(flags: Array) -> Array:
-    """`flags.any(-1)`."""
+def any_over_last_axis(flags: Array) -> Array:
+    """`flags.any(-1)`, but quicker when the last axis is short."""
     size = flags.shape[-1]
     if flags.size < _FEW:
         return np.logical_or.reduce(flags, -1)  # type: ignore[no-any-return]
@@ -71,7 +71,7 @@ def _fill(array: Array, value: Any, index: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Run:
+class AgentSpan:
     """Teammates that follow each other in their group and among all agents, and have the same space."""
 
     first: Agent
@@ -80,9 +80,11 @@ class Run:
     in_env: slice
 
 
-def find_runs(layout: Layout, spaces: Mapping[Agent, Space] | None = None, *, single: bool = False) -> Iterator[Run]:
-    """All agents as runs. Without `spaces`, any teammates may share one. With `single`, none do."""
-    places = {agent: place for place, agent in enumerate(layout.roster.agents)}
+def agent_spans(
+    layout: Layout, spaces: Mapping[Agent, Space] | None = None, *, single: bool = False
+) -> Iterator[AgentSpan]:
+    """All agents as spans. Without `spaces`, any teammates may share one. With `single`, none do."""
+    places = {agent: place for place, agent in enumerate(layout.env_spec.agents)}
     for group, members in layout.groups.items():
         starts = [
             index
@@ -91,24 +93,27 @@ def find_runs(layout: Layout, spaces: Mapping[Agent, Space] | None = None, *, si
         ]
         for start, end in itertools.pairwise([0, *starts, len(members)]):
             place = places[members[start]]
-            yield Run(members[start], group, slice(start, end), slice(place, place + end - start))
+            yield AgentSpan(members[start], group, slice(start, end), slice(place, place + end - start))
 
 
-class Link:
-    """The same values in an author's array and in a leaf, both `[num_envs, run, ...]`.
+class LeafCopier:
+    """Copies between an author's array and a leaf, which are both `[num_envs, span, ...]`.
 
     Args:
-        agents: Where the run lies among all agents.
+        agents: Where the span lies among all agents.
         start: What the space counts from. The leaf counts from 0.
         blank: What a hidden agent shows.
     """
 
     def __init__(self, authors: Array, leaf: Array, agents: slice, start: Any = 0, blank: Any = 0) -> None:
-        self.authors, self.leaf, self.agents, self.blank = Rows(authors), Rows(leaf), agents, blank
+        self.authors, self.leaf, self.agents, self.blank = RowAccessor(authors), RowAccessor(leaf), agents, blank
         self.start = np.asarray(start) if np.any(start) else None
         self._by_agent, self._blank = leaf, blank
         if leaf.size and leaf[:1, :1].flags.c_contiguous:
-            self._by_agent, self._blank = as_items(leaf, 2), as_items(np.full_like(leaf[0, :1], blank, order="C"))
+            self._by_agent, self._blank = (
+                rows_as_bytes(leaf, 2),
+                rows_as_bytes(np.full_like(leaf[0, :1], blank, order="C")),
+            )
 
     def show(self, ids: Array, index: Any, hidden: Array | None) -> None:
         """Copy the author's rows to the leaf. `hidden` is `[len(ids), all agents]`, or None if none is."""
@@ -140,7 +145,7 @@ class AgentArrays:
         self, layout: Layout, num_envs: int, spaces: Mapping[Agent, Space], leaves_of: Callable[[Agent], Leaves]
     ) -> None:
         self._layout, self._spaces, self._leaves_of = layout, spaces, leaves_of
-        agents = layout.roster.agents
+        agents = layout.env_spec.agents
         padded = pad_together([leaves_of(agent) for agent in agents], pad_boxes=True)
         self._together = padded is not None
         if padded is not None:
@@ -151,24 +156,24 @@ class AgentArrays:
         self.arrays = {(str(place), *key): array for place, one in enumerate(own) for key, array in one.items()}
         self.tree = FixedDict((agent, as_tree(spaces[agent], one)) for agent, one in zip(agents, own, strict=True))
 
-    def pairs(self, frames: Arrays, *name: str) -> Iterator[tuple[Array, Array, Run, Space, Key]]:
-        """For each run and leaf, its unpadded part in these arrays and under `name`, its space and its key."""
-        for run in find_runs(self._layout, self._spaces, single=not self._together):
-            spaces = dict(arrays_of(self._spaces[run.first]))
-            for key, leaf in self._leaves_of(run.first).items():
+    def pairs(self, frames: Arrays, *name: str) -> Iterator[tuple[Array, Array, AgentSpan, Space, Key]]:
+        """For each span and leaf, its unpadded part in these arrays and under `name`, its space and its key."""
+        for span in agent_spans(self._layout, self._spaces, single=not self._together):
+            spaces = dict(arrays_of(self._spaces[span.first]))
+            for key, leaf in self._leaves_of(span.first).items():
                 own = tuple(map(slice, leaf.shape))
                 if self._together:
-                    authors = self.arrays[key][:, run.in_env]
+                    authors = self.arrays[key][:, span.in_env]
                 else:
-                    authors = self.arrays[(str(run.in_env.start), *key)][:, None]
-                theirs = frames[(run.group, *name, *key)][:, run.in_group]
-                yield authors[:, :, *own], theirs[:, :, *own], run, spaces[key], key
+                    authors = self.arrays[(str(span.in_env.start), *key)][:, None]
+                theirs = frames[(span.group, *name, *key)][:, span.in_group]
+                yield authors[:, :, *own], theirs[:, :, *own], span, spaces[key], key
 
-    def links(self, frames: Arrays, *name: str) -> list[Link]:
-        """The links to the leaves under `name` in each group."""
+    def copiers(self, frames: Arrays, *name: str) -> list[LeafCopier]:
+        """The copiers to the leaves under `name` in each group."""
         return [
-            Link(authors, leaf, run.in_env, getattr(space, "start", 0))
-            for authors, leaf, run, space, _ in self.pairs(frames, *name)
+            LeafCopier(authors, leaf, span.in_env, getattr(space, "start", 0))
+            for authors, leaf, span, space, _ in self.pairs(frames, *name)
         ]
 
 
@@ -185,7 +190,7 @@ def as_tree(space: Space, arrays: Arrays) -> Any:
 
 
 class FixedDict(dict[Any, Any]):
-    """A dict of the author's arrays. Replacing one would cut its link, so that is refused."""
+    """A dict of the author's arrays. Replacing one would cut it off from the frames, so that is refused."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if key not in self or value is not self[key]:

@@ -10,7 +10,7 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
 from marlenv.data.info_keys import declared_slots
 from marlenv.data.leaves import FIXED_SIZE, MASK, Array, Key, Space, parts
 from marlenv.data.options import Agent, Options
-from marlenv.data.survey import Roster, Survey
+from marlenv.data.survey import EnvSpec, Survey
 from marlenv.data.values import brief
 from marlenv.envs.pettingzoo.masks import is_end_to_end, is_joint
 
@@ -79,7 +79,7 @@ class Declaration:
             )
         if options.return_state and self.state_space is None:
             raise ArgumentError("return_state=True, but the env declares no state_space. Pass return_state=False.")
-        roster = Roster(
+        env_spec = EnvSpec(
             not self.turn_based,
             self.agents,
             self.observation_spaces,
@@ -92,7 +92,7 @@ class Declaration:
             arrays=frozenset(self.arrays),
             restorable=self.restorable,
         )
-        survey = Survey(roster, set(self.agents) - self.joint_masks if self.has_action_mask else set())
+        survey = Survey(env_spec, set(self.agents) - self.joint_masks if self.has_action_mask else set())
         if options.info_spaces is not False:
             survey.declared, survey.declared_at_root = self.infos, self.root_infos
         elif self.joint_masks and (MASK,) in self.infos:

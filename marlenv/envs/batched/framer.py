@@ -10,11 +10,11 @@ from marlenv.data.layout import FLAGS
 from marlenv.data.leaves import Array
 from marlenv.data.options import Options
 from marlenv.envs.batched.arrays import ACTS, ALIVE, PRESENT, TERMINATED, TRUNCATED, EnvArrays
-from marlenv.envs.batched.copying import ALL, Index, Rows, any_last, find_runs
+from marlenv.envs.batched.copying import ALL, Index, RowAccessor, agent_spans, any_over_last_axis
 
 
-class Standing(NamedTuple):
-    """Some envs after a step. Each array is `[envs, agents]` bool, except the last two, which are `[envs]`.
+class AgentStatus(NamedTuple):
+    """Who is in the game after a step. Each array is `[envs, agents]` bool, except the last two, which are `[envs]`.
 
     Attributes:
         playing: The agent is alive, or could have gone on if the options had not cut its episode on this step.
@@ -32,30 +32,30 @@ class Standing(NamedTuple):
     env_truncated: Array
 
 
-def _first_status(flags: Array) -> Standing:
-    """The standing after a reset. `flags` has these envs' rows of `EnvArrays.flags`."""
+def _first_status(flags: Array) -> AgentStatus:
+    """The status after a reset. `flags` has these envs' rows of `EnvArrays.flags`."""
     alive, nobody = flags[PRESENT] & ~(flags[TERMINATED] | flags[TRUNCATED]), np.zeros(flags.shape[1:], bool)
-    return Standing(alive, alive, nobody, nobody, nobody, nobody, ~any_last(alive), nobody[:, 0])
+    return AgentStatus(alive, alive, nobody, nobody, nobody, nobody, ~any_over_last_axis(alive), nobody[:, 0])
 
 
-def _next_status(flags: Array, steps: Array, options: Options) -> Standing:
-    """The standing after each episode has taken so many `steps`."""
+def _next_status(flags: Array, steps: Array, options: Options) -> AgentStatus:
+    """The status after each episode has taken so many `steps`."""
     present, _, terminated, truncated, were_alive, were_terminated, were_truncated = flags
     alive = playing = present & ~(terminated | truncated)
     out = ~playing
     left = were_alive & out
     just_truncated = timed_out = left & truncated & ~terminated  # One with both flags, or that vanished, is terminated.
     if options.done_on_any or options.max_episode_steps is not None:
-        ends = (any_last(left) & bool(options.done_on_any)) | (steps == options.max_episode_steps)
+        ends = (any_over_last_axis(left) & bool(options.done_on_any)) | (steps == options.max_episode_steps)
         cut = playing & ends[:, None]
         alive, just_truncated = playing ^ cut, timed_out | cut
     now_terminated = (were_terminated & out) | (left ^ timed_out)
     now_truncated = (were_truncated & out) | just_truncated
-    env_done = ~any_last(alive)
+    env_done = ~any_over_last_axis(alive)
     if np.count_nonzero(yet_to_join := ~(alive | now_terminated | now_truncated)):
         now_truncated |= yet_to_join & env_done[:, None]
-    env_truncated = env_done & any_last(just_truncated)
-    return Standing(playing, alive, now_terminated, now_truncated, left, just_truncated, env_done, env_truncated)
+    env_truncated = env_done & any_over_last_axis(just_truncated)
+    return AgentStatus(playing, alive, now_terminated, now_truncated, left, just_truncated, env_done, env_truncated)
 
 
 _STILL = ("reward", *FLAGS)  # All of these are zero as an episode starts.
@@ -67,18 +67,20 @@ class Framer:
     def __init__(self, arrays: EnvArrays, buffers: Buffers) -> None:
         self._arrays, self._buffers = arrays, buffers
         frames, layout = buffers.current.arrays, buffers.current.layout
-        self._agents, self._options = layout.roster.agents, layout.options
+        self._agents, self._options = layout.env_spec.agents, layout.options
         self._observe_all = layout.options.observe == "all" or not arrays.turn_based
         self._movers = np.eye(len(self._agents) + 2, len(self._agents), -1, bool) if arrays.turn_based else None
         self._root = {name: frames[(name,)][:, 0] for name in ("is_init", *FLAGS)}
         self._by_group = {
-            name: [(Rows(frames[run.group, name][:, run.in_group]), run.in_env) for run in find_runs(layout)]
+            name: [
+                (RowAccessor(frames[span.group, name][:, span.in_group]), span.in_env) for span in agent_spans(layout)
+            ]
             for name in ("alive", "mask", *_STILL)
         }
-        self._clear_reward = Rows(arrays.reward).filler(0)
-        self._fillers = [Rows(array).filler(first) for array, first in arrays.firsts]
+        self._clear_reward = RowAccessor(arrays.reward).filler(0)
+        self._fillers = [RowAccessor(array).filler(first) for array, first in arrays.firsts]
         self._stillness = [leaf.filler(0) for name in _STILL for leaf, _ in self._by_group[name]]
-        self._stillness += [Rows(flag).filler(name == "is_init") for name, flag in self._root.items()]
+        self._stillness += [RowAccessor(flag).filler(name == "is_init") for name, flag in self._root.items()]
 
     def clear(self, ids: Array, index: Index) -> None:
         """Give the env's arrays the values that they have as `reset` is called."""
@@ -100,24 +102,24 @@ class Framer:
         flags = arrays.flags if index is ALL else arrays.flags.take(ids, 1)
         if is_init:
             arrays.steps[index] = 0
-            standing = _first_status(flags)
+            status = _first_status(flags)
             for fill in self._stillness:
                 fill(index)
         else:
             arrays.steps[index] += 1
-            standing = _next_status(flags, arrays.steps[index], self._options)
+            status = _next_status(flags, arrays.steps[index], self._options)
             self._pay(index)
-            self._end(index, standing)
-        arrays.flags[ALIVE:, index] = standing.alive, standing.terminated, standing.truncated
+            self._end(index, status)
+        arrays.flags[ALIVE:, index] = status.alive, status.terminated, status.truncated
 
-        asked = self._asked(index, flags[ACTS], standing.playing)
-        in_view = standing.playing | standing.left
-        observed = in_view if self._observe_all else asked | standing.left
-        can_move = self._display(ids, index, observed, (asked | standing.just_truncated) & observed, in_view)
-        arrays.latest.follow(ids, observed, standing.just_truncated)
-        self._write("alive", index, standing.alive)
-        self._write("mask", index, asked & standing.alive & can_move)
-        return ids[standing.env_done.nonzero()]
+        asked = self._asked(index, flags[ACTS], status.playing)
+        in_view = status.playing | status.left
+        observed = in_view if self._observe_all else asked | status.left
+        can_move = self._display(ids, index, observed, (asked | status.just_truncated) & observed, in_view)
+        arrays.latest.follow(ids, observed, status.just_truncated)
+        self._write("alive", index, status.alive)
+        self._write("mask", index, asked & status.alive & can_move)
+        return ids[status.env_done.nonzero()]
 
     def show_again(self, ids: Array) -> None:
         """Write what the live agents would be shown if the last step had left the env's arrays as they are now.
@@ -131,8 +133,8 @@ class Framer:
     def _display(self, ids: Array, index: Index, observed: Array, choosing: Array, in_view: Array) -> Array | bool:
         """Write the observations, action masks and infos of those agents. Says which have a legal action."""
         hidden = None if np.count_nonzero(observed) == observed.size else ~observed
-        for link in self._arrays.observations:
-            link.show(ids, index, hidden)
+        for copier in self._arrays.observations:
+            copier.show(ids, index, hidden)
         self._arrays.extras.show(ids, index, in_view)
         return self._arrays.legal.show(ids, index, choosing)
 
@@ -142,8 +144,8 @@ class Framer:
             return acts & playing
         turn = self._arrays.turn[index]
         movers = self._movers.take(turn + 1, 0, mode="clip") & playing
-        if np.count_nonzero(movers) < np.count_nonzero(goes_on := any_last(playing)):
-            place = np.flatnonzero(goes_on & ~any_last(movers))[0]
+        if np.count_nonzero(movers) < np.count_nonzero(goes_on := any_over_last_axis(playing)):
+            place = np.flatnonzero(goes_on & ~any_over_last_axis(movers))[0]
             self._refuse_turn(turn[place], playing[place])
         return movers  # type: ignore[no-any-return]
 
@@ -151,14 +153,14 @@ class Framer:
         reward = self._arrays.reward[index].astype(np.float32) + np.float32(0)  # Adding 0 turns -0 into 0.
         self._write("reward", index, reward)
 
-    def _end(self, index: Index, standing: Standing) -> None:
-        self._write("done", index, standing.terminated | standing.truncated)
-        self._write("terminated", index, standing.terminated)
-        self._write("truncated", index, standing.truncated)
+    def _end(self, index: Index, status: AgentStatus) -> None:
+        self._write("done", index, status.terminated | status.truncated)
+        self._write("terminated", index, status.terminated)
+        self._write("truncated", index, status.truncated)
         self._root["is_init"][index] = False
-        self._root["done"][index] = standing.env_done
-        self._root["terminated"][index] = standing.env_done ^ standing.env_truncated
-        self._root["truncated"][index] = standing.env_truncated
+        self._root["done"][index] = status.env_done
+        self._root["terminated"][index] = status.env_done ^ status.env_truncated
+        self._root["truncated"][index] = status.env_truncated
 
     def _write(self, name: str, index: Index, values: Array) -> None:
         for leaf, agents in self._by_group[name]:

@@ -10,7 +10,7 @@ import gymnasium
 
 from marlenv._errors import ArgumentError, EnvDataError
 from marlenv.data.values import brief
-from marlenv.envs.pettingzoo.wrappers import Facade, unwrapped
+from marlenv.envs.pettingzoo.wrappers import AdapterLayer, unwrapped
 
 SEQUENCES = (tuple, list)
 
@@ -21,7 +21,7 @@ OLD_GYM = (
 )
 
 
-class Adapter(Facade):
+class ParallelAdapter(AdapterLayer):
     """A Parallel env in front of `env`."""
 
     def __init__(self, env: Any) -> None:
@@ -69,7 +69,7 @@ class Adapter(Facade):
         """The outermost layer that has this method, or None. Gymnasium's wrappers forward none."""
         return next((layer for layer in self.behind if callable(getattr(layer, method, None))), None)
 
-    def _told(self, name: str) -> Any:
+    def _attribute_of_env(self, name: str) -> Any:
         """The outermost layer's value for `name`. Gymnasium's wrappers forward none."""
         for layer in self.behind:
             if hasattr(layer, name) or not isinstance(layer, gymnasium.Wrapper):

@@ -33,7 +33,7 @@ class DictAdapter(GymAdapter):
     def _play(self, actions: Mapping[Agent, Any]) -> Any:
         if len(actions) < len(self._observations):
             # The env shows an agent that has finished. It expects its action, unless its `agents` says otherwise.
-            told = agents if isinstance(agents := self._told("agents"), Iterable) else ()
+            told = agents if isinstance(agents := self._attribute_of_env("agents"), Iterable) else ()
             listed = {one for one in told if isinstance(one, Hashable) and one in self._keys}
             actions = {
                 agent: actions[agent] if agent in actions else self._idle(agent)

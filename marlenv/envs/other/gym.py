@@ -11,7 +11,7 @@ from marlenv._errors import EnvDataError
 from marlenv.data.leaves import MASK, Space, parts
 from marlenv.data.options import Agent
 from marlenv.data.values import brief
-from marlenv.envs.other.adapter import SEQUENCES, Adapter
+from marlenv.envs.other.adapter import SEQUENCES, ParallelAdapter
 from marlenv.envs.pettingzoo.masks import count_flags, is_flat, mask_in, split_flat
 
 _BOOLS = (bool, np.bool_)
@@ -19,7 +19,7 @@ _TIME_LIMIT_KEYS = ("episode_limit", "TimeLimit.truncated")
 _MASK_KEYS = (MASK, "avail_actions")
 
 
-class GymAdapter(Adapter, ABC):
+class GymAdapter(ParallelAdapter, ABC):
     """Every agent is there from the reset, and one that has finished stays so.
 
     `keys` gives each agent's index or key in the env's spaces.

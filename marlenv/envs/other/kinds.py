@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import spaces
 
 from marlenv._errors import ArgumentTypeError
-from marlenv.envs.other.adapter import OLD_GYM, Adapter, can_play
+from marlenv.envs.other.adapter import OLD_GYM, ParallelAdapter, can_play
 from marlenv.envs.other.dicts import DictAdapter, has_dicts
 from marlenv.envs.other.rllib import RLlibAdapter, is_rllib
 from marlenv.envs.other.tuples import TupleAdapter, count_entries, has_tuples
@@ -22,7 +22,7 @@ _TAKEN = (
 )
 
 
-def adapt(env: Any, task: str) -> Adapter:
+def adapt(env: Any, task: str) -> ParallelAdapter:
     """`env`, which is no PettingZoo env, as a Parallel env."""
     if (objection := _objection(env)) is not None:
         raise ArgumentTypeError(

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from marlenv._errors import EnvDataError
 from marlenv.data.options import Agent
-from marlenv.envs.other.adapter import Adapter
+from marlenv.envs.other.adapter import ParallelAdapter
 from marlenv.envs.other.tuples import has_tuples
 from marlenv.envs.pettingzoo.sim import ALL, is_truncated
 from marlenv.envs.pettingzoo.survey import require_dict
@@ -33,7 +33,7 @@ def is_rllib(env: Any) -> bool:
     return has_getters or isinstance(getattr(env, "action_spaces", None), Mapping)
 
 
-class RLlibAdapter(Adapter):
+class RLlibAdapter(ParallelAdapter):
     """An agent acts when it is observed.
 
     Many of these envs never update `agents`. So an agent joins when it is listed at reset, observed or paid, and only
@@ -42,7 +42,7 @@ class RLlibAdapter(Adapter):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.possible_agents = self._roster(())
+        self.possible_agents = self._all_agents(())
         self._is_settled = False
         self._live: dict[Agent, bool] = {}  # Whether each has been observed.
         self._finished: dict[Agent, bool] = {}  # Whether each has left the env's `agents` since.
@@ -72,9 +72,9 @@ class RLlibAdapter(Adapter):
         observations, infos = self._reset_env(seed, options)
         observations = _given(observations, "observations")
         if not self._is_settled:
-            roster = self._roster(observations)
-            if roster != self.possible_agents or not self._told("possible_agents"):
-                self.possible_agents = roster  # `group_map` may add agents to a list that a reset replaces.
+            agents = self._all_agents(observations)
+            if agents != self.possible_agents or not self._attribute_of_env("possible_agents"):
+                self.possible_agents = agents  # `group_map` may add agents to a list that a reset replaces.
         listed = self._listed()
         first = [agent for agent in self.possible_agents if agent in listed or agent in observations]
         self._live = {agent: agent in observations for agent in [*first, *observations] if agent not in _NO_AGENTS}
@@ -125,22 +125,22 @@ class RLlibAdapter(Adapter):
 
     def _listed(self) -> set[Agent]:
         """The ids in the env's `agents`, which may hold objects of its own instead."""
-        return {agent for agent in self._told("agents") if isinstance(agent, Hashable)}
+        return {agent for agent in self._attribute_of_env("agents") if isinstance(agent, Hashable)}
 
     def _infos(self, infos: Any) -> dict[Any, Any]:
         own = dict(require_dict(infos or {}, "infos"))
         common = self._at_root(own.pop(_COMMON, None))
         return own | common
 
-    def _roster(self, first: Iterable[Agent]) -> list[Agent]:
+    def _all_agents(self, first: Iterable[Agent]) -> list[Agent]:
         """Every agent that can appear, as far as the env and its first observations tell."""
-        ids = self._told("_agent_ids")
-        if possible := self._told("possible_agents"):
+        ids = self._attribute_of_env("_agent_ids")
+        if possible := self._attribute_of_env("possible_agents"):
             is_from_set = isinstance(ids, set) and ids == set(possible)  # RLlib's base class lists it as it comes.
             return _in_order(ids if is_from_set else possible)
-        if not ids and not self._told("agents") and (get_ids := self._told("get_agent_ids")):
+        if not ids and not self._attribute_of_env("agents") and (get_ids := self._attribute_of_env("get_agent_ids")):
             ids = get_ids()
-        named = [self._told(name) for name in ("action_spaces", "observation_spaces", "agents")]
+        named = [self._attribute_of_env(name) for name in ("action_spaces", "observation_spaces", "agents")]
         known = [agent for source in (*named, ids, set(first) - _NO_AGENTS) for agent in _in_order(source)]
         joint = getattr(self._env, "action_space", None)
         if known and isinstance(joint, spaces.Dict) and known[0] in joint.spaces:

@@ -27,18 +27,18 @@ class AECSim(Sim):
     """An agent is alive from when it enters `env.agents` until it retires with `step(None)`.
 
     Each move pays what `env.rewards` holds. PettingZoo's own loop pays what `last()` holds
-    instead, so the two are squared whenever an agent is selected.
+    instead, so the two are reconciled whenever an agent is selected.
     """
 
     def __init__(self, env: Any, layout: Layout, row: Array, warner: Warner) -> None:
         super().__init__(env, layout, row, warner)
-        self._view = LastView(env, pays_in_last=layout.roster.pays_in_last) if has_own_last(env) else None
+        self._view = LastView(env, pays_in_last=layout.env_spec.pays_in_last) if has_own_last(env) else None
         self._game: Any = env if self._view is None else self._view
         self._state = turn_state(self._game)
         self._observe_all = layout.options.observe == "all"
         self._mover: AgentRow  # Whose turn it is.
-        self._were_listed: set[Agent] = set()  # At the last roll call.
-        self._head_start: dict[Agent, Any] = {}  # What the reset paid. It goes into the first step.
+        self._were_listed: set[Agent] = set()  # At the last `_update_live_agents`.
+        self._reset_rewards: dict[Agent, Any] = {}  # What the reset paid, which goes into the first step.
 
     def asked(self) -> list[Agent]:
         """The agent whose turn it is."""
@@ -46,8 +46,8 @@ class AECSim(Sim):
 
     def _start(self, seed: int | None, options: Any) -> None:
         self._game.reset(seed=seed, options=options)
-        self._head_start = _copied(getattr(self._state, "_cumulative_rewards", {}))
-        self._roll_call()
+        self._reset_rewards = _copied(getattr(self._state, "_cumulative_rewards", {}))
+        self._update_live_agents()
         self._settle()
 
     def _advance(self) -> None:
@@ -57,7 +57,7 @@ class AECSim(Sim):
             own.paid = 0.0
         self._clear()
         if self._steps == 1:
-            self._pay(self._head_start)
+            self._pay(self._reset_rewards)
         if not self._observe_all:
             mover.hide()
         mover.paid = 0.0
@@ -65,13 +65,13 @@ class AECSim(Sim):
         if len(self._live) == len(self._agent_rows):
             self._game.step(action)
         else:
-            stale = self._move_among_the_finished(action)
+            stale = self._move_with_late_rewards(action)
         if list(state.agents) != self._listed:
-            self._roll_call()
+            self._update_live_agents()
         self._pay({one: paid for one, paid in state.rewards.items() if one not in stale} if stale else state.rewards)
         self._settle()
 
-    def _move_among_the_finished(self, action: Any) -> set[Agent]:
+    def _move_with_late_rewards(self, action: Any) -> set[Agent]:
         """Make a move. Returns the finished agents whose entry in `rewards` is left over from an earlier one."""
         if entered := self._late_rewards():
             return _left_unwritten(self.env, entered, lambda: self._game.step(action))
@@ -131,7 +131,7 @@ class AECSim(Sim):
             self._view.ask_waiting(observe=self._observe_all)
         for agent, own in list(self._live.items()):
             if self._view is not None:
-                self._square(own, expected=True)
+                self._reconcile_reward(own, expected=True)
             truncated = not by_env or self._is_truncated(agent)
             self._finish_one(own, truncated, observe=self._observe_all or own is self._mover)
 
@@ -144,15 +144,15 @@ class AECSim(Sim):
             if not self._is_flagged(agent) and (own.alive[0] or agent in state.agents):
                 if not own.alive[0]:
                     self._join(own)
-                self._square(own)
+                self._reconcile_reward(own)
                 return own
             if all(map(self._is_flagged, self._live)):
-                self._wind_up()
+                self._finish_all()
                 if self._live:
                     continue
                 return None
             if own.alive[0]:
-                self._square(own)
+                self._reconcile_reward(own)
                 self._finish_one(own, self._is_truncated(agent), observe=True)
             elif (idle_turns := idle_turns + 1) > len(self._agent_rows) or agent not in state.agents:
                 raise EnvDataError(
@@ -160,36 +160,36 @@ class AECSim(Sim):
                     "Its step must answer a finished agent with `self._was_dead_step(action)`."
                 )
             self._retire_selected()
-            self._roll_call()
+            self._update_live_agents()
             if any(map(is_nonzero, state.rewards.values())):  # Either new, or left over from the move.
                 for other in self._live.values():
-                    self._square(other, expected=True)
+                    self._reconcile_reward(other, expected=True)
         self._show_env(state.infos or {})
         return None
 
-    def _wind_up(self) -> None:
+    def _finish_all(self) -> None:
         """Finish the agents that remain, all flagged, and give each the `step(None)` it is owed."""
         state = self._state
         self._show_env(state.infos or {})
         waiting, last_rewards = dict(self._live), _copied(state.rewards)
         for agent, own in waiting.items():
-            self._square(own)
+            self._reconcile_reward(own)
             self._finish_one(
                 own, self._is_truncated(agent), observe=self._observe_all or agent == state.agent_selection
             )
         first, in_order = True, True
         while state.agents and (retiring := waiting.pop(state.agent_selection, None)):
             if not first and (in_order or not self._observe_all):
-                self._take_leave(retiring)
+                self._observe_finished(retiring)
             self._retire_selected()
             # An env that keeps a retired agent may have taken the None for a move. Trust it no further.
             first, in_order = False, in_order and retiring.agent not in state.agents
             if in_order and _pays_anew(state.rewards, last_rewards):
                 for own in waiting.values():
-                    self._square(own, expected=True)
-        self._play_on()
+                    self._reconcile_reward(own, expected=True)
+        self._join_newcomers()
 
-    def _play_on(self) -> None:
+    def _join_newcomers(self) -> None:
         """Take in the agents that the retirements brought in, as when a wrapper starts its next game."""
         state = self._state
         for agent in state.agents:
@@ -201,16 +201,16 @@ class AECSim(Sim):
                 own.allow_all()
                 self._join(own)
                 own.paid = 0.0
-                self._square(own, expected=True)
+                self._reconcile_reward(own, expected=True)
 
-    def _take_leave(self, own: AgentRow) -> None:
+    def _observe_finished(self, own: AgentRow) -> None:
         """Show a finished agent as `last()` does on its retiring turn. Wrappers may update it only then."""
         if self._view is not None:
             own.finish(self._is_truncated(own.agent))
             own.allow_all()
-        self._show_last(own, self._observe(own.agent), (self._state.infos or {}).get(own.agent))
+        self._show_finished(own, self._observe(own.agent), (self._state.infos or {}).get(own.agent))
         if self._view is not None:
-            self._square(own)
+            self._reconcile_reward(own)
         elif self._unpaid(own) is not None:
             self._warner.warn(
                 _DISAGREEMENT,
@@ -221,23 +221,23 @@ class AECSim(Sim):
     def _finish_one(self, own: AgentRow, truncated: bool, *, observe: bool) -> None:
         self._finish(own, truncated)
         observation = self._observe(own.agent) if observe else None
-        self._show_last(own, observation, (self._state.infos or {}).get(own.agent))
+        self._show_finished(own, observation, (self._state.infos or {}).get(own.agent))
 
-    def _see_off(self, own: AgentRow) -> None:
+    def _finish_removed(self, own: AgentRow) -> None:
         """Finish an agent that the env removed without a retiring turn. If flagged, it may still have a view."""
         observation = None
         if self._observe_all and self._is_flagged(own.agent):
             with contextlib.suppress(Exception):
                 observation = self._game.observe(own.agent)
         self._finish(own, self._is_truncated(own.agent))
-        self._show_last(own, observation, (self._state.infos or {}).get(own.agent))
+        self._show_finished(own, observation, (self._state.infos or {}).get(own.agent))
 
-    def _roll_call(self) -> None:
+    def _update_live_agents(self) -> None:
         """Find out who joined, and who left without retiring."""
         agents = list(self._state.agents)
         listed = set(agents)
         for agent in [agent for agent in self._live if agent not in listed]:
-            self._see_off(self._live[agent])
+            self._finish_removed(self._live[agent])
         for agent in agents:
             if agent not in self._live:
                 own = self._agent_row(agent)
@@ -247,7 +247,7 @@ class AECSim(Sim):
                         own.paid = 0.0
                     self._join(own)
         self._were_listed = listed
-        self._remember(agents)
+        self._note_listed(agents)
 
     def _starts_afresh(self, agent: Agent) -> bool:
         """Whether `last()` holds nothing of what an agent that comes back was paid while it was out."""
@@ -267,15 +267,15 @@ class AECSim(Sim):
         owed = getattr(self._state, "_cumulative_rewards", {}).get(own.agent, own.paid)
         if own.has_vector:
             owed = own.as_reward(owed)
-            is_square = np.isclose(owed, own.paid, rtol=1e-5, atol=1e-6) | np.isnan(own.paid)
-            return None if is_square.all() else np.where(is_square, 0, owed - own.paid)
+            agrees = np.isclose(owed, own.paid, rtol=1e-5, atol=1e-6) | np.isnan(own.paid)
+            return None if agrees.all() else np.where(agrees, 0, owed - own.paid)
         if type(owed) is not float and type(owed) is not int:
             owed = own.as_reward(owed)
         if owed == own.paid or math.isnan(own.paid) or math.isclose(owed, own.paid, rel_tol=1e-5, abs_tol=1e-6):
             return None
         return float(owed - own.paid)
 
-    def _square(self, own: AgentRow, *, expected: bool = False) -> None:
+    def _reconcile_reward(self, own: AgentRow, *, expected: bool = False) -> None:
         """Pay what is unpaid. Unless that was `expected`, it is a fault of the env."""
         if (unpaid := self._unpaid(own)) is not None:
             if not expected:

@@ -34,19 +34,19 @@ class AgentRow:
             _cell(group_views[(name,)][index : index + 1])
             for name in ("alive", "mask", "done", "terminated", "truncated")
         )
-        reward = group_views[("reward",)][index : index + 1, : layout.roster.reward_sizes.get(self.agent, 1)]
+        reward = group_views[("reward",)][index : index + 1, : layout.env_spec.reward_sizes.get(self.agent, 1)]
         self.has_vector = reward.size > 1
         self.reward = reward if self.has_vector else _cell(reward)
 
         views = {key: view[index, ...] for key, view in group_views.items()}
-        action_space = layout.roster.action_spaces[self.agent]
+        action_space = layout.env_spec.action_spaces[self.agent]
         discrete = layout.discrete_actions(self.agent)
         masked = layout.reads_mask(self.agent)
         self._is_keyed = "observation" in getattr(layout.observation_spaces[self.agent], "spaces", ())
         self._unpacks = False  # Its space has turned out to describe only the "observation" beside a mask.
         observation = under(views, "observation")
         # The bytes of each leaf in the row, those that it last had before it was hidden, and as many zeros.
-        self._sights = [
+        self._observation_bytes = [
             (view.reshape(-1).view(np.uint8).data, bytearray(view.nbytes), _zeros(view.nbytes))
             for view in observation.values()
             if view.size
@@ -152,7 +152,7 @@ class AgentRow:
         """Zero the observation, and keep it as the agent's latest."""
         if self._is_shown:
             self._is_shown, self._was_shown, self._is_repeated = False, True, False
-            for shown, latest, zeros in self._sights:
+            for shown, latest, zeros in self._observation_bytes:
                 latest[:] = shown
                 shown[:] = zeros
 
@@ -160,14 +160,14 @@ class AgentRow:
         """Show the agent's latest observation of this episode again, unless it shows one."""
         if self._was_shown and not self._is_shown:
             self._is_shown = self._is_repeated = True
-            for shown, latest, _ in self._sights:
+            for shown, latest, _ in self._observation_bytes:
                 shown[:] = latest
 
     def blank_extras(self) -> None:
         """Zero a reward that came after the agent finished, and an observation that `show_latest` wrote."""
         if self.gone:
             self.reward[0] = 0
-        for shown, _, zeros in self._sights if self._is_repeated else ():
+        for shown, _, zeros in self._observation_bytes if self._is_repeated else ():
             shown[:] = zeros
 
 

@@ -27,7 +27,7 @@ class ParallelSim(Sim):
 
     def _start(self, seed: int | None, options: Any) -> None:
         observations, infos = unpack_reset(self.env.reset(seed=seed, options=options))
-        self._roll_call(observations, {}, {})
+        self._update_live_agents(observations, {}, {})
         self._show(observations, infos)
         if self._live and len(self._sitting_out) == len(self._live):
             raise EnvDataError(
@@ -52,14 +52,14 @@ class ParallelSim(Sim):
                 "observations, rewards, terminations, truncations and infos, with one bool for each flag."
             ) from None
         if flagged or list(self.env.agents) != self._listed:
-            self._roll_call(observations, terminations, truncations)
+            self._update_live_agents(observations, terminations, truncations)
         self._pay(rewards)
         if self._is_cut():
             for own in list(self._live.values()):
                 self._finish(own, truncated=True)
         self._show(observations, infos)
 
-    def _roll_call(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> None:
+    def _update_live_agents(self, observations: ByAgent, terminations: ByAgent, truncations: ByAgent) -> None:
         """Find out who joined and who finished."""
         agents = list(self.env.agents)
         present = {}
@@ -77,7 +77,7 @@ class ParallelSim(Sim):
         self._live = {}
         for own in present.values():
             self._join(own)
-        self._remember(agents)
+        self._note_listed(agents)
 
     def _show(self, observations: ByAgent, infos: ByAgent | None) -> None:
         infos = infos or {}
@@ -94,7 +94,7 @@ class ParallelSim(Sim):
             else:
                 own.acts[0] = own.show_legal(observation, info)
         for own in self._finished:
-            self._show_last(own, observations.get(own.agent), infos.get(own.agent))
+            self._show_finished(own, observations.get(own.agent), infos.get(own.agent))
 
 
 def _by_agent(flags: Any) -> Any:

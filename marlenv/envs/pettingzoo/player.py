@@ -16,7 +16,7 @@ from marlenv.envs.pettingzoo.sim import Sim
 
 def make_sim(env: Any, layout: Layout, row: Array, warner: Warner) -> Sim:
     """The sim for `env`'s API. The row stays as it is until the first reset."""
-    return (ParallelSim if layout.roster.parallel else AECSim)(env, layout, row, warner)
+    return (ParallelSim if layout.env_spec.parallel else AECSim)(env, layout, row, warner)
 
 
 class RandomPlayer:

@@ -12,7 +12,7 @@ from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Key, Role
 from marlenv.envs.block import Attributes, own_copy, pickled
 from marlenv.envs.pettingzoo.sim import Sim
-from marlenv.envs.pettingzoo.wrappers import facade_of, layers
+from marlenv.envs.pettingzoo.wrappers import adapter_of, layers
 
 MAX_ACTION_BYTES = 16 << 20
 """An episode stops being recorded when its actions take this much."""
@@ -116,8 +116,8 @@ class Recorder:
         checksums = {
             key: zlib.crc32(views[key].data) for key, leaf in self._layout.leaves.items() if leaf.role not in unchecked
         }
-        if (facade := facade_of(self._sim.env)) is not None:  # It tells of other draws that no agent has seen yet.
-            checksums[("np_random",)] = zlib.crc32(facade.chance())
+        if (adapter := adapter_of(self._sim.env)) is not None:  # It tells of other draws that no agent has seen yet.
+            checksums[("np_random",)] = zlib.crc32(adapter.chance())
         return checksums
 
 

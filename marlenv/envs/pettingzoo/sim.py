@@ -47,15 +47,15 @@ class Sim(ABC):
         for group, group_views in layout.by_group(views).items():
             for index, agent in enumerate(layout.groups[group]):
                 self._agent_rows[agent] = AgentRow(layout, group, index, group_views, self._others)
-        state_space = layout.roster.state_space
+        state_space = layout.env_spec.state_space
         self._write_state = None if state_space is None else make_writer(state_space, under(views, "state"))
         self._write_info: Writer | None = None
         if options.info_spaces is not False:
             write_other = functools.partial(self._others.write, None)
             self._write_info = InfoWriter(layout.root_info_slots, views, write_other, skip_mask=False)
 
-        self._outlines = {agent: outline(space) for agent, space in layout.roster.action_spaces.items()}
-        self._looks_left: float = _WATCHED_STEPS
+        self._outlines = {agent: outline(space) for agent, space in layout.env_spec.action_spaces.items()}
+        self._space_checks_left: float = _WATCHED_STEPS
         self._steps = 0
         self._live: dict[Agent, AgentRow] = {}
         self._finished: list[AgentRow] = []  # On this step.
@@ -65,7 +65,7 @@ class Sim(ABC):
         """Start an episode."""
         self._frame.fill(0)
         self._steps, self._live, self._finished, self._listed = 0, {}, [], None
-        self._looks_left = self._looks_left or 1
+        self._space_checks_left = self._space_checks_left or 1
         self._clear()
         for own in self._agent_rows.values():
             own.forget()
@@ -83,8 +83,8 @@ class Sim(ABC):
 
     def step(self) -> bool:
         """Take one step, and say whether it ended the episode."""
-        if self._looks_left:
-            self._looks_left -= 1
+        if self._space_checks_left:
+            self._space_checks_left -= 1
             self._require_same_actions()
         self._steps += 1
         self._advance()
@@ -110,7 +110,7 @@ class Sim(ABC):
 
     def watch_spaces(self) -> None:
         """Look for a change in the action spaces before every step, and not only before the first few."""
-        self._looks_left = math.inf
+        self._space_checks_left = math.inf
 
     def watch_infos(self, watcher: Writer) -> None:
         """Hand every info to `watcher`, as an `infos` dict, instead of writing it."""
@@ -192,14 +192,14 @@ class Sim(ABC):
         self._listed = None
 
     @staticmethod
-    def _show_last(own: AgentRow, observation: Any, info: Any) -> None:
+    def _show_finished(own: AgentRow, observation: Any, info: Any) -> None:
         """Show an agent that finished on this step."""
         own.show(observation, info)
         if own.truncated[0]:
             own.show_legal(observation, info)
 
-    def _remember(self, agents: Iterable[Agent]) -> None:
-        """Note `env.agents`, so that steps which leave it alone need no roll call."""
+    def _note_listed(self, agents: Iterable[Agent]) -> None:
+        """Note `env.agents`, so that steps which leave it alone need not look for who joined or left."""
         listed = list(agents)
         self._listed = listed if len(listed) == len(self._live) else None
 

@@ -15,7 +15,7 @@ from marlenv.data.chance.seeds import SEED_LIMIT
 from marlenv.data.groups import named_groups
 from marlenv.data.leaves import MASK, Space, parts
 from marlenv.data.options import Agent, ByAgent, Options
-from marlenv.data.survey import Roster, Survey
+from marlenv.data.survey import EnvSpec, Survey
 from marlenv.data.values import Misfit, as_array, brief
 from marlenv.envs.pettingzoo.last import ask_last, has_own_last
 from marlenv.envs.pettingzoo.masks import is_joint, is_packed, mask_in
@@ -48,13 +48,13 @@ def survey_env(env: Any, options: Options, seed: int | None) -> Survey:
         observations = observations if parallel else {**_waiting_observations(env), **observations}
         observation_spaces = _implied_spaces(observations, action_spaces)
     state_space = _state_space(env) if options.return_state else None
-    survey = Survey(Roster(parallel, list(agents), observation_spaces, action_spaces, state_space))
+    survey = Survey(EnvSpec(parallel, list(agents), observation_spaces, action_spaces, state_space))
     _find_masks(survey, observations, infos)
     if options.info_spaces is not False:
         survey.learn(infos)
-    survey.roster.pays_in_last = not parallel and has_own_last(env) and pays_in_last(env)
+    survey.env_spec.pays_in_last = not parallel and has_own_last(env) and pays_in_last(env)
     if (holder := reward_holder(env)) is not None:
-        survey.roster.reward_sizes = reward_sizes(env, declared(holder, "reward_space"), observations)
+        survey.env_spec.reward_sizes = reward_sizes(env, declared(holder, "reward_space"), observations)
     return survey
 
 
@@ -164,13 +164,13 @@ def _implied_spaces(observations: ByAgent, action_spaces: Mapping[Agent, Space])
 
 def _find_masks(survey: Survey, observations: ByAgent, infos: ByAgent) -> None:
     """Note which agents are given a mask for each part of their action, and which a joint one."""
-    roster = survey.roster
-    shown = {agent: mask for agent in roster.agents if (mask := mask_in(infos.get(agent))) is not None}
-    shown |= {agent: mask for agent in roster.agents if (mask := mask_in(observations.get(agent))) is not None}
-    for agent, actions in roster.action_spaces.items():
-        space = roster.observation_spaces[agent]
+    env_spec = survey.env_spec
+    shown = {agent: mask for agent in env_spec.agents if (mask := mask_in(infos.get(agent))) is not None}
+    shown |= {agent: mask for agent in env_spec.agents if (mask := mask_in(observations.get(agent))) is not None}
+    for agent, actions in env_spec.action_spaces.items():
+        space = env_spec.observation_spaces[agent]
         # An agent that has not been shown anything yet is taken to be like one that has.
-        alike = (other for other in shown if agent not in observations and roster.action_spaces[other] == actions)
+        alike = (other for other in shown if agent not in observations and env_spec.action_spaces[other] == actions)
         model = agent if agent in shown else next(alike, None)
         if isinstance(space, spaces.Dict) and MASK in space.spaces:
             shape = space[MASK].shape
@@ -183,20 +183,20 @@ def _find_masks(survey: Survey, observations: ByAgent, infos: ByAgent) -> None:
         if shape is None or not is_joint(shape, actions):
             survey.masked.add(agent)
             continue
-        roster.joint_masks.add(agent)
+        env_spec.joint_masks.add(agent)
         if not (isinstance(space, spaces.Dict) and MASK in space.spaces):
             _make_room_for_mask(survey, agent, shown[model], observations.get(model))
 
 
 def _make_room_for_mask(survey: Survey, agent: Agent, mask: Any, observation: Any) -> None:
     """Keep a joint mask that the agent's space does not name, in the place where the env gives it."""
-    space = survey.roster.observation_spaces[agent]
+    space = survey.env_spec.observation_spaces[agent]
     if mask_in(observation) is None:
         info_keys.learn(survey.seen.setdefault(agent, {}), {MASK: mask})
         return
     named = getattr(space, "spaces", {})
     rest = {"observation": space} if is_packed(observation) and "observation" not in named else named
-    survey.roster.observation_spaces[agent] = spaces.Dict({**rest, MASK: space_like(mask)})
+    survey.env_spec.observation_spaces[agent] = spaces.Dict({**rest, MASK: space_like(mask)})
 
 
 def _state_space(env: Any) -> Space:

@@ -31,7 +31,7 @@ def is_parallel(env: object) -> bool:
     return not (hasattr(env, "last") or hasattr(env, "agent_iter"))
 
 
-class Facade(ParallelEnv):  # type: ignore[misc]
+class AdapterLayer(ParallelEnv):  # type: ignore[misc]
     """A Parallel env that only translates. The user's attributes and methods are those of the layers behind it.
 
     Attributes:
@@ -89,7 +89,7 @@ def definers(env: Any, name: str) -> list[Any]:
     """The layers that themselves define `name`, outermost first."""
     found = list(layers(env))
     defining = [layer for layer in found if _defines(layer, name)]
-    defining = [layer for layer in defining if not isinstance(layer, Facade)] or defining
+    defining = [layer for layer in defining if not isinstance(layer, AdapterLayer)] or defining
     # Failing that, a layer may serve the name from a `__getattr__` of its own.
     return defining or [layer for layer in reversed(found) if hasattr(layer, name)][:1]
 
@@ -97,7 +97,7 @@ def definers(env: Any, name: str) -> list[Any]:
 def layers(env: Any) -> Iterator[Any]:
     """`env` and all that it wraps, outermost first."""
     yield env
-    if isinstance(env, Facade):
+    if isinstance(env, AdapterLayer):
         yield from env.behind
         return
     attributes = getattr(env, "__dict__", {})
@@ -113,9 +113,9 @@ def unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def facade_of(env: Any) -> Facade | None:
+def adapter_of(env: Any) -> AdapterLayer | None:
     """The layer that translates from another API, if there is one."""
-    return next((layer for layer in layers(env) if isinstance(layer, Facade)), None)
+    return next((layer for layer in layers(env) if isinstance(layer, AdapterLayer)), None)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ _VERSION = re.compile(r"[-_]v(\d+)$")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """A task that can be made by name."""
 
     family: str
@@ -75,13 +75,13 @@ def module_factories(module: object) -> tuple[Factory | None, Factory | None]:
     return getattr(module, "env", None), getattr(module, "parallel_env", None)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CatalogEntry]:
     """Every task that can be asked for by name, sorted by family."""
-    found: dict[str, Entry] = {}
+    found: dict[str, CatalogEntry] = {}
     for registry in _registries():
         for full_name in registry:
             family, _, name = full_name.rpartition("/")
-            found[full_name] = Entry(family, name, None)
+            found[full_name] = CatalogEntry(family, name, None)
     root = Path(pettingzoo.__file__).parent
     packages = [(family, f"pettingzoo.{family}", [str(root / family)]) for family in _FAMILIES]
     if mpe2 := importlib.util.find_spec("mpe2"):
@@ -89,12 +89,12 @@ def entries() -> list[Entry]:
     for family, package, path in packages:
         for module in pkgutil.iter_modules(path):
             if _VERSION.search(module.name):
-                entry = Entry(family, module.name, f"{package}.{module.name}")
+                entry = CatalogEntry(family, module.name, f"{package}.{module.name}")
                 found[entry.full_name] = entry
     return [found[full_name] for full_name in sorted(found)]
 
 
-def find(task: str) -> Entry:
+def find(task: str) -> CatalogEntry:
     """The entry for a name such as `tictactoe_v3`, `classic/tictactoe-v3` or `tictactoe`."""
     wanted = underscored(task.strip())
     known = entries()

@@ -32,7 +32,7 @@ _SEEDED_BY_PARAMETER = ("deep_sea", "hanabi", "mfg_garnet")  # shimmy hands thei
 
 
 @dataclass(frozen=True)
-class Known:
+class TaskFacts:
     """What is known of a class of env.
 
     Attributes:
@@ -51,7 +51,7 @@ def mend(env: Any) -> Any:
     around = list(layers(env))
     for inner in _envs_within(around, set()):
         mode = vars(inner).get("render_mode")
-        for known in _known_of(type(inner)):
+        for known in _facts_of(type(inner)):
             if known.mend is not None:
                 known.mend(inner)
         if vars(inner).get("render_mode") != mode and inner is around[-1]:
@@ -113,7 +113,7 @@ def _name_of(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
 
 
-def _known_of(kind: type) -> list[Known]:
+def _facts_of(kind: type) -> list[TaskFacts]:
     return [KNOWN[name] for name in map(_name_of, kind.__mro__) if name in KNOWN]
 
 
@@ -245,19 +245,21 @@ _WALKERS = "pettingzoo.sisl.multiwalker.multiwalker"
 _PURSUIT = "pettingzoo.sisl.pursuit.pursuit"
 
 KNOWN = {
-    f"{_PISTONBALL}:raw_env": Known(_draw_pistons),
-    f"{_PONG}:raw_env": Known(_draw_pong, keywords_go_to=f"{_PONG}:CooperativePong"),
-    f"{_ZOMBIES}:raw_env": Known(_around(reset=_reset_spawning)),
-    "pettingzoo.classic.go.go:raw_env": Known(_around(reset=_on_own_board, step=_on_own_board, render=_on_own_board)),
-    "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0": Known(_mend_shimmy),
-    "lbforaging.foraging.environment:ForagingEnv": Known(
+    f"{_PISTONBALL}:raw_env": TaskFacts(_draw_pistons),
+    f"{_PONG}:raw_env": TaskFacts(_draw_pong, keywords_go_to=f"{_PONG}:CooperativePong"),
+    f"{_ZOMBIES}:raw_env": TaskFacts(_around(reset=_reset_spawning)),
+    "pettingzoo.classic.go.go:raw_env": TaskFacts(
+        _around(reset=_on_own_board, step=_on_own_board, render=_on_own_board)
+    ),
+    "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0": TaskFacts(_mend_shimmy),
+    "lbforaging.foraging.environment:ForagingEnv": TaskFacts(
         _around(_ENDINGS, reset=_reset_off_the_field, step=_step_foragers)
     ),
-    "rware.warehouse:Warehouse": Known(_around(_ENDINGS, step=_step_robots)),
-    "mpe2._mpe_utils.simple_env:SimpleEnv": Known(adds_infos="benchmark_data"),
-    f"{_WALKERS}:raw_env": Known(keywords_go_to=f"{_WALKERS}:_env"),
-    f"{_PURSUIT}:raw_env": Known(keywords_go_to=f"{_PURSUIT}:_env"),
-    "marlenv.fast.pistonball:env": Known(keywords_go_to=f"{_PISTONBALL}:raw_env"),
-    "marlenv.fast.pistonball:parallel_env": Known(keywords_go_to=f"{_PISTONBALL}:raw_env"),
+    "rware.warehouse:Warehouse": TaskFacts(_around(_ENDINGS, step=_step_robots)),
+    "mpe2._mpe_utils.simple_env:SimpleEnv": TaskFacts(adds_infos="benchmark_data"),
+    f"{_WALKERS}:raw_env": TaskFacts(keywords_go_to=f"{_WALKERS}:_env"),
+    f"{_PURSUIT}:raw_env": TaskFacts(keywords_go_to=f"{_PURSUIT}:_env"),
+    "marlenv.fast.pistonball:env": TaskFacts(keywords_go_to=f"{_PISTONBALL}:raw_env"),
+    "marlenv.fast.pistonball:parallel_env": TaskFacts(keywords_go_to=f"{_PISTONBALL}:raw_env"),
 }
 """By `module:name`, so that no family is imported for it. What is known of a class holds for its subclasses."""

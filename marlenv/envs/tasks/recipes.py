@@ -20,7 +20,7 @@ from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec
 from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
 from marlenv.data.options import Options
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
-from marlenv.envs.other.adapter import Adapter, can_play, name_of
+from marlenv.envs.other.adapter import ParallelAdapter, can_play, name_of
 from marlenv.envs.other.config import call_factory
 from marlenv.envs.other.kinds import adapt
 from marlenv.envs.other.openspiel.envs import find_game
@@ -38,7 +38,7 @@ class Task:
     factory: catalog.Factory
     kwargs: Mapping[str, Any]
     parallel: bool | None
-    entry: catalog.Entry | None = None
+    entry: catalog.CatalogEntry | None = None
 
     def may_need_spare(self, options: Options) -> bool:
         """Whether to try a spare first, as far as can be told before any env is made."""
@@ -88,7 +88,7 @@ class Task:
         if self.parallel is None or self.parallel == is_parallel(env):
             return env
         if not self.parallel:
-            if isinstance(env, Adapter):
+            if isinstance(env, ParallelAdapter):
                 env.prepare_for_aec()
             _supply(env, metadata={}, render_mode=None)  # The converter needs them.
             return parallel_to_aec(env)

@@ -80,7 +80,7 @@ class Player:
         self._layout = layout = game.driver.layout
         self.group, self.index, self.agent = group, index, layout.groups[group][index]
         self.views = {key: view[0, index, ...] for key, view in under(game.driver.arrays, group).items()}
-        self.reward = np.zeros(layout.roster.reward_sizes.get(self.agent, 1))
+        self.reward = np.zeros(layout.env_spec.reward_sizes.get(self.agent, 1))
         self._only_me = np.arange(len(layout.groups[group])) == index
         self._observe = make_reader(layout.observation_spaces[self.agent], under(self.views, "observation"))
         self._whole_infos = game.infos
@@ -163,7 +163,7 @@ class PlayerEnv(gymnasium.Env[Any, Any]):
         self._game, self._player = game, game.players[agent]
         layout, inner = game.driver.layout, game.env.unwrapped
         self.observation_space = copy.deepcopy(layout.observation_spaces[agent])
-        self.action_space = copy.deepcopy(layout.roster.action_spaces[agent])
+        self.action_space = copy.deepcopy(layout.env_spec.action_spaces[agent])
         if self._player.reward.size > 1:  # Summed over the steps between two turns, a reward has no known bounds.
             self.reward_space = gymnasium.spaces.Box(-np.inf, np.inf, self._player.reward.shape, np.float64)
         metadata = getattr(inner, "metadata", {})

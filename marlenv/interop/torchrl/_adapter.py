@@ -63,7 +63,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         self._idle_means_unobserved = {  # Elsewhere an agent may be waiting its turn, or have no legal action.
             group
             for group, members in layout.groups.items()
-            if layout.roster.parallel and layout.masked_agents.isdisjoint(members)
+            if layout.env_spec.parallel and layout.masked_agents.isdisjoint(members)
         }
         flags = {
             key: leaves[key]

@@ -51,7 +51,7 @@ def path(tmp_path):
 
 def give(env, how, value):
     if how == "set_attr":
-        env.set_attr("bonus", 2.0), env.set_attr("notes" if env._driver.layout.roster.batched else "metadata", value)
+        env.set_attr("bonus", 2.0), env.set_attr("notes" if env._driver.layout.env_spec.batched else "metadata", value)
     else:
         env.set_options({"extra": value})
 

@@ -19,7 +19,7 @@ ARE_COMPILED = not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
 """These copies go by address, so they work only if kernels are compiled."""
 
 
-class Copies:
+class RowCopies:
     """A list of copies, as a table of addresses.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""The framer of a compiled env: the rules of `Lives` and `Framer` in one kernel, and all copies in another."""
+"""The framer of a compiled env: the rules of `Framer` in one kernel, and all copies in another."""
 
 from collections.abc import Iterator
 
@@ -15,10 +15,10 @@ from marlenv.envs.batched.arrays import (
     TERMINATED,
     TRUNCATED,
     EnvArrays,
-    Latest,
+    LatestObservations,
 )
-from marlenv.envs.batched.compiled.copies import ARE_COMPILED, Copies, Copy, copy_rows
-from marlenv.envs.batched.copying import ALL, Index, Link
+from marlenv.envs.batched.compiled.copies import ARE_COMPILED, Copy, RowCopies, copy_rows
+from marlenv.envs.batched.copying import ALL, Index, LeafCopier
 from marlenv.envs.batched.framer import Framer
 from marlenv.jit import kernel
 
@@ -46,11 +46,11 @@ class CompiledFramer(Framer):
             "reward": paid,
         }
         by_group |= {"terminated": arrays.flags[IS_TERMINATED], "truncated": arrays.flags[IS_TRUNCATED]}
-        self._showing = Copies(
+        self._showing = RowCopies(
             [
-                *(copy for link in arrays.observations for copy in _shown(link, self._found[_HIDDEN])),
+                *(copy for copier in arrays.observations for copy in _shown(copier, self._found[_HIDDEN])),
                 *_followed(arrays.latest, self._found),
-                *(copy for link in arrays.legal.links for copy in _shown(link, self._found[_NO_MOVES])),
+                *(copy for copier in arrays.legal.copiers for copy in _shown(copier, self._found[_NO_MOVES])),
                 *((leaf, flags, None) for leaf, flags in zip(self._root.values(), root, strict=True)),
                 *(
                     (leaf.array, values[:, agents].reshape(leaf.array.shape), None)
@@ -59,19 +59,21 @@ class CompiledFramer(Framer):
                 ),
             ]
         )
-        self._clearing = Copies(
+        self._clearing = RowCopies(
             (array, np.full_like(array[:1], first, order="C"), None) for array, first in arrays.firsts
         )
         self._preparing = None
-        if not any(one_hot or link.start is not None for link, _, one_hot in arrays.actions.links):
-            acting = (copy for link, acts, _ in arrays.actions.links for copy in _acting(link, acts.array))
-            self._preparing = Copies([(arrays.reward, np.zeros_like(arrays.reward), None), *acting])
-        self._keeping = Copies((buffers.final.arrays[key], leaf, None) for key, leaf in buffers.current.arrays.items())
+        if not any(one_hot or copier.start is not None for copier, _, one_hot in arrays.actions.copiers):
+            acting = (copy for copier, acts, _ in arrays.actions.copiers for copy in _acting(copier, acts.array))
+            self._preparing = RowCopies([(arrays.reward, np.zeros_like(arrays.reward), None), *acting])
+        self._keeping = RowCopies(
+            (buffers.final.arrays[key], leaf, None) for key, leaf in buffers.current.arrays.items()
+        )
 
     @staticmethod
     def suits(arrays: EnvArrays) -> bool:
         """Whether all that is shown is a plain copy, and kernels are compiled."""
-        is_plain = arrays.legal.is_one_array and all(link.start is None for link in arrays.observations)
+        is_plain = arrays.legal.is_one_array and all(copier.start is None for copier in arrays.observations)
         return is_plain and ARE_COMPILED
 
     def clear(self, ids: Array, index: Index) -> None:
@@ -99,26 +101,26 @@ class CompiledFramer(Framer):
         return ended
 
 
-def _shown(link: Link, hidden: Array) -> Iterator[Copy]:
-    leaf = link.leaf.array
-    yield leaf, link.authors.array, None
-    blank = np.full(leaf.shape[2:], link.blank, leaf.dtype)
-    for place, agent in enumerate(range(link.agents.start, link.agents.stop)):
+def _shown(copier: LeafCopier, hidden: Array) -> Iterator[Copy]:
+    leaf = copier.leaf.array
+    yield leaf, copier.authors.array, None
+    blank = np.full(leaf.shape[2:], copier.blank, leaf.dtype)
+    for place, agent in enumerate(range(copier.agents.start, copier.agents.stop)):
         yield leaf[:, place], blank, hidden[:, agent]
 
 
-def _followed(latest: Latest, found: Array) -> Iterator[Copy]:
+def _followed(latest: LatestObservations, found: Array) -> Iterator[Copy]:
     for leaf, kept, agents in latest.pairs:
         for place, agent in enumerate(range(agents.start, agents.stop)):
             yield kept[:, place], leaf[:, place], found[_OBSERVED, :, agent]
             yield leaf[:, place], kept[:, place], found[_REPEATED, :, agent]
 
 
-def _acting(link: Link, acts: Array) -> Iterator[Copy]:
-    action = link.authors.array
+def _acting(copier: LeafCopier, acts: Array) -> Iterator[Copy]:
+    action = copier.authors.array
     yield action, np.zeros_like(action, order="C"), None
     for place in range(action.shape[1]):
-        yield action[:, place], link.leaf.array[:, place], acts[:, place]
+        yield action[:, place], copier.leaf.array[:, place], acts[:, place]
 
 
 @kernel
@@ -142,7 +144,7 @@ def _frame(
     done_on_any: bool,
     max_steps: int,
 ) -> Array:
-    """Write the frames of these envs, and return those whose episode has ended. Names are as in `Standing`."""
+    """Write the frames of these envs, and return those whose episode has ended. Names are as in `AgentStatus`."""
     agents, ended, count = np.uint64(flags.shape[2]), np.empty(len(ids), np.intp), 0
     stuck[0] = -1  # The first env whose turn goes to no agent in the game.
     for signed in ids:
