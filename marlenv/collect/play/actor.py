@@ -19,13 +19,20 @@ from marlenv.data.transfer import upload
 from marlenv.pool.base import Pool
 
 _IDS, _RESTARTED, _IS_INIT = ("", "ids"), ("", "restarted"), ("is_init",)
-
+_POLICY = 0  # The number that a `PolicyActor` keeps its state under.
 
 Builder = Callable[[Driver[Pool], list[Any]], "Actor"]
+"""Makes an actor in an env from a list of policies."""
 
 
 class Actor(ABC):
-    """Plays in one env, for one rollout or `Collector`."""
+    """Chooses the actions in one env, for one rollout or `Collector`.
+
+    Attributes:
+        memory: All that it remembers of each env. A worker that plays some of the envs is sent their rows.
+    """
+
+    memory: Memory
 
     @abstractmethod
     def begin(self, given: Tensors | None) -> None:
@@ -44,7 +51,7 @@ class Actor(ABC):
         """Note that these envs have started new episodes."""
 
     def pause(self) -> None:  # noqa: B027 - most actors need not know
-        """Note that a run has ended."""
+        """Note that a run has ended. If workers played it, their rows are back in `memory`."""
 
     def seed(self, seed: int) -> None:  # noqa: B027 - most actors draw nothing
         """Seed what the actor itself draws, from the next `begin` on."""
@@ -65,19 +72,8 @@ class Actor(ABC):
         """Go back to what `state_dict` gave, or refuse before anything changes."""
 
     @abstractmethod
-    def lend(self) -> tuple[list[Any], Builder]:
-        """The user's policies, and what makes an actor like this one from copies of them, in a worker."""
-
-    @abstractmethod
-    def rows(self, envs: slice) -> dict[str, Any]:
-        """All that it remembers of a run of envs."""
-
-    @abstractmethod
-    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
-        """Take up what another actor's `rows` gave."""
-
-    def take_back(self) -> None:  # noqa: B027 - most actors need not know
-        """Note that the workers have ended the batch that `lend` was for."""
+    def for_workers(self) -> tuple[list[Any], Builder]:
+        """The user's policies, and what builds the same actor from copies of them."""
 
 
 class ActorMaker(ABC):
@@ -110,12 +106,14 @@ class PolicyActor(Actor):
     """Plays one policy for the whole env, or one for each group. Groups without one play at random."""
 
     def __init__(self, driver: Driver[Pool], policy: Any) -> None:
-        self._driver, self._policy, self._memory = driver, policy, Memory(driver)
+        self._driver, self._policy, self.memory = driver, policy, Memory(driver)
         self.refresh()
 
     def begin(self, given: Tensors | None) -> None:
         has_rows = self._driver.everyone.batch_size
-        self._memory.replace({key: value if has_rows else value[None] for key, value in (given or {}).items()})
+        self.memory.set_state(
+            _POLICY, {key: value if has_rows else value[None] for key, value in (given or {}).items()}
+        )
 
     def refresh(self) -> None:
         driver = self._driver
@@ -136,10 +134,9 @@ class PolicyActor(Actor):
         self._devices = {policy.device for policy in self._policies.values()}
         self._action_keys = [key for key in driver.layout.actions if None in self._policies or key[0] in self._policies]
         self._some_random = len(self._action_keys) < len(driver.layout.actions)
-        self._memory.renew()
-        self._unchecked = {
-            group for group, part in self._policies.items() if part.kept.by_row
-        }  # Until a run's first step.
+        self.memory.detach()
+        # The policies that keep state inside themselves are checked on a run's first step.
+        self._unchecked = {group for group, part in self._policies.items() if part.kept.by_row}
 
     def act(self, selection: Selection) -> Tensors:
         driver = self._driver
@@ -152,12 +149,12 @@ class PolicyActor(Actor):
         for group in self._group_keys:
             is_init = driver.arrays[_IS_INIT][selection.index]
             arrays["", group, *_IS_INIT] = is_init[..., None, :].repeat(driver.group_sizes[group], -2)
-        if self._memory.tables:  # What the state needs travels with the inputs.
+        if self.memory.states:  # What the state needs travels with the inputs.
             arrays |= {("", *key): mask for key, mask in driver.copy(driver.acting_keys, selection).items()}
-            arrays[_IDS], arrays[_RESTARTED] = selection.ids, self._memory.restarted
+            arrays[_IDS], arrays[_RESTARTED] = selection.ids, self.memory.restarted
         sent = {device: upload(arrays, device) for device in self._devices}
         if _IDS in arrays and len(arrays[_RESTARTED]):
-            self._memory.catch_up({device: own[_RESTARTED] for device, own in sent.items()})
+            self.memory.zero_restarted({device: own[_RESTARTED] for device, own in sent.items()})
         actions: Tensors = {}
         extras: Tensors = {}
         for group, policy in self._policies.items():
@@ -172,7 +169,7 @@ class PolicyActor(Actor):
         return extras
 
     def restart(self, ids: Array) -> None:
-        self._memory.restart(ids)
+        self.memory.restart(ids)
 
     def pause(self) -> None:
         for policy in self._policies.values():
@@ -181,7 +178,9 @@ class PolicyActor(Actor):
     def state_dict(self) -> dict[str, Any]:
         index = self._driver.everyone.index
         return {
-            "recurrent": {key: one[index].detach().to("cpu", copy=True) for key, one in self._memory.tensors.items()}
+            "recurrent": {
+                key: one[index].detach().to("cpu", copy=True) for key, one in self.memory.state(_POLICY).items()
+            }
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -190,27 +189,21 @@ class PolicyActor(Actor):
         self.begin(state["recurrent"])
         self._driver.state_keys.update(state["recurrent"])
 
-    def lend(self) -> tuple[list[Any], Builder]:
+    def for_workers(self) -> tuple[list[Any], Builder]:
         return [self._policy], _policy_actor
-
-    def rows(self, envs: slice) -> dict[str, Any]:
-        return {"recurrent": self._memory.rows(envs)}
-
-    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
-        self._memory.set_rows(envs, rows["recurrent"])
 
     def _play(
         self, group: str | None, policy: BoundPolicy, sent: Tensors, selection: Selection
     ) -> tuple[Tensors, Tensors]:
         """All that a policy wrote, and what to record of it, by keys from the root."""
-        driver, memory, root = self._driver, self._memory, () if group is None else (group,)
+        driver, memory, root = self._driver, self.memory, () if group is None else (group,)
         index = selection.index
         if selection is not driver.everyone:
             policy.rows_move = "with asynchronous=True"
             index = sent.get(_IDS, index)
         before: Tensors = {}
-        for scope in memory.tables if group is None else root:
-            held = memory.recall(scope, index, policy.device)
+        for scope in memory.states.get(_POLICY, ()) if group is None else root:
+            held = memory.read(_POLICY, scope, index, policy.device)
             before |= held if scope is None else {(scope, *key): value for key, value in held.items()}
         state = before and {key[len(root) :]: value.clone() for key, value in before.items()}
         if group is None:
@@ -243,7 +236,9 @@ class PolicyActor(Actor):
         self._require_rows(extras, selection)
         for key, value in following.items():
             scope, rest = memory.split(key)
-            memory.keep(scope, index, {rest: value}, len(selection.batch_size) + (scope is not None), policy.device)
+            memory.write(
+                _POLICY, scope, index, {rest: value}, len(selection.batch_size) + (scope is not None), policy.device
+            )
         return written, extras
 
     def _require_rows(self, extras: Tensors, selection: Selection) -> None:

@@ -23,7 +23,7 @@ STATE = "state"
 
 
 class Controller:
-    """A policy, in any of its forms, with the recurrent state of the agents that it plays in one env.
+    """A policy, in any of its forms, that plays single agents in one env.
 
     Args:
         name: What errors call it.
@@ -31,7 +31,7 @@ class Controller:
     """
 
     def __init__(self, policy: Any, name: str, driver: Driver[Pool], names: Collection[Any] | None = None) -> None:
-        self.policy, self.name, self.memory = policy, name, Memory(driver)
+        self.policy, self.name = policy, name
         self._driver, self._names = driver, driver.group_sizes if names is None else names
         self._parts: dict[Any, BoundPolicy | None] | None = None
 
@@ -51,16 +51,20 @@ class Controller:
 
 @dataclass(eq=False)
 class Call:
-    """One call of a controller's `policy`, for some agents of a group.
+    """One call of a `policy`, for some agents of a group.
 
     Attributes:
+        name: What errors call the policy.
+        number: What the policy's state is kept under in `memory`.
         arrays: What `gather` gave for them.
         given: Those arrays on the policy's device, after `send`.
         written: What the policy returned, after `play`.
     """
 
-    controller: Controller
     policy: BoundPolicy
+    name: str
+    memory: Memory
+    number: int
     group: str
     arrays: Arrays
     given: Tensors = field(default_factory=dict)
@@ -69,7 +73,7 @@ class Call:
     def inputs(self) -> tuple[Tensors, Tensors]:
         """What the policy is given: the agents' inputs, and a copy of their state."""
         inputs = {key: value for key, value in self.given.items() if key[0]}
-        return inputs, self.controller.memory.recall(self.group, self._place, self.policy.device)
+        return inputs, self.memory.read(self.number, self.group, self._place, self.policy.device)
 
     def play(self) -> None:
         """Call the policy. What it writes under `"next"` becomes the agents' state."""
@@ -77,17 +81,17 @@ class Call:
         try:
             self.written = self.policy(inputs, before, (count,), {})
         except Exception as error:
-            error.add_note(f"Raised by {self.controller.name}, given {self._agents}.")
+            error.add_note(f"Raised by {self.name}, given {self._agents}.")
             raise
         following = under(self.written, "next")
         if any(key[0] == STATE for key in following) and any(key[0] == STATE for key in inputs):
             raise ArgumentError(
-                f"{self.controller.name} wrote ('next', 'state'), but 'state' is the env's global state. "
+                f"{self.name} wrote ('next', 'state'), but 'state' is the env's global state. "
                 "Give the recurrent state another name."
             )
         if state := {key: value for key, value in following.items() if key not in inputs}:
             self.require_flat(("next", *key) for key in state)
-            self.controller.memory.keep(self.group, self._place, state, 1, self.policy.device)
+            self.memory.write(self.number, self.group, self._place, state, 1, self.policy.device)
 
     def actions(self, driver: Driver[Pool]) -> Tensors:
         """The actions that the policy wrote."""
@@ -96,7 +100,7 @@ class Call:
             shape, action = (len(self.arrays[ENVS]), *leaf.shape[1:]), self.written.get(key)
             if action is None or action.shape != shape:
                 raise ActionError(
-                    f"{self.controller.name} was given {self._agents}, so it must write {key} with shape {shape}, but "
+                    f"{self.name} was given {self._agents}, so it must write {key} with shape {shape}, but "
                     + ("it wrote no such key." if action is None else f"that has shape {tuple(action.shape)}.")
                 )
             actions[key] = action
@@ -107,7 +111,7 @@ class Call:
         for key in keys:
             if (shape := tuple(self.written[key].shape))[:1] != self.arrays[ENVS].shape:
                 raise ArgumentError(
-                    f"{self.controller.name} wrote {key} with shape {shape} for {self._agents}. "
+                    f"{self.name} wrote {key} with shape {shape} for {self._agents}. "
                     f"It must start with {len(self.arrays[ENVS])}."
                 )
 

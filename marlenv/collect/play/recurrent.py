@@ -1,7 +1,10 @@
-"""Recurrent state: what a policy writes as `("next", k)` comes back to it as `k`."""
+"""What an actor remembers of each env.
+
+Most of it is recurrent state: what a policy writes as `("next", k)` comes back to it as `k`.
+"""
 
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ import torch
 from marlenv._errors import ArgumentError
 from marlenv.collect.driver import Driver
 from marlenv.data.frames import NO_IDS
-from marlenv.data.leaves import Array, Key
+from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row
 from marlenv.data.transfer import move
@@ -18,92 +21,112 @@ from marlenv.pool.base import Pool
 
 
 class Memory:
-    """The state of one policy in one env. It stays on the policy's device, and what was never written is zero.
+    """A table of all that an actor remembers, with a row for each env.
+
+    `memory[envs]` gives views of a slice of its rows, as plain data, and `memory[envs] = rows` writes them.
 
     Attributes:
-        tables: For each group, `[num_envs, n, ...]` by the keys within it. Under None are those of the root.
-        restarted: The envs whose state `catch_up` has yet to zero. It waits so that they can travel with the inputs.
+        arrays: The columns that an actor declares when it is built, such as a league's lineups.
+        states: The recurrent state, by a policy's number and then by group, as `[num_envs, n, ...]`. The group None
+            has the keys of the root. State stays on its policy's device, and what was never written is zero.
+        blanks: An empty tensor like each key that must be recorded even on steps when no policy writes it, by group.
+        restarted: The envs whose state is yet to be zeroed. That waits, so that their ids can travel with the inputs.
     """
 
     def __init__(self, driver: Driver[Pool]) -> None:
         self._num_envs, self._sizes = driver.num_envs, driver.group_sizes
-        self.tables: dict[str | None, TensorTable] = {}
+        self.arrays: Arrays = {}
+        self.states: dict[int, dict[str | None, TensorTable]] = {}
+        self.blanks: dict[str, Tensors] = {group: {} for group in self._sizes}
         self.restarted = NO_IDS
 
-    @property
-    def tensors(self) -> Tensors:
-        """All of it, by keys from the root."""
-        if len(self.restarted):
-            self.catch_up({})
+    def __getitem__(self, envs: slice) -> dict[str, Any]:
+        return {
+            "arrays": {key: array[envs] for key, array in self.arrays.items()},
+            "states": {one: {key: value[envs] for key, value in self.state(one).items()} for one in self.states},
+            "blanks": self.blanks,
+        }
+
+    def __setitem__(self, envs: slice, rows: Mapping[str, Any]) -> None:
+        self.zero_restarted()
+        for key, array in rows["arrays"].items():
+            self.arrays[key][envs] = array
+        for number, state in rows["states"].items():
+            for full_key, value in state.items():
+                group, key = self.split(full_key)
+                self._table(number, group).put(envs, {key: value}, 1 + (group is not None))
+        for group, blanks in rows["blanks"].items():
+            self.blanks[group] |= blanks
+
+    def state(self, number: int) -> Tensors:
+        """All of one policy's state, by keys from the root."""
+        self.zero_restarted()
         return {
             key if group is None else (group, *key): tensor
-            for group, table in self.tables.items()
+            for group, table in self.states.get(number, {}).items()
             for key, tensor in table.tensors.items()
         }
 
-    def restart(self, ids: Array) -> None:
-        """Note that these envs have started new episodes."""
-        if self.tables:
-            self.restarted = np.concatenate([self.restarted, ids])
+    def set_state(self, number: int, state: Tensors) -> None:
+        """Replace one policy's state with a copy of `state`, which has keys from the root and a row for each env."""
+        self.zero_restarted()
+        tables: dict[str | None, TensorTable] = {}
+        for full_key, tensor in state.items():
+            group, key = self.split(full_key)
+            tables.setdefault(group, self._new_table(group)).tensors[key] = tensor.clone()
+        if tables:
+            self.states[number] = tables
+        else:
+            self.states.pop(number, None)
 
-    def catch_up(self, sent: Mapping[torch.device, torch.Tensor]) -> None:
-        """Zero the state of the `restarted` envs. `sent` has the copies of those ids that devices already hold."""
-        for table in self.tables.values():
-            table.clear(lambda device: sent[device] if device in sent else torch.from_numpy(self.restarted).to(device))
-        self.restarted = NO_IDS
-
-    def recall(self, group: str | None, index: Any, device: torch.device) -> Tensors:
-        """A copy of the state at `index`."""
-        if (table := self.tables.get(group)) is None:
+    def read(self, number: int, group: str | None, index: Any, device: torch.device) -> Tensors:
+        """A copy of one policy's state in a group, at `index`."""
+        if number not in self.states or (table := self.states[number].get(group)) is None:
             return {}
+        self.zero_restarted()
         table.move_to(device)
         return table.copy(index)
 
-    def keep(self, group: str | None, index: Any, state: Tensors, dims: int, device: torch.device) -> None:
-        """Write the state at `index`, which selects its first `dims` dimensions."""
-        self._table(group).put(index, move(state, device), dims)
+    def write(
+        self, number: int, group: str | None, index: Any, state: Tensors, dims: int, device: torch.device
+    ) -> None:
+        """Write one policy's state in a group, at `index`, which selects its first `dims` dimensions."""
+        self.zero_restarted()
+        self._table(number, group).put(index, move(state, device), dims)
 
-    def replace(self, tensors: Tensors) -> None:
-        """Hold copies of `tensors`, which have keys from the root and a row for each env, and nothing else."""
-        tables: dict[str | None, TensorTable] = {}
-        for key, tensor in tensors.items():
-            group, rest = self.split(key)
-            tables.setdefault(group, self._new_table(group)).tensors[rest] = tensor.clone()
-        self.tables, self.restarted = tables, NO_IDS  # All at once, so that Ctrl-C loses nothing.
+    def restart(self, ids: Array) -> None:
+        """Note that these envs have started new episodes."""
+        if self.states:
+            self.restarted = np.concatenate([self.restarted, ids])
 
-    def rows(self, envs: slice) -> Tensors:
-        """The state of a run of envs, by keys from the root."""
-        return {key: tensor[envs] for key, tensor in self.tensors.items()}
+    def zero_restarted(self, sent: Mapping[torch.device, torch.Tensor] | None = None) -> None:
+        """Zero the state of the `restarted` envs. `sent` has the copies of those ids that devices already hold."""
+        if not len(self.restarted):
+            return
+        copies, copy_to = sent or {}, functools.cache(torch.from_numpy(self.restarted).to)
+        for tables in self.states.values():
+            for table in tables.values():
+                table.clear(lambda device: copies[device] if device in copies else copy_to(device))
+        self.restarted = NO_IDS
 
-    def set_rows(self, envs: slice, rows: Tensors) -> None:
-        """Take up what `rows` gave."""
-        for key, tensor in rows.items():
-            group, rest = self.split(key)
-            self._table(group).put(envs, {rest: tensor}, 1 + (group is not None))
-
-    def renew(self) -> None:
-        """Cut the state off from whatever graph or autograd mode it was made in."""
-        self.replace({key: tensor.detach() for key, tensor in self.tensors.items()})
+    def detach(self) -> None:
+        """Cut all state off from whatever graph or autograd mode it was made in."""
+        for tables in self.states.values():
+            for table in tables.values():
+                table.tensors = {key: tensor.detach().clone() for key, tensor in table.tensors.items()}
 
     def split(self, key: Key) -> tuple[str | None, Key]:
         """The group of a key from the root, and the key within it."""
         return (key[0], key[1:]) if key[0] in self._sizes else (None, key)
 
-    def _table(self, group: str | None) -> TensorTable:
-        if group not in self.tables:
-            self.tables[group] = self._new_table(group)
-        return self.tables[group]
+    def _table(self, number: int, group: str | None) -> TensorTable:
+        tables = self.states.setdefault(number, {})
+        if group not in tables:
+            tables[group] = self._new_table(group)
+        return tables[group]
 
     def _new_table(self, group: str | None) -> TensorTable:
         return TensorTable((self._num_envs, self._sizes[group]) if group else (self._num_envs,))
-
-
-def wipe(memories: Iterable[Memory], ids: Array) -> None:
-    """Zero the state of these envs, with one copy of the ids to each device."""
-    if tables := [table for memory in memories for table in memory.tables.values()]:
-        ids_on = functools.cache(torch.from_numpy(ids).to)
-        for table in tables:
-            table.clear(ids_on)
 
 
 def state_key(driver: Driver[Pool], key: Key) -> Key | None:

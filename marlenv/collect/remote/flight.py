@@ -64,7 +64,7 @@ class Flight:
         if not goes_on:
             pool.drop(driver.everyone.ids)
             actor.begin(None)
-        policies, build = actor.lend()
+        policies, build = actor.for_workers()
         parcels = launcher.examiner.pack(policies)
         self._plan, memory = Plan(dict(launcher.forms), driver.num_envs), None
         if (board := pool.dispatcher.backend.board) is not None and self._plan.size >= SMALLEST:
@@ -84,14 +84,13 @@ class Flight:
             memory,
         )
         self._shares = [slice(worker.envs.start, worker.envs.stop) for worker in pool.dispatcher.workers]
-        orders = [{"common": common, "actor_rows": TensorPickler.dumps(actor.rows(envs))} for envs in self._shares]
+        orders = [{"common": common, "actor_rows": TensorPickler.dumps(actor.memory[envs])} for envs in self._shares]
         Loan(pool, Player, parcels, orders, self._end).start(pool)
         if launcher.examiner.must_wait and pool.loan is not None:
             pool.loan.settle()
 
     def fail(self, error: Exception, moves: int | None) -> None:
         """Note that `start` raised. If no env has moved since the count `moves`, the next batch goes on from there."""
-        self._launcher.actor.take_back()
         self.moves, self.outcome = moves, error
 
     def hand_out(self, pool: Pool) -> TensorDict | Exception | None:
@@ -105,13 +104,11 @@ class Flight:
         if self.outcome is not None:
             return
         if isinstance(results, WorkerError):
-            actor.take_back()
             self.outcome = results
             return
         for envs, rows in zip(self._shares, results, strict=True):
-            actor.set_rows(envs, pickle.loads(rows.actor))
+            actor.memory[envs] = pickle.loads(rows.actor)
             driver.state_keys |= rows.state_keys
-        actor.take_back()
         actor.pause()
         try:
             self._judge([rows.report for rows in results])

@@ -84,7 +84,7 @@ class Player:
         self._borrower.borrow(lent)
         self._driver.state_keys = set(common.state_keys)
         actor = common.build(self._driver, policies)
-        actor.set_rows(slice(0, len(self._envs)), pickle.loads(actor_rows))
+        actor.memory[:] = pickle.loads(actor_rows)
         self._equipped = Runner(self._driver, actor), common
 
     def play(self) -> Returned | None:
@@ -109,7 +109,7 @@ class Player:
             if key not in into and forms.get(key) == form:
                 shared[key][...] = raw_rows(tensor)
             keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
-        actor = TensorPickler.dumps(runner.actor.rows(slice(0, len(self._envs))))
+        actor = TensorPickler.dumps(runner.actor.memory[:])
         infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
         with witnessed(self._show_life):
             return Rows(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))

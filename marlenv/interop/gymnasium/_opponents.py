@@ -10,11 +10,13 @@ from marlenv.collect.play.agents import Call, Controller, gather, send
 from marlenv.collect.play.generators import OwnGenerators
 from marlenv.collect.play.modes import exploring
 from marlenv.collect.play.policy import parts_of
-from marlenv.collect.play.recurrent import wipe
+from marlenv.collect.play.recurrent import Memory
 from marlenv.data.chance import seeds
 from marlenv.data.options import Agent
 from marlenv.data.transfer import download
 from marlenv.interop.gymnasium._game import Game
+
+_NAME = "opponents="
 
 
 class Opponents:
@@ -24,17 +26,14 @@ class Opponents:
         self._driver, self._policies = game.driver, policies
         names = {one: (agent, str(agent), one.group) for agent, one in game.players.items() if agent != learner}
         known = dict.fromkeys(name for own in names.values() for name in own)
-        controllers = {player: Controller(policies, "opponents=", game.driver, known) for player in names}
-        self._seats = [
-            (player, controller, policy)
-            for player, controller in controllers.items()
-            if (policy := controller.part_for(*names[player]))
-        ]
+        controller = Controller(policies, _NAME, game.driver, known)
+        self._seats = [(player, policy) for player in names if (policy := controller.part_for(*names[player]))]
+        self._memory = Memory(game.driver)  # Each seat's state is kept under its place in the list.
         self._generators: OwnGenerators | None = None
 
     def reset(self, seed: int | None) -> None:
         """Zero the recurrent state. A seed covers what the policies draw from torch's generators."""
-        wipe((controller.memory for _, controller, _ in self._seats), self._driver.everyone.ids)
+        self._memory.restart(self._driver.everyone.ids)
         if seed is not None:
             own_seed = seeds.draw_seed(seeds.stream(seed, seeds.OPPONENTS))
             self._generators = OwnGenerators(own_seed, self._driver.device, parts_of(self._policies).values())
@@ -43,10 +42,10 @@ class Opponents:
         """Put an action for every agent in the env's row."""
         driver = self._driver
         driver.load_random_actions(driver.everyone)
-        for player, controller, policy in self._seats:
+        for number, (player, policy) in enumerate(self._seats):
             if player.acts:
                 arrays = gather(driver, player.group, driver.everyone.ids, np.array([player.index]))
-                send([call := Call(controller, policy, player.group, arrays)])
+                send([call := Call(policy, _NAME, self._memory, number, player.group, arrays)])
                 generators = self._generators.in_use() if self._generators else contextlib.nullcontext()
                 with torch.no_grad(), exploring(), generators:
                     call.play()

@@ -14,13 +14,14 @@ from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Actor, Builder
 from marlenv.collect.play.agents import Call, Controller, send
 from marlenv.collect.play.place import Place, in_mid_episode
-from marlenv.collect.play.recurrent import wipe
+from marlenv.collect.play.recurrent import Memory
 from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row, to_array
 from marlenv.data.transfer import download, index_on
 from marlenv.pool.base import Pool
+from marlenv.pool.vector import VectorPool
 from marlenv.train.league import trials
 from marlenv.train.league.lineups import Lineups, Rules
 from marlenv.train.league.members import LEARNER, Member, playing_parts
@@ -44,15 +45,16 @@ class LeagueActor(Actor):
     def _start_afresh(self) -> None:
         """Hold no games. All that it held is replaced and not changed, so that `set_aside` can put it back."""
         driver, self._roll = self._driver, Roll((), {})
-        self._lineups = Lineups(self._register.rules, driver.layout.groups, driver.num_envs)
-        self._routers = {group: GroupRouter(driver, group) for group in driver.group_sizes}
+        self.memory = Memory(driver)
+        self._lineups = Lineups(self._register.rules, driver.layout.groups, driver.num_envs, self.memory)
+        # The envs whose episodes have steps that the league did not see.
+        self._missed = self.memory.arrays[("missed",)] = np.zeros(driver.num_envs, bool)
+        self._routers = {group: GroupRouter(driver, group, self.memory) for group in driver.group_sizes}
         self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
         self._controllers: dict[int, Controller] = {}
         self._seed: int | None = None
         self._left: Place | None = None  # Where the opponents' state is from.
-        self._missed: Array | None = None  # The envs whose episodes have steps that the league did not see.
-        self._untried: weakref.WeakSet[Controller] = weakref.WeakSet()  # Frozen members that may have had no trial.
-        self._lent: dict[int, str] = {}  # The members that workers are playing with.
+        self._untried: set[int] = set()  # The frozen members that may have had no trial.
         self._follow()
 
     @contextlib.contextmanager
@@ -70,7 +72,7 @@ class LeagueActor(Actor):
 
     def begin(self, given: Tensors | None) -> None:
         driver, lineups = self._driver, self._lineups
-        ids, self._lent = driver.everyone.ids, {}
+        ids = driver.everyone.ids
         policies = self._lineups_in(given or {})
         goes_on = in_mid_episode(driver.pool) & bool(policies)
         for group, own in policies.items():
@@ -87,8 +89,8 @@ class LeagueActor(Actor):
         for group, own in policies.items():
             lineups.policies[group][...] = own
         lineups.waiting[...] = ~goes_on
-        self._missed = missed if missed.any() else None
-        wipe((controller.memory for controller in self._controllers.values()), ids[~known])
+        self._missed[...] = missed
+        self.memory.restart(ids[~known])
         lineups.seed(*(self._register.next_run() if self._seed is None else (self._seed, 0)))
         self._seed = None
         self._release()
@@ -96,17 +98,19 @@ class LeagueActor(Actor):
         self._take_learner_state(given)
 
     def refresh(self) -> None:
-        self._follow()
+        if not self._is_in_workers():
+            self._follow()
         for controller in self._controllers.values():
             controller.bind()
-            controller.memory.renew()
+        self.memory.detach()
         # All are copies of one learner, so what has changed outside one has changed outside all.
         if tried := [member for member in self._members.values() if trials.has_answer(member)]:
             trials.repeat(tried[0], self._driver.device)
 
     def act(self, selection: Selection) -> Tensors:
         self._follow()
-        driver, ids, learner = self._driver, selection.ids, self._controllers[LEARNER]
+        self.memory.zero_restarted()
+        driver, ids = self._driver, selection.ids
         # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
         self._draw(ids)
         lineups = {group: policies.take(ids, 0) for group, policies in self._lineups.policies.items()}
@@ -122,9 +126,9 @@ class LeagueActor(Actor):
         before = self._learner_state(rows_on)
         learning = torch.is_grad_enabled()
         for call in calls:
-            with torch.set_grad_enabled(learning and call.controller is learner):
+            with torch.set_grad_enabled(learning and call.number == LEARNER):
                 call.play()
-        if self._missed is not None:  # An opponent may have shown only now that it has state.
+        if self.memory.states and self._missed.any():  # An opponent may have shown only now that it has state.
             self._require_no_memory(self._missed, self._lineups.policies)
         chosen: dict[Call, Arrays] = {call: {} for call in calls}
         written = {(call, key): action for call in calls for key, action in call.actions(driver).items()}
@@ -136,7 +140,7 @@ class LeagueActor(Actor):
             (own, at_random), shape = shares[group], (*selection.batch_size, driver.group_sizes[group])
             for key, array in router.actions(ids, {call: chosen[call] for call in own}, at_random).items():
                 actions[(group, *key)] = torch.from_numpy(array.reshape(*shape, *array.shape[1:]))
-            learners = own[0] if own and own[0].controller is learner else None
+            learners = own[0] if own and own[0].number == LEARNER else None
             for key, value in router.extras(learners, len(ids)).items():
                 extras[(group, *key)] = value.reshape(*shape, *value.shape[1:])
             for key, after in self._learner_state(rows_on, group).items():
@@ -154,11 +158,14 @@ class LeagueActor(Actor):
         self._release()
 
     def pause(self) -> None:
-        self._left = Place(self._driver.pool) if self._remembering() else None
+        self._follow()
+        self._release()
+        self._note_place()
 
     def state_dict(self) -> dict[str, Any]:
         self._follow()
-        lineups = self._lineups
+        lineups, memory = self._lineups, self.memory
+        memory.zero_restarted()
         return {
             "league": self._register.state_dict(self._roll),
             "lineups": {group: torch.from_numpy(policies.copy()) for group, policies in lineups.policies.items()},
@@ -166,12 +173,11 @@ class LeagueActor(Actor):
             "generators": torch.from_numpy(lineups.generators.view(np.int64).copy()),
             "retired": {index: self._members[index].state_dict() for index in self._retired()},
             "states": {
-                index: {group: table.state_dict() for group, table in controller.memory.tables.items()}
-                for index, controller in self._controllers.items()
+                index: {group: table.state_dict() for group, table in memory.states.get(index, {}).items()}
+                for index in self._members
             },
             "blanks": {
-                group: {key: blank.cpu() for key, blank in router.blanks.items()}
-                for group, router in self._routers.items()
+                group: {key: blank.cpu() for key, blank in blanks.items()} for group, blanks in memory.blanks.items()
             },
         }
 
@@ -189,57 +195,46 @@ class LeagueActor(Actor):
         roll = self._register.roll
         members = {**roll.members, **retired}
         controllers = {index: self._controller_for(member) for index, member in members.items()}
-        for index, controller in controllers.items():
-            tables = {group: TensorTable.from_state_dict(saved) for group, saved in state["states"][index].items()}
-            controller.memory.tables = {group: table for group, table in tables.items() if table.tensors}
+        states: dict[int, dict[str | None, TensorTable]] = {}
+        for index in members:
+            for group, saved in state["states"][index].items():
+                if (table := TensorTable.from_state_dict(saved)).tensors:
+                    states.setdefault(index, {})[group] = table
+        self.memory.zero_restarted()
         # All at once, so that Ctrl-C cannot leave a roll whose members have no seats.
-        self._roll, self._members, self._controllers, self._missed, self._lent = roll, members, controllers, None, {}
-        self.pause()
-        for group, router in self._routers.items():
-            lineups.policies[group][...] = to_array(state["lineups"][group])
-            router.blanks = dict(state["blanks"][group])
-        self._driver.state_keys.update(self._controllers[LEARNER].memory.tensors)
+        self._roll, self._members, self._controllers, self.memory.states = roll, members, controllers, states
+        self._untried = {index for index, member in members.items() if member.frozen}
+        self._missed[...] = False
+        self._note_place()
+        for group, policies in lineups.policies.items():
+            policies[...] = to_array(state["lineups"][group])
+            self.memory.blanks[group] = dict(state["blanks"][group])
+        self._driver.state_keys.update(self.memory.state(LEARNER))
         lineups.waiting[...] = to_array(state["waiting"])
-        lineups.generators = to_array(state["generators"]).view(np.uint64).copy()
+        lineups.generators[...] = to_array(state["generators"]).view(np.uint64)
 
-    def lend(self) -> tuple[list[Any], Builder]:
+    def for_workers(self) -> tuple[list[Any], Builder]:
         if self._untried and len(ids := np.flatnonzero(self._driver.pool.ready & ~self._lineups.waiting)):
             for group, router in self._routers.items():
                 calls, _ = router.share_out(ids, self._lineups.policies[group][ids], self._controllers)
-                send(calls := [call for call in calls if call.controller in self._untried])
+                send(calls := [call for call in calls if call.number in self._untried])
                 self._try(calls)
-        self._lent = {index: member.name for index, member in self._members.items()}
         build = functools.partial(
-            _league_actor, self._register.rules, self._roll.names, self._roll.weights, [*self._lent]
+            _league_actor, self._register.rules, self._roll.names, self._roll.weights, [*self._members]
         )
         return [member.policy for member in self._members.values()], build
 
-    def rows(self, envs: slice) -> dict[str, Any]:
-        return {
-            "lineups": self._lineups.rows(envs),
-            "states": {index: controller.memory.rows(envs) for index, controller in self._controllers.items()},
-            "blanks": {group: router.blanks for group, router in self._routers.items()},
-        }
+    def _is_in_workers(self) -> bool:
+        """Whether workers are playing a batch. Then they have the true lineups, and changes wait for `pause`."""
+        return self._driver.is_open and isinstance(pool := self._driver.pool, VectorPool) and pool.loan is not None
 
-    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
-        self._lineups.set_rows(envs, rows["lineups"])
-        for index, state in rows["states"].items():
-            if index in self._members and self._members[index].name == self._lent.get(index, self._members[index].name):
-                self._controllers[index].memory.set_rows(envs, state)
-        for group, blanks in rows["blanks"].items():
-            self._routers[group].blanks |= blanks
-
-    def take_back(self) -> None:
-        for index, name in self._lent.items():
-            if index not in self._members or self._members[index].name != name:  # A state was loaded meanwhile.
-                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
-        self._lent = {}
-        self._release()
+    def _note_place(self) -> None:
+        self._left = Place(self._driver.pool) if self._remembering() else None
 
     def _follow_if_idle(self) -> None:
         """Free a removed member at once. If another thread is playing, that does so on its next step."""
         with self._lock.attempt() as is_idle:
-            if is_idle:
+            if is_idle and not self._is_in_workers():
                 self._follow()
 
     def _follow(self) -> None:
@@ -249,7 +244,7 @@ class LeagueActor(Actor):
         for index, member in list(self._members.items()):
             if roll.names[index : index + 1] != (member.name,):  # A loaded state has no such name there.
                 self._clear(np.flatnonzero(self._lineups.envs_of(index)))
-                del self._members[index], self._controllers[index]
+                self._unseat(index)
         for index, member in roll.members.items():
             self._seat(index, member)
         self._roll = roll
@@ -257,24 +252,25 @@ class LeagueActor(Actor):
 
     def _seat(self, index: int, member: Member) -> None:
         if index not in self._members or self._members[index].policy is not member.policy:
-            controller = self._controller_for(member)
-            controller.memory = self._controllers.get(index, controller).memory
-            self._controllers[index] = controller
+            self._controllers[index] = self._controller_for(member)
+            self._untried = self._untried | {index} if member.frozen else self._untried - {index}
         self._members[index] = member
 
+    def _unseat(self, index: int) -> None:
+        self.memory.states.pop(index, None)
+        self._untried.discard(index)
+        del self._members[index], self._controllers[index]
+
     def _controller_for(self, member: Member) -> Controller:
-        controller = Controller(playing_parts(member.policy), repr(member.name), self._driver)
-        if member.frozen:
-            self._untried.add(controller)
-        return controller
+        return Controller(playing_parts(member.policy), repr(member.name), self._driver)
 
     def _try(self, calls: list[Call]) -> None:
         """Give the frozen members among these calls their trial, if they have had none."""
-        for call in [call for call in calls if call.controller in self._untried]:
-            member = next(self._members[at] for at, one in self._controllers.items() if one is call.controller)
+        for call in [call for call in calls if call.number in self._untried]:
+            member = self._members[call.number]
             trials.first(member, call, self._members[LEARNER].policy, self._driver.device)
             if trials.is_tried(member):
-                self._untried.discard(call.controller)
+                self._untried.discard(call.number)
 
     def _draw(self, ids: Array) -> None:
         if len(waiting := ids[self._lineups.waiting[ids]]):
@@ -282,23 +278,22 @@ class LeagueActor(Actor):
 
     def _clear(self, ids: Array) -> None:
         self._lineups.waiting[ids] = True
-        if self._missed is not None:
-            self._missed[ids] = False
-        wipe((controller.memory for controller in self._controllers.values()), ids)
+        self._missed[ids] = False
+        self.memory.restart(ids)
 
     def _retired(self) -> list[int]:
         return sorted(self._members.keys() - self._roll.members.keys())
 
     def _remembering(self) -> list[int]:
         """The opponents that have recurrent state."""
-        return [index for index, one in self._controllers.items() if index != LEARNER and one.memory.tables]
+        return [index for index in self.memory.states if index != LEARNER]
 
     def _release(self) -> None:
         """Let go of the retired members whose last game has ended."""
-        for index in () if self._lent else self._retired():
+        for index in self._retired():
             under_way = self._driver.is_open and self._under_way()
             if not (self._lineups.envs_of(index) & under_way).any():
-                del self._members[index], self._controllers[index]
+                self._unseat(index)
 
     def _under_way(self) -> Array:
         under_way: Array = self._driver.pool.ready.copy()
@@ -325,27 +320,27 @@ class LeagueActor(Actor):
 
     def _learner_state(self, rows_on: Callable[[torch.device], Any], only: str | None = None) -> Tensors:
         """A copy of the learner's recurrent state, in all groups or in one, by keys from the root."""
-        learner = self._controllers[LEARNER]
+        learner, tables = self._controllers[LEARNER], self.memory.states.get(LEARNER, {})
         state: Tensors = {}
-        for group in learner.memory.tables if only is None else learner.memory.tables.keys() & {only}:
+        for group in tables if only is None else tables.keys() & {only}:
             device = policy.device if (policy := learner.part_for(group)) else self._driver.device
-            held = self._routers[str(group)].state(learner, rows_on(device), device)
+            held = self._routers[str(group)].state(rows_on(device), device)
             state |= {(str(group), *key): value for key, value in held.items()}
         return state
 
     def _take_learner_state(self, given: Tensors | None) -> None:
         """The learner's state is recorded, so an input has the last word on it."""
-        driver, memory = self._driver, self._controllers[LEARNER].memory
-        state = {} if given is None else memory.tensors
+        driver, memory = self._driver, self.memory
+        state = {} if given is None else memory.state(LEARNER)
         for group, own in driver.layout.by_group(given or {}).items():
             others = torch.from_numpy(self._lineups.policies[group] != LEARNER)
             if given is None:
-                self._routers[group].blanks = {}
+                memory.blanks[group] = {}
             for key, value in own.items():
                 if key[0] not in ("league", "next") and (group, *key) not in driver.layout.leaves:
                     value = value if driver.everyone.batch_size else value[None]
                     state[(group, *key)] = value.masked_fill(per_row(others, value), 0)
-        memory.replace(state)
+        memory.set_state(LEARNER, state)
 
 
 def _league_actor(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.collect.play.recurrent import Memory
 from marlenv.data.chance import pcg
 from marlenv.data.chance.seeds import LINEUPS
 from marlenv.data.groups import Groups
@@ -29,13 +30,15 @@ class Rules:
 class Lineups:
     """Who plays in each env. Each env draws from a stream of its own, so the others' pace does not matter.
 
+    Its arrays are columns of an actor's `memory`, so they are only ever written in place.
+
     Attributes:
         policies: For each group, the `[num_envs, n]` indices into the league's names.
         waiting: The envs whose episode has no lineup yet.
         generators: The envs' streams.
     """
 
-    def __init__(self, rules: Rules, groups: Groups, num_envs: int) -> None:
+    def __init__(self, rules: Rules, groups: Groups, num_envs: int, memory: Memory) -> None:
         self._self_play = rules.self_play
         self._count, self._team_of = assign_teams(rules.teams, groups)
         self._learner_teams = np.array(rules.learner_teams or range(self._count))
@@ -46,11 +49,13 @@ class Lineups:
         self.policies = {group: np.zeros((num_envs, len(agents)), np.int64) for group, agents in groups.items()}
         self.waiting = np.ones(num_envs, bool)
         self.generators = np.zeros((num_envs, pcg.WORDS), np.uint64)
+        memory.arrays |= {("waiting",): self.waiting, ("generators",): self.generators}
+        memory.arrays |= {("lineups", group): policies for group, policies in self.policies.items()}
 
     def seed(self, seed: int, run: int) -> None:
         """Start the streams for the `run`th rollout or `Collector` of a league."""
         source = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(LINEUPS, run)))
-        self.generators = pcg.seeded(source.integers(2**63, size=len(self.waiting)), (LINEUPS,))
+        self.generators[...] = pcg.seeded(source.integers(2**63, size=len(self.waiting)), (LINEUPS,))
 
     def draw(self, ids: Array, weights: Array) -> None:
         """Give these envs new lineups. `weights` has an entry for each of the league's names."""
@@ -66,15 +71,6 @@ class Lineups:
         for group, teams in self._team_of.items():
             self.policies[group][ids] = lineups[:, teams]
         self.waiting[ids] = False
-
-    def rows(self, envs: slice) -> list[Array]:
-        """All that it holds for a run of envs."""
-        return [array[envs] for array in (self.waiting, self.generators, *self.policies.values())]
-
-    def set_rows(self, envs: slice, rows: list[Array]) -> None:
-        """Take up what `rows` gave."""
-        for own, given in zip(self.rows(envs), rows, strict=True):
-            own[...] = given
 
     def envs_of(self, index: int) -> Array:
         """Whether a policy is in each env's lineup."""

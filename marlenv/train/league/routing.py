@@ -8,6 +8,7 @@ import torch
 
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.agents import AGENTS, ENVS, STATE, Call, Controller, gather
+from marlenv.collect.play.recurrent import Memory
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors, assign
@@ -20,18 +21,12 @@ _SLOTS, _ENV_ID = ("", "slots"), ("env_id",)
 
 
 class GroupRouter:
-    """Shares one group out among the policies. A slot is one agent of one env, numbered through the selected envs.
+    """Shares one group out among the policies. A slot is one agent of one env, numbered through the selected envs."""
 
-    Attributes:
-        blanks: An empty tensor like each key that the learner has written, so that a batch has it even if the
-            learner does not act.
-    """
-
-    def __init__(self, driver: Driver[Pool], group: str) -> None:
-        self._driver, self._group, self._size = driver, group, driver.group_sizes[group]
+    def __init__(self, driver: Driver[Pool], group: str, memory: Memory) -> None:
+        self._driver, self._group, self._size, self._memory = driver, group, driver.group_sizes[group], memory
         self._unrecorded = {key[1:] for key in driver.layout.leaves if key[0] == group}
         self._unrecorded |= {("agent",), ("is_init",), POLICY, IS_LEARNER}
-        self.blanks: Tensors = {}
 
     def share_out(self, ids: Array, lineups: Array, members: Mapping[int, Controller]) -> tuple[list[Call], Array]:
         """The calls to make, the learner's first, and the slots that play at random."""
@@ -52,7 +47,8 @@ class GroupRouter:
             if (policy := member.part_for(self._group)) is None:
                 at_random[own] = True
             else:
-                calls.append(Call(member, policy, self._group, {key: array[own] for key, array in arrays.items()}))
+                share = {key: array[own] for key, array in arrays.items()}
+                calls.append(Call(policy, member.name, self._memory, index, self._group, share))
         return calls, slots[at_random]
 
     def actions(self, ids: Array, chosen: Mapping[Call, Arrays], at_random: Array) -> Arrays:
@@ -71,17 +67,17 @@ class GroupRouter:
 
     def extras(self, call: Call | None, count: int) -> Tensors:
         """What else the learner's call wrote, with an entry for each slot of `count` envs."""
-        extras = {} if call is None else self._extras_of(call)
+        extras, blanks = {} if call is None else self._extras_of(call), self._memory.blanks[self._group]
         for key, value in extras.items():
-            self.blanks[key] = value.new_empty((0, *value.shape[1:]))
-        spread = {key: blank.new_zeros((count * self._size, *blank.shape[1:])) for key, blank in self.blanks.items()}
+            blanks[key] = value.new_empty((0, *value.shape[1:]))
+        spread = {key: blank.new_zeros((count * self._size, *blank.shape[1:])) for key, blank in blanks.items()}
         for key, value in extras.items():
             assign(spread[key], call and call.given[_SLOTS].to(value.device), value)
         return spread
 
-    def state(self, learner: Controller, index: Any, device: torch.device) -> Tensors:
+    def state(self, index: Any, device: torch.device) -> Tensors:
         """A copy of the learner's recurrent state in some envs, without what else it was given to hold."""
-        held = learner.memory.recall(self._group, index, device)
+        held = self._memory.read(LEARNER, self._group, index, device)
         return {key: value for key, value in held.items() if (self._group, *key) in self._driver.state_keys}
 
     def _extras_of(self, call: Call) -> Tensors:
@@ -96,16 +92,14 @@ class GroupRouter:
         extras = {
             key: value
             for key, value in written.items()
-            if key[0] != "next"
-            and key not in self._unrecorded
-            and (key in call.policy.kept or not self._is_state(key, call.controller))
+            if key[0] != "next" and key not in self._unrecorded and (key in call.policy.kept or not self._is_state(key))
         }
         call.policy.require_same_inputs(shown, [key for key in written if key not in self._unrecorded])
         call.require_flat(extras)
         return extras
 
-    def _is_state(self, key: Key, learner: Controller) -> bool:
-        table = learner.memory.tables.get(self._group)
+    def _is_state(self, key: Key) -> bool:
+        table = self._memory.states.get(LEARNER, {}).get(self._group)
         return table is not None and key in table.tensors and (self._group, *key) in self._driver.state_keys
 
     def _random(self, envs: Array, agents: Array) -> Arrays:
