@@ -1,5 +1,6 @@
 """This checkout beside an earlier commit. Each has a process of its own, and they take turns on one core."""
 
+import contextlib
 import functools
 import subprocess
 import tempfile
@@ -33,16 +34,23 @@ def cases():
         yield "random `rollout`, twin", task, envs, (play.going_on, twin(task, envs), steps)
 
 
+@contextlib.contextmanager
+def checked_out(commit):
+    """A folder that holds the package as it was at `commit`."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "marlenv"])
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield folder
+
+
 def compare(args):
     """The commit needs the public API that `contenders.py` uses. It runs with this venv's packages."""
-    archive, rows = subprocess.check_output(["git", "-C", ROOT, "archive", args.against, "marlenv"]), []
-    with tempfile.TemporaryDirectory() as folder, one_core():
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        with Remote(root=folder) as then, Remote() as now:
-            for what, task, envs, contender in cases():
-                if not args.tasks or task in args.tasks:
-                    times = race({"then": then.contender(*contender), "now": now.contender(*contender)}, args.rounds)
-                    rates = rate(times, "then"), rate(times, "now")
-                    rows.append([what, task, f"{envs:,}", *rates, speedup(times, "now", "then")])
+    rows = []
+    with checked_out(args.against) as folder, one_core(), Remote(root=folder) as then, Remote() as now:
+        for what, task, envs, contender in cases():
+            if not args.tasks or task in args.tasks:
+                times = race({"then": then.contender(*contender), "now": now.contender(*contender)}, args.rounds)
+                rates = rate(times, "then"), rate(times, "now")
+                rows.append([what, task, f"{envs:,}", *rates, speedup(times, "now", "then")])
     header = ["what", "task", "envs", f"{args.against}, steps a second", "now, steps a second", "times as fast"]
     print_table(f"Against {args.against}", header, rows)

@@ -11,6 +11,7 @@ import warnings
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 import bare
+import copies
 import earlier
 import learning
 import scaling
@@ -26,7 +27,7 @@ SUITES = {
         *(wrapping.interop, wrapping.start_up, wrapping.growth),
         *(twins.twins, twins.with_policy, twins.cards, twins.seeds, twins.blocks, twins.first_step, twins.snapshots),
         *(learning.league, learning.credit, learning.whole, search.search),
-        *(scaling.on_processes, scaling.on_ray, scaling.lag, scaling.sleeping),
+        *(scaling.on_processes, scaling.on_ray, scaling.lag, scaling.sleeping, copies.sending, copies.checking),
     )
 }
 

@@ -36,12 +36,16 @@ class Board:
 
     def __init__(self) -> None:
         self._writing, self._reading = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._reading.setblocking(False)
         self.number = self._reading.fileno()
 
-    def post(self, names: Sequence[str], descriptors: Sequence[int]) -> None:
-        """Put up these files, under names without spaces, in place of the last."""
-        self._clear()
-        socket.send_fds(self._writing, [" ".join(names).encode()], descriptors)
+    def post(self, names: Sequence[str], descriptors: Sequence[int], topic: str = "batch") -> None:
+        """Put up these files, under names without spaces, in place of the last of their `topic`."""
+        with _peek(self.number) as old:
+            files = {label: one for label, one in old.items() if not label.startswith(f"{topic}:")}
+            files |= {f"{topic}:{name}": one for name, one in zip(names, descriptors, strict=True)}
+            self._clear()
+            socket.send_fds(self._writing, [" ".join(files).encode()], list(files.values()))
 
     def close(self) -> None:
         """Let go of the files, even if a fork still has the socket."""
@@ -56,11 +60,19 @@ class Board:
 @contextlib.contextmanager
 def posted(board: int) -> Iterator[dict[str, int]]:
     """In a worker, the descriptors of the files on a `Board`, by name."""
-    with socket.socket(fileno=os.dup(board)) as reading:
+    with _peek(board) as files:
+        yield {label.partition(":")[2]: descriptor for label, descriptor in files.items()}
+
+
+@contextlib.contextmanager
+def _peek(board: int) -> Iterator[dict[str, int]]:
+    names, rights = b"", list[tuple[int, int, bytes]]()
+    with socket.socket(fileno=os.dup(board)) as reading, contextlib.suppress(BlockingIOError):
+        reading.setblocking(False)  # Under `socket.setdefaulttimeout` it would wait for a message.
         names, rights, _, _ = reading.recvmsg(_MESSAGE_BYTES, _MESSAGE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
     descriptors = [descriptor for _, _, data in rights for descriptor in array.array("i", data)]
     try:
-        yield dict(zip(names.decode().split(), descriptors, strict=True))
+        yield dict(zip(names.decode().split(), descriptors, strict=False))  # Fewer come if this process has no room.
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

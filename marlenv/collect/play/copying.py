@@ -4,8 +4,10 @@ import contextvars
 import copyreg
 import io
 import pickle
+import uuid
+import weakref
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import torch
 from tensordict.nn import TensorDictModule
@@ -15,22 +17,23 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from marlenv._pickling import Pickler
+from marlenv.collect.play.policy import parts_of
 
 PARALLEL = (DataParallel, DistributedDataParallel)
 _MODULE_STATE = tuple(vars(Module()))
 _shared = contextvars.ContextVar[list[Any]]("shared")
+_seals: dict[int, uuid.UUID] = {}  # By the Module's id.
 
 
-def to_bytes(policy: Any, pickler: type[Pickler]) -> bytes:
-    """A policy as a subclass of `PolicyPickler` writes it."""
-    file, module = io.BytesIO(), SimpleNamespace(__name__="cloudpickle", Pickler=pickler)
+def save(policy: Any, pickler: type[Pickler], file: IO[bytes]) -> None:
+    """Write a policy with a subclass of `PolicyPickler`."""
+    module = SimpleNamespace(__name__="cloudpickle", Pickler=pickler)
     torch.save(policy, file, pickle_module=module, pickle_protocol=5)
-    return file.getvalue()
 
 
-def from_bytes(saved: bytes, device: torch.device | None = None) -> Any:
-    """What `to_bytes` wrote, on `device` or else where it was."""
-    return torch.load(io.BytesIO(saved), device, pickle_module=pickle, weights_only=False, mmap=False)
+def load(file: IO[bytes], device: torch.device | None = None) -> Any:
+    """What `save` wrote, on `device` or else where it was."""
+    return torch.load(file, device, pickle_module=pickle, weights_only=False, mmap=False)
 
 
 def copy_of(policy: Any) -> Any:
@@ -46,7 +49,8 @@ def packed(policy: Any) -> tuple[bytes, list[Any]]:
     """The first half of `copy_of`: the bytes, and the classes and Python modules that they leave out."""
     token = _shared.set([])
     try:
-        return to_bytes(policy, _LocalPickler), _shared.get()
+        save(policy, _LocalPickler, file := io.BytesIO())
+        return file.getvalue(), _shared.get()
     finally:
         _shared.reset(token)
 
@@ -55,9 +59,29 @@ def unpacked(saved: bytes, shared: list[Any]) -> Any:
     """The second half of `copy_of`. Stored pickles of leagues name this function, `_original` and `Wrapper`."""
     token = _shared.set(shared)
     try:
-        return from_bytes(saved)
+        return load(io.BytesIO(saved))
     finally:
         _shared.reset(token)
+
+
+def seal(copy: Any) -> None:
+    """Note that the user has no reference to a copy made of Modules, and so cannot change it."""
+    for part in parts_of(copy).values():
+        if part is not None:
+            _seals[id(part)] = uuid.uuid4()
+            weakref.finalize(part, _seals.pop, id(part), None)
+
+
+def unseal(policy: Any) -> None:
+    """Note that the user is being handed a policy."""
+    for part in parts_of(policy).values():
+        _seals.pop(id(part), None)
+
+
+def seal_of(policy: Any) -> uuid.UUID | None:
+    """A value that only this policy has, for as long as it is sealed."""
+    first = next((part for part in parts_of(policy).values() if part is not None), None)
+    return _seals.get(id(first))
 
 
 def uncompiled(function: FunctionType) -> Any:

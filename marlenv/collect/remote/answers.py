@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ class Question(NamedTuple):
 
 def answers(policy: Any, questions: list[Question], seed: int, exploration: InteractionType) -> list[Answer]:
     """What a copy, which is on the CPU, answers."""
-    with _seeded(seed, CPU), exploring(exploration):
+    with same_conditions(seed, exploration, CPU):
         return _ask(policy, questions, CPU)
 
 
@@ -70,7 +70,7 @@ def answers_of_original(
     policy: Any, questions: list[Question], seed: int, exploration: InteractionType, device: torch.device
 ) -> list[Answer] | None:
     """What the user's own policy answers, which leaves it as it was. None if `device` keeps it from answering."""
-    with undone(policy), _as_in_a_worker(policy), _seeded(seed, device), exploring(exploration):
+    with undone(policy), _unparallel(policy), same_conditions(seed, exploration, device):
         if device == CPU:
             return _ask(policy, questions, CPU)
         generator = torch.get_device_module(device)
@@ -124,41 +124,48 @@ def _far_rows(ours: Tensor, theirs: Tensor, tolerance: float) -> set[int]:
     return set((far if far.ndim else far[None]).nonzero()[:, 0].tolist())
 
 
+def answer(policy: BoundPolicy, question: Question) -> Tensors:
+    """What a policy writes for one question, on the CPU. It gets a copy of the inputs."""
+    inputs, state, batch_size, group_sizes = question.copy()
+    written = policy(move(inputs, policy.device), move(state, policy.device), batch_size, group_sizes)
+    return move({key: one.detach().clone() for key, one in written.items() if not one.is_meta}, CPU)
+
+
+@contextlib.contextmanager
+def same_conditions(
+    seed: int, exploration: InteractionType, device: torch.device, policies: Iterable[Any] = ()
+) -> Iterator[None]:
+    """Seed torch, NumPy and Python, compile nothing and cast nothing. Then put the program's own settings back."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        stack.enter_context(OwnGenerators(seed, device, policies).in_use())
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(exploring(exploration))
+        for kind in {"cpu", device.type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes seconds.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
 def _ask(policy: Any, questions: list[Question], device: torch.device) -> list[Answer]:
     bound, found = BoundPolicy(policy, device), list[Answer]()
     for question in questions:
-        inputs, state, *sizes = question.copy()
         try:
-            with torch.no_grad():
-                written = bound(move(inputs, device), move(state, device), *sizes)  # type: ignore[arg-type]
-            found.append({key: one.detach().to(CPU, copy=True) for key, one in written.items()})
+            found.append(answer(bound, question))
         except Exception as error:
             found.append(repr(error))
     return found
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the global generators of torch, NumPy and Python, and then put them back."""
-    numpys, pythons = np.random.get_state(legacy=False), random.getstate()
-    try:
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        with OwnGenerators(seed, device, ()).in_use():
-            yield
-    finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
-
-
-@contextlib.contextmanager
-def _as_in_a_worker(policy: Any) -> Iterator[None]:
-    """Compile nothing, cast nothing, and wait for no other process of a `DistributedDataParallel`."""
+def _unparallel(policy: Any) -> Iterator[None]:
+    """Wait for no other process of a `DistributedDataParallel`, as its copy does not."""
     with contextlib.ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes seconds.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if torch.is_autocast_enabled("cpu"):
-            stack.enter_context(torch.autocast("cpu", enabled=False))
         for module in modules_in(policy):
             if isinstance(module, PARALLEL) and "forward" not in vars(module):
                 vars(module)["forward"] = module.module.__call__

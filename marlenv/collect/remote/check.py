@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import pickle
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +17,14 @@ from typing import Any
 import torch
 from tensordict.nn import InteractionType
 
-from marlenv.collect.play.copying import from_bytes
+from marlenv.collect.play.copying import load, seal_of
 from marlenv.collect.play.modes import witnessed
 from marlenv.collect.play.policy import parts_of
 from marlenv.collect.remote.answers import Answer, Question, answers, answers_of_original, device_of, difference
-from marlenv.collect.remote.copies import Description, Parcel, refusal
+from marlenv.collect.remote.copies import Description, MemoryFile, Parcel, digest, opened, refusal
 from marlenv.collect.remote.tensors import TensorPickler
 from marlenv.data.transfer import CPU
+from marlenv.pool.memfd import Board
 
 Part = tuple[int, Any]
 """A policy's place among the parcels, and a key of its `parts_of`."""
@@ -37,15 +39,19 @@ class Exam:
     """What the workers are to ask their copies.
 
     Attributes:
-        with_own_code: That of each parcel.
+        parcels: The name of each parcel, and its `with_own_code`.
+        board: The number of the board on which the first is posted, if memory is shared.
         wanted: The places of the policies to ask.
+        excused: The workers that need ask none, by the names in their reports.
         questions: The pickled questions that the originals have answered already, by part.
     """
 
     seed: int
     exploration: InteractionType
-    with_own_code: list[bool]
+    parcels: list[tuple[str, bool]]
+    board: int | None
     wanted: set[int]
+    excused: set[str]
     questions: bytes
 
 
@@ -53,7 +59,9 @@ class Exam:
 class _Report:
     """What one worker found."""
 
+    worker: str
     changed: int | None = None  # The place of a policy that changed itself.
+    played: set[Part] = field(default_factory=set)
     questions: dict[Part, list[Question]] = field(default_factory=dict)  # From this batch.
     answers: dict[Part, list[Answer]] = field(default_factory=dict)  # To the exam's questions, or else to those.
 
@@ -62,19 +70,21 @@ class Copies:
     """A worker's copies. One is kept for the next batch, unless it changed or its batch failed."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, tuple[Parcel, Any]] = {}  # By the id of the parcel's bytes, which it holds.
+        self._name = uuid.uuid4().hex
+        self._kept: dict[str, tuple[Parcel, Any]] = {}  # By the name of the parent's parcel.
         self._loaded: list[tuple[Parcel, Any]] = []
         self._seen: dict[int, dict[bool, Question]] = {}  # By the id of a part: its first call, and a later one.
 
     def load(self, parcels: list[bytes], exam: Exam) -> list[Any]:
         """The policies for a batch."""
-        kept = {id(saved): self._kept[id(saved)] for saved in parcels if id(saved) in self._kept}
+        kept = {name: self._kept[name] for name, _ in exam.parcels if name in self._kept}
         self._kept, self._loaded = {}, []
-        for saved, with_own_code in zip(parcels, exam.with_own_code, strict=True):
-            if id(saved) not in kept:
-                policy = from_bytes(saved, CPU)
-                kept[id(saved)] = Parcel(Description(policy, with_own_code), saved), policy
-            self._loaded.append(kept[id(saved)])
+        for sent, (name, with_own_code) in zip(parcels, exam.parcels, strict=True):
+            if name not in kept:
+                saved = sent if sent or exam.board is None else MemoryFile.posted(name, exam.board)
+                policy = load(opened(saved), CPU)
+                kept[name] = Parcel(Description(policy, with_own_code), saved), policy
+            self._loaded.append(kept[name])
         return [policy for _, policy in self._loaded]
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
@@ -90,13 +100,14 @@ class Copies:
 
     def report(self, exam: Exam) -> bytes:
         """Examine the copies that played."""
-        report, given = _Report(), pickle.loads(exam.questions)
+        report, given = _Report(self._name), pickle.loads(exam.questions)
         rows = max(_ROWS // max(len(self._seen), 1), _FEWEST_ROWS)
         for place, (parcel, policy) in enumerate(self._loaded):
             played = {name: part for name, part in parts_of(policy).items() if id(part) in self._seen}
-            if not played or parcel.holds(policy):
-                self._kept[id(parcel.saved)] = parcel, policy
-                if place not in exam.wanted:
+            report.played |= {(place, name) for name in played}
+            if is_same := not played or parcel.holds(policy):
+                self._kept[exam.parcels[place][0]] = parcel, policy
+                if place not in exam.wanted or self._name in exam.excused:
                     continue
             asked = {}
             for name, part in played.items():
@@ -109,7 +120,7 @@ class Copies:
                     own, asked[name] = whole, given.get((place, name), whole)
                     found = answers(part, asked[name], exam.seed, exam.exploration)
                 report.questions[place, name], report.answers[place, name] = own, found
-            if id(parcel.saved) not in self._kept and not _has_forgotten(parcel, policy, asked, exam):
+            if not is_same and not _has_forgotten(parcel, policy, asked, exam):
                 report.changed = place
         self._loaded, self._seen = [], {}
         return TensorPickler.dumps(report)
@@ -117,14 +128,11 @@ class Copies:
 
 def _has_forgotten(parcel: Parcel, played: Any, asked: dict[Any, list[Question]], exam: Exam) -> bool:
     """Whether a copy that played a batch is like a new one, once both were `asked`. A last output is forgotten so."""
-    new = from_bytes(parcel.saved, CPU)
+    new = parcel.copy()
     for name, questions in asked.items():
         answers(parts_of(new)[name], questions, exam.seed, exam.exploration)
-    try:
-        one, other = (Description(policy, parcel.with_own_code) for policy in (played, new))
-    except Exception:  # It has come to hold what cannot be copied.
-        return False
-    return one.structure == other.structure and list(map(bytes, one.values())) == list(map(bytes, other.values()))
+    found = digest(played, parcel.with_own_code)
+    return found is not None and found == digest(new, parcel.with_own_code)
 
 
 @dataclass
@@ -134,6 +142,7 @@ class _Record:
     parcel: Parcel
     questions: dict[Any, list[Question]]  # The latest, for each of its parts.
     has_passed: bool = False
+    proof: object = None  # What `_proof` gave when the parcel last held the policy.
 
 
 class Examiner:
@@ -143,22 +152,31 @@ class Examiner:
         must_wait: The originals cannot answer before a batch has given questions, so they must not change until then.
     """
 
-    def __init__(self, env_device: torch.device, exploration: InteractionType, lags: bool) -> None:
+    def __init__(self, env_device: torch.device, exploration: InteractionType, lags: bool, board: Board | None) -> None:
         self._env_device, self._exploration, self._lags, self.must_wait = env_device, exploration, lags, lags
         self._records: dict[int, _Record] = {}  # By the policy's id. A policy that reuses one does not fit the parcel.
-        self._turn = 0
+        self._turn, self._board = 0, board
+        self._excused: set[str] = set()
 
     def pack(self, policies: list[Any]) -> list[tuple[str, bytes]]:
-        """Each policy as it is now: a name that changes with it, and its bytes."""
-        records = {}
+        """Each policy as it is now: a name that changes with it, and its bytes.
+
+        The first is the one that learns. If memory is shared, it is posted on the board, and its bytes here are empty.
+        """
+        records, digests = {}, dict[Any, bytes | None]()
         for policy in {id(policy): policy for policy in policies}.values():
-            last = self._records.get(id(policy))
-            parcel = Parcel.of(policy, last.parcel if last else None)
-            records[id(policy)] = (
-                last if last and last.parcel is parcel else _Record(parcel, last.questions if last else {})
-            )
-        self._records = records
-        return [(parcel.name, parcel.saved) for parcel in (records[id(policy)].parcel for policy in policies)]
+            record = self._records.get(id(policy))
+            if record is None or record.proof is None or record.proof != _proof(policy, record.parcel, digests):
+                in_file = self._board is not None and policy is policies[0]
+                parcel = Parcel.of(policy, record.parcel if record else None, in_file)
+                if record is None or record.parcel is not parcel:
+                    record = _Record(parcel, record.questions if record else {})
+                record.proof = _proof(policy, parcel, digests)
+            records[id(policy)] = record
+        self._records, parcels = records, [records[id(policy)].parcel for policy in policies]
+        if self._board is not None and isinstance(first := parcels[0].saved, MemoryFile):
+            self._board.post([parcels[0].name], [first.descriptor], topic="policy")
+        return [(parcel.name, parcel.saved if isinstance(parcel.saved, bytes) else b"") for parcel in parcels]
 
     def set_exam(self, policies: list[Any], seed: int) -> tuple[Exam, Callable[[list[bytes]], None]]:
         """The exam for the policies that were just packed, and what judges the workers' reports on it."""
@@ -173,8 +191,10 @@ class Examiner:
             if parts_of(policies[place]).get(name) is not None
         }
         known = {part: self._ask(policies[part[0]], records[part[0]], part, own, seed) for part, own in given.items()}
-        with_own_code = [record.parcel.with_own_code for record in records]
-        exam = Exam(seed, self._exploration, with_own_code, wanted, TensorPickler.dumps(given))
+        parcels = [(record.parcel.name, record.parcel.with_own_code) for record in records]
+        board = self._board.number if self._board else None
+        excused = self._excused if len(policies) == 1 else set()  # Any worker may be the only one to play an opponent.
+        exam = Exam(seed, self._exploration, parcels, board, wanted, excused, TensorPickler.dumps(given))
         return exam, functools.partial(self._judge, policies, records, known, seed)
 
     def _judge(
@@ -195,6 +215,9 @@ class Examiner:
             )
         first = seed % len(reports)  # One worker speaks for each part, and they take turns.
         speakers = {part: report for report in reports[first:] + reports[:first] for part in report.answers}
+        # The next batch needs only one, unless some workers play parts that others do not.
+        is_alike = all(report.played == reports[0].played for report in reports)
+        self._excused = {report.worker for report in reports if is_alike and report is not reports[first]}
         for part, report in speakers.items():
             policy, record, questions = policies[part[0]], records[part[0]], report.questions[part]
             record.questions[part[1]] = questions
@@ -210,7 +233,7 @@ class Examiner:
                     "import inside a function, a variable of an installed package, or the time. Let the policy hold "
                     "that value or name it as a global, or leave policy_in_workers out"
                 )
-            record.has_passed = not problem
+            record.has_passed, record.proof = not problem, None if problem else record.proof
         self.must_wait = False
 
     def _ask(
@@ -221,8 +244,20 @@ class Examiner:
         device = device_of(original, self._env_device)
         if (found := answers_of_original(original, questions, seed, self._exploration, device)) is not None:
             return found, device == CPU
-        copy = parts_of(from_bytes(record.parcel.saved, CPU))[part[1]]
+        copy = parts_of(record.parcel.copy())[part[1]]
         return answers(copy, questions, seed, self._exploration), True
+
+
+def _proof(policy: Any, parcel: Parcel, digests: dict[Any, bytes | None]) -> object:
+    """A value that is the same only while a policy is, or None if only its bytes can tell.
+
+    A sealed copy can change only through the code that it shares. Most share the same, so `digests` keeps those.
+    """
+    if (seal := seal_of(policy)) is None:
+        return None
+    if (key := (parcel.with_own_code, *map(id, parcel.code))) not in digests:
+        digests[key] = digest(parcel.code, parcel.with_own_code)
+    return digests[key] and (seal, digests[key])
 
 
 def _which(place: int) -> str:

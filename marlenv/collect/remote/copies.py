@@ -2,16 +2,21 @@
 
 import enum
 import functools
+import hashlib
 import io
 import marshal
+import mmap
+import os
 import random
 import struct
 import sys
 import uuid
+import weakref
 import zipfile
 from collections import OrderedDict
+from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import IO, Any, Literal, NoReturn
 
 import gymnasium
 import numpy as np
@@ -25,12 +30,14 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
 from marlenv._pickling import is_importable
 from marlenv.collect.driver import Driver
 from marlenv.collect.env.base import EnvBase
-from marlenv.collect.play.copying import PolicyPickler, to_bytes, uncompiled
+from marlenv.collect.play.copying import PolicyPickler, load, save, uncompiled
 from marlenv.collect.play.reach import is_users, modules_in, named_globals
 from marlenv.collect.remote import code
 from marlenv.data.transfer import CPU
 from marlenv.envs.batched.env import BatchedEnv
+from marlenv.pool import memfd
 
+_CHUNK = 1 << 16  # Bytes are compared in pieces that stay in the cache.
 _ENVS = (EnvBase, Driver, BatchedEnv, pettingzoo.AECEnv, pettingzoo.ParallelEnv, gymnasium.Env)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
@@ -45,6 +52,7 @@ class Description:
     Attributes:
         structure: The pickle of all but the tensors' values.
         storages: The memory of the tensors.
+        code: The classes, Python modules and importable functions in it, which a frozen copy shares with the learner.
         with_own_code: It includes the classes and modules of the user's files, which otherwise go by name.
     """
 
@@ -52,6 +60,7 @@ class Description:
         describer = _Describer(file := io.BytesIO(), protocol=5)
         describer.with_own_code = self.with_own_code = with_own_code
         describer.dump(policy)
+        self.code = describer.code
         self.structure, self.storages = file.getvalue(), [storage for _, storage in describer.storages.values()]
 
     def values(self) -> list[memoryview]:
@@ -61,31 +70,83 @@ class Description:
         ]
 
 
+class MemoryFile(mmap.mmap):
+    """A saved policy that the parent and its workers all map.
+
+    Attributes:
+        descriptor: That of the file, in the process that wrote it.
+    """
+
+    descriptor: int
+
+    @classmethod
+    def written(cls, write: Callable[[IO[bytes]], None]) -> "MemoryFile":
+        """A new one, with what `write` puts into it."""
+        with open(memfd.create("marlenv-policy"), "wb") as file:
+            write(file)
+            file.flush()
+            mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped.descriptor = os.dup(file.fileno())
+        weakref.finalize(mapped, os.close, mapped.descriptor)
+        return mapped
+
+    @classmethod
+    def posted(cls, name: str, board: int) -> "MemoryFile":
+        """In a worker, the one that the parent has posted under `name`."""
+        with memfd.posted(board) as descriptors:
+            if name not in descriptors:
+                raise FileNotFoundError("The parent has given up the batch.")
+            return cls(descriptors[name], 0, access=mmap.ACCESS_READ)
+
+    def seekable(self) -> Literal[True]:
+        """`zipfile` asks."""
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:
+        """Lets torch read straight into a tensor."""
+        found = memoryview(self)[self.tell() :][: len(buffer)]
+        buffer[: len(found)] = found
+        self.seek(len(found), os.SEEK_CUR)
+        return len(found)
+
+
 class Parcel:
     """A policy as it was at one moment.
 
     Args:
         description: Of the policy at that moment.
-        saved: What `from_bytes` makes a copy from.
+        saved: What `copying.save` wrote.
 
     Attributes:
         name: No other parcel has it.
+        code: That of the description.
     """
 
-    def __init__(self, description: Description, saved: bytes) -> None:
+    def __init__(self, description: Description, saved: bytes | MemoryFile) -> None:
         self.name, self.saved, self.with_own_code = "p" + uuid.uuid4().hex, saved, description.with_own_code
-        self._structure, self._starts = description.structure, _storage_starts(saved)
+        self._structure, self.code = description.structure, description.code
+        entries = zipfile.ZipFile(opened(self.saved)).infolist()  # `torch.save` writes a zip file without compression.
+        headers = [entry.header_offset for entry in entries if "/data/" in entry.filename]
+        self._starts = [start + 30 + sum(struct.unpack_from("<HH", saved, start + 26)) for start in headers]
 
     @classmethod
-    def of(cls, policy: Any, last: "Parcel | None" = None) -> "Parcel":
+    def of(cls, policy: Any, last: "Parcel | None", in_file: bool) -> "Parcel":
         """That of a policy as it is now, which is the `last` if that still holds it."""
         description = describe(policy)
-        if last is not None and last._fits(description):
+        if last is not None and isinstance(last.saved, MemoryFile) == in_file and last._fits(description):
             return last
+        write = functools.partial(save, policy, _Whole if description.with_own_code else _Sparing)
         try:
-            return cls(description, to_bytes(policy, _Whole if description.with_own_code else _Sparing))
+            if in_file:
+                return cls(description, MemoryFile.written(write))
+            write(file := io.BytesIO())
+            return cls(description, file.getvalue())
         except Exception as error:
             _refuse_pickling(error)
+
+    def copy(self) -> Any:
+        """A new copy of the policy, on the CPU."""
+        return load(opened(self.saved), CPU)
 
     def holds(self, policy: Any) -> bool:
         """Whether the policy is still as it was. All its bytes are read, since nothing counts writes to `.data`."""
@@ -97,7 +158,31 @@ class Parcel:
     def _fits(self, now: Description) -> bool:
         if now.structure != self._structure or len(now.storages) > len(self._starts):
             return False
-        return all(map(self.saved.startswith, now.values(), self._starts))
+        return all(
+            self.saved[start + at : start + min(at + _CHUNK, len(values))].startswith(values[at : at + _CHUNK])
+            for values, start in zip(now.values(), self._starts, strict=False)
+            for at in range(0, len(values), _CHUNK)
+        )
+
+
+def opened(saved: bytes | MemoryFile) -> Any:
+    """A saved policy as a file to read."""
+    if isinstance(saved, bytes):
+        return io.BytesIO(saved)
+    saved.seek(0)
+    return saved
+
+
+def digest(thing: Any, with_own_code: bool) -> bytes | None:
+    """A digest of all that a copy would hold, or None if it has come to hold what cannot be copied."""
+    try:
+        description = Description(thing, with_own_code)
+    except Exception:
+        return None
+    found = hashlib.sha256(description.structure)
+    for values in description.values():
+        found.update(values)
+    return found.digest()
 
 
 def describe(policy: Any) -> Description:
@@ -193,6 +278,20 @@ class _Describer(_Whole):
     def storages(self) -> dict[int, tuple[int, torch.UntypedStorage]]:
         return {}
 
+    @functools.cached_property
+    def code(self) -> list[Any]:
+        return []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is type and _is_library_class(value):
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and (
+            issubclass(type(value), type | ModuleType) or (type(value) is FunctionType and is_importable(value))
+        ):
+            self.code.append(value)
+        return reduced
+
     def _reduce_function(self, function: FunctionType) -> Any:
         if uncompiled(function) is not function:
             return super()._reduce_function(function)
@@ -218,11 +317,10 @@ def _marshalled(body: CodeType, file: str) -> bytes:
     return marshal.dumps(body)
 
 
-def _storage_starts(saved: bytes) -> list[int]:
-    """Where the values of each storage lie in what `torch.save` wrote, which is a zip file without compression."""
-    entries = zipfile.ZipFile(io.BytesIO(saved)).infolist()
-    headers = [entry.header_offset for entry in entries if "/data/" in entry.filename]
-    return [start + 30 + sum(struct.unpack_from("<HH", saved, start + 26)) for start in headers]
+@functools.lru_cache(maxsize=1024)
+def _is_library_class(kind: type) -> bool:
+    """Kept, since cloudpickle takes long to find that a class goes by name."""
+    return not is_users(kind) and is_importable(kind)
 
 
 @functools.lru_cache(maxsize=1024)

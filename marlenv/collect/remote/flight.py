@@ -40,7 +40,7 @@ class Launcher:
     ) -> None:
         self.driver, self.actor, self.steps, self.exploration = driver, actor, steps, exploration
         self.forms = own_forms(driver.layout, steps)
-        self.examiner = Examiner(driver.device, exploration, bool(lag))
+        self.examiner = Examiner(driver.device, exploration, bool(lag), driver.pool.dispatcher.backend.board)
         driver.pool.lends = True
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from marlenv._errors import ArgumentError, ArgumentTypeError, UnknownNameError, require_count
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import ActorMaker
+from marlenv.collect.play.copying import unseal
 from marlenv.data.chance.seeds import fresh_seeds
 from marlenv.pool.base import Pool
 from marlenv.train.league.actor import LeagueActor
@@ -100,7 +101,9 @@ class League(ActorMaker):
 
     def __getitem__(self, name: str) -> Any:
         """The policy of that name."""
-        return self._register.roll.members[self._index(name)].policy
+        policy = self._register.roll.members[self._index(name)].policy
+        unseal(policy)
+        return policy
 
     def __contains__(self, name: object) -> bool:
         return any(member.name == name for member in self._register.roll.members.values())

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.collect.play.copying import packed, unpacked
+from marlenv.collect.play.copying import packed, seal, unpacked
 from marlenv.collect.play.policy import Policy, parts_of
 from marlenv.train.league import freezing, loose
 from marlenv.train.league.contents import Contents
@@ -46,6 +46,7 @@ class Member:
                 "weights that you train. Make the learner a Module, or copy it yourself and call league.add."
             )
         policy = freezing.frozen_copy(dict(learner) if isinstance(learner, Mapping) else learner, _modules)
+        seal(policy)
         return cls(name, policy, weight, frozen=True)
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,14 +6,11 @@ has a trial on real inputs. It then answers those again before later runs, and m
 
 import contextlib
 import hashlib
-import random
-import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict.nn import InteractionType
 from torch import Tensor
@@ -23,11 +20,9 @@ from torch.overrides import TorchFunctionMode
 from marlenv._errors import ArgumentError
 from marlenv.collect.play.agents import Call
 from marlenv.collect.play.copying import copy_of
-from marlenv.collect.play.generators import OwnGenerators
-from marlenv.collect.play.modes import exploring
 from marlenv.collect.play.policy import BoundPolicy
+from marlenv.collect.remote import answers
 from marlenv.data.tensors import Tensors, as_bytes
-from marlenv.data.transfer import CPU, move
 from marlenv.train.league import freezing, loose
 from marlenv.train.league.members import Member, playing_parts
 
@@ -44,8 +39,7 @@ class _Trial:
         values: Digests of its other values.
     """
 
-    inputs: Tensors
-    state: Tensors
+    question: answers.Question
     answer: Tensors | None = None
     outputs: frozenset[str] = frozenset()
     values: dict[str, bytes] | None = None
@@ -70,7 +64,8 @@ def first(member: Member, call: Call, learner: Any, device: torch.device) -> Non
     if (part := parts.get(call.group, parts.get(None))) in _TRIALS:
         return
     inputs, state = ({key: one[:_ROWS].detach().clone() for key, one in given.items()} for given in call.inputs())
-    trial, spare = _Trial(inputs, state), copy_of(part)  # The member itself must not be the one to change.
+    trial = _Trial(answers.Question(inputs, state, (len(inputs[("agent",)]),), {}))
+    spare = copy_of(part)  # The member itself must not be the one to change.
     modules = playing_parts(learner).values()
     watch = _Watch({id(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())})
     before = _digests(spare)
@@ -89,7 +84,7 @@ def first(member: Member, call: Call, learner: Any, device: torch.device) -> Non
             "learner update statistics, counters and schedules only `if self.training`, and write recurrent state "
             "under 'next'. For an opponent that is meant to change, copy it yourself and call league.add."
         )
-    trial = replace(trial, inputs={key: one for key, one in inputs.items() if key != ("env_id",)})
+    inputs.pop(("env_id",), None)
     with contextlib.suppress(Exception):  # It looks its game up by "env_id", and that game will be gone.
         if _agree(_answer(spare, trial, device), _answer(spare, trial, device)):
             outputs = frozenset(path for path, _ in once.items() ^ before.items())
@@ -137,30 +132,8 @@ def _answered(member: Member) -> dict[Module, _Trial]:
 def _answer(part: Module, trial: _Trial, device: torch.device, watch: _Watch | None = None) -> Tensors:
     policy = BoundPolicy(part, device)
     policy.rows_move = "in a league, a tournament or an AgentEnv"
-    inputs, state = (
-        {key: one.to(policy.device, copy=True) for key, one in given.items()} for given in (trial.inputs, trial.state)
-    )
-    with _same_conditions(part, policy.device), watch or contextlib.nullcontext():
-        written = policy(inputs, state, (len(inputs[("agent",)]),), {})
-    return move({key: value.detach().clone() for key, value in written.items() if not value.is_meta}, CPU)
-
-
-@contextlib.contextmanager
-def _same_conditions(part: Module, device: torch.device) -> Iterator[None]:
-    """Fix the seeds and the modes, whatever the program's are, and then put those back."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        random.seed(0)
-        np.random.seed(0)
-        stack.enter_context(OwnGenerators(0, device, [part]).in_use())
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(exploring(InteractionType.RANDOM))
-        if torch.amp.is_autocast_available(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes seconds.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+    with answers.same_conditions(0, InteractionType.RANDOM, policy.device, [part]), watch or contextlib.nullcontext():
+        return answers.answer(policy, trial.question)
 
 
 @contextlib.contextmanager
@@ -173,12 +146,7 @@ def _errors_of(member: Member) -> Iterator[None]:
 
 
 def _agree(one: Tensors, other: Tensors) -> bool:
-    """Whether two answers are the same, but for the rounding that another number of threads may bring."""
-    try:
-        torch.testing.assert_close(one, other, rtol=1e-3, atol=1e-4, equal_nan=True)
-    except AssertionError:
-        return False
-    return True
+    return answers.difference([one], [other], same_device=True) is None
 
 
 def _digests(part: Module, without: frozenset[str] = frozenset()) -> dict[str, bytes]:

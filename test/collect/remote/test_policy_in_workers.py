@@ -348,13 +348,34 @@ def test_the_check_allows_a_last_output_and_leaves_no_trace(env, lag):
 
 def test_an_opponent_is_sent_again_only_when_it_has_changed(env, monkeypatch):
     (opponents := League(Marker(), learner_teams=[0])).add("other", other := Marker(1))
-    packed, pack = [], parcels.to_bytes
-    monkeypatch.setattr(parcels, "to_bytes", lambda policy, how: packed.append(policy) or pack(policy, how))
+    packed, pack = [], parcels.save
+    monkeypatch.setattr(parcels, "save", lambda policy, *how: packed.append(policy) or pack(policy, *how))
     batches = iter(collect(env, opponents, steps=4))
     actions = [next(batches)["a", "action"][0, 0, 1].item() for _ in range(2)]
     other.mark.numpy()[...] = 2  # Torch counts no such write.
     actions.append(next(batches)["a", "action"][0, 0, 1].item())
     assert (actions, packed.count(other)) == ([1, 1, 0], 2)
+
+
+def test_a_frozen_copy_is_looked_at_again_only_if_it_could_have_changed(env, monkeypatch):
+    class Tagged(Marker):
+        tag = 0
+
+    (opponents := League(Tagged(1), learner_teams=[0])).freeze("old")
+    batches, seen, describe = iter(collect(env, opponents, steps=4)), [], parcels.describe
+    monkeypatch.setattr(parcels, "describe", lambda policy: seen.append(policy) or describe(policy))
+
+    def action_and_looks():
+        seen.clear()
+        return next(batches)["a", "action"][0, 0, 1].item(), sum(one is not opponents["learner"] for one in seen)
+
+    assert [action_and_looks(), action_and_looks()] == [(1, 1), (1, 0)]
+    Tagged.tag = 1  # The copy shares its class.
+    assert [action_and_looks(), action_and_looks()] == [(1, 1), (1, 0)]
+    mark = opponents["old"].mark.numpy()
+    assert action_and_looks() == (1, 1)
+    mark[...] = 2
+    assert action_and_looks() == (0, 1)
 
 
 def holding(thing):
