@@ -9,7 +9,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from marlenv.migrate import keep_old_names
+from marlenv.migrate import OldModules
 
 if TYPE_CHECKING:
     from marlenv._errors import MarlEnvError, WorkerError
@@ -79,7 +79,7 @@ _MODULES = {
 
 _IMPORTED_AT = time.time()  # The kernel cache does not trust a source file that was written later.
 
-keep_old_names()
+sys.meta_path.append(OldModules())
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
@@ -87,6 +87,7 @@ if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any 
         if name not in _MODULES:
             raise AttributeError(f"module 'marlenv' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"marlenv.{_MODULES[name]}"), name)
+        globals()[name].__module__ = __name__  # Where pickles look for it.
         if "torch" in sys.modules:  # From now on, `torch.load` must know snapshots.
             importlib.import_module("marlenv.collect.saving.snapshot")
         return globals()[name]

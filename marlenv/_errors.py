@@ -4,9 +4,17 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from marlenv.migrate import load_error
+
 
 class MarlEnvError(Exception):
     """The base of every error that marlenv raises."""
+
+    __module__ = "marlenv"  # Where pickles look for it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind, args, *state = super().__reduce__()
+        return (load_error, (type(self).__name__, *args), *state) if kind.__module__ == __name__ else (kind, args, *state)
 
 
 class ArgumentError(MarlEnvError, ValueError):
@@ -72,6 +80,8 @@ class WorkerError(MarlEnvError, RuntimeError):
     Attributes:
         env_ids: The envs that failed.
     """
+
+    __module__ = "marlenv"  # Where pickles look for it.
 
     def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
         super().__init__(message)

@@ -35,8 +35,10 @@ dumps = Pickler.dumps
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    """Stored pickles name this function."""
     return functools.lru_cache(**parameters)(function)
+
+
+_cached.__module__ = "marlenv.migrate"  # Where pickles look for it.
 
 
 def _goes_by_name(module: str) -> bool:

@@ -1,50 +1,175 @@
-"""The names by which pickles of earlier releases know classes that lie elsewhere today."""
+"""All that opens stored data: the names in pickles, and what earlier releases stored in other forms.
+
+A pickle names a class or function by its module. Public ones give a public module, and the others give this one, which
+looks them up in `_HOMES`. So code can move, as long as that table follows it. A name that was ever stored stays here.
+
+Nothing of marlenv's is imported until a pickle asks for it.
+"""
 
 import functools
 import importlib
+import pickle
 import sys
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
-_MOVED = {
-    "env.table": {"TensorTable": "data.table"},
-    "learn.league": {"League": "train.league.league"},
-    "learn.lineups": {"Rules": "train.league.lineups"},
-    "learn.members": {"Member": "train.league.members"},
-    "learn.tournaments": {"TournamentResult": "train.league.tournaments"},
-    "sim.leaves": {"Leaf": "data.leaves"},
-    "sim.options": {"MarlGroupMapType": "data.options"},
-    "env.pickling": {"_make": "collect.env.pickling", "with_options": "collect.env.pickling"},
-    "env.single": {"PettingZooEnv": "collect.env.single"},
-    "env.vector": {"VectorEnv": "collect.env.vector"},
-    "env.specs": {"Spec": "data.specs", "CompositeSpec": "data.specs"},
-    "layout.leaves": {"Leaf": "data.leaves", "Role": "data.leaves"},
-    "layout.options": {"MarlGroupMapType": "data.options"},
-    "league.league": {"League": "train.league.league"},
-    "league.lineups": {"Rules": "train.league.lineups"},
-    "league.members": {"Member": "train.league.members"},
-    "league.register": {"Register": "train.league.register", "Roll": "train.league.register"},
-    "league.tournaments": {"TournamentResult": "train.league.tournaments"},
-    "learn.advantages": {"Estimator": "train.advantages"},
-    "learn.backlog": {"Backlog": "train.backlog"},
-    "learn.episodes": {"EpisodeStats": "train.episodes"},
-    "learn.transitions": {"AgentTransitions": "train.transitions"},
-    "learn.whole": {"WholeEpisodes": "train.whole"},
-    "tensors.memory": {"Lender": "data.memory"},
-    "tensors.table": {"TensorTable": "data.table"},
-    "batched.declaration": {"Declaration": "envs.batched.declaration"},
-    "batched.env": {"BatchedEnv": "envs.batched.env"},
-    "layout.info_keys": {"Slot": "data.info_keys"},
+# Each stored name that is not public, with today's module and, after a colon, today's name if that is another.
+_HOMES = {
+    "ActionSpec": "interop.torchrl._action_spec",
+    "Adapter": "interop.torchrl._adapter",
+    "Backlog": "train.backlog",
+    "CompositeSpec": "data.specs",
+    "Declaration": "envs.batched.declaration",
+    "Estimator": "train.advantages",
+    "Leaf": "data.leaves",
+    "Lender": "data.memory",
+    "Member": "train.league.members",
+    "OtherInfo": "envs.pettingzoo.infos",
+    "Register": "train.league.register",
+    "Role": "data.leaves",
+    "Roll": "train.league.register",
+    "Rules": "train.league.lineups",
+    "Slot": "data.info_keys",
+    "Spec": "data.specs",
+    "Store": "data.table:TensorTable",
+    "TensorTable": "data.table",
+    "TournamentResult": "train.league.tournaments",
+    "Wrapper": "collect.play.copying",
+    "_cached": "_pickling",
+    "_do_nothing": "envs.tasks.recipes",
+    "_make_env": "interop.benchmarl",
+    "_original": "collect.play.copying",
+    "_remade": "interop.torchrl._adapter",
+    "_unpack": "envs.pettingzoo.infos",
+    "unpacked": "collect.play.copying",
+    "with_settings": "collect.env.pickling",
+}
+
+# The modules that pickles of 0.1, 0.2 and 0.3 name and that are gone, each with what those pickles take from it.
+_OLD_MODULES = {
+    "batched.declaration": "Declaration",
+    "batched.env": "BatchedEnv",
+    "collect.evaluation": "evaluate",
+    "env.base": "EnvBase",
+    "env.checks": "check_env_specs",
+    "env.mdp": "step_mdp",
+    "env.pickling": "_make with_options",
+    "env.single": "PettingZooEnv",
+    "env.specs": "CompositeSpec Spec",
+    "env.store": "Store",
+    "env.table": "TensorTable",
+    "env.vector": "VectorEnv",
+    "layout.info_keys": "Slot",
+    "layout.leaves": "Leaf Role",
+    "layout.options": "MarlGroupMapType",
+    "league.league": "League",
+    "league.lineups": "Rules",
+    "league.members": "Member",
+    "league.register": "Register Roll",
+    "league.tournaments": "TournamentResult tournament",
+    "learn.advantages": "Estimator gae",
+    "learn.backlog": "Backlog",
+    "learn.collector": "Collector",
+    "learn.episodes": "EpisodeStats",
+    "learn.evaluation": "evaluate",
+    "learn.league": "League",
+    "learn.lineups": "Rules",
+    "learn.members": "Member",
+    "learn.sequences": "agent_sequences",
+    "learn.tournaments": "TournamentResult tournament",
+    "learn.transitions": "AgentTransitions",
+    "learn.whole": "WholeEpisodes",
+    "sim.leaves": "Leaf",
+    "sim.options": "MarlGroupMapType",
+    "tasks.recipes": "_do_nothing",
+    "tensors.memory": "Lender",
+    "tensors.table": "TensorTable",
 }
 
 
-def keep_old_names() -> None:
-    """Stand in for each old module. A class is imported only when a pickle asks for it."""
-    for old, homes in _MOVED.items():
-        module = sys.modules[f"marlenv.{old}"] = ModuleType(f"marlenv.{old}")
-        vars(module)["__getattr__"] = functools.partial(_find, homes)
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, today = _HOMES[name].partition(":")
+    return getattr(importlib.import_module(f"marlenv.{module}"), today or name)
 
 
-def _find(homes: dict[str, str], name: str) -> object:
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"marlenv.{homes[name]}"), name)
+class OldModules:
+    """Imports a stand-in for a module that is gone. It comes last in `sys.meta_path`, so it hides no real module."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        """A spec for an old module, or for a package that held one."""
+        package, _, rest = name.partition(".")
+        if package == "marlenv" and any(f"{old}.".startswith(f"{rest}.") for old in _OLD_MODULES):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Leave that to Python."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Let the stand-in look up its names."""
+        vars(module)["__getattr__"] = functools.partial(_from_old_module, module.__name__)
+
+
+def _from_old_module(module: str, name: str) -> Any:
+    if name not in _OLD_MODULES.get(module.removeprefix("marlenv."), "").split():
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    package = sys.modules["marlenv"]
+    return getattr(package if name in package.__all__ else sys.modules[__name__], name)
+
+
+def load_error(name: str, *args: Any) -> Any:
+    """One of marlenv's errors. Their classes keep their own module, which tracebacks show."""
+    return getattr(importlib.import_module("marlenv._errors"), name)(*args)
+
+
+def load_call(call: bytes) -> Any:
+    """What a pickled call returns. Envs are stored as the call that makes a fresh one."""
+    return pickle.loads(call)()
+
+
+def _make(call: bytes) -> Any:
+    """`load_call` for 0.3 and earlier."""
+    return _with_old_defaults(pickle.loads(call))()
+
+
+def with_options(make: Callable[[], Any], options: list[Any]) -> Any:
+    """An env of 0.2 or 0.3, with its standing options."""
+    env = _with_old_defaults(make)()
+    env.set_options(options)
+    return env
+
+
+def _with_old_defaults(make: Any) -> Any:
+    """A call of `VectorEnv` that 0.3 or earlier pickled, with what it meant then spelled out."""
+    if not isinstance(make, functools.partial) or getattr(make.func, "__name__", None) != "VectorEnv":
+        return make
+    in_process = {} if make.keywords.get("num_workers") else {"backend": "process", "actor_options": None}
+    return functools.partial(make, **{"reseed": False, "probe_steps": 0} | make.keywords | in_process)
+
+
+def agent_env_attributes(stored: dict[str, Any]) -> dict[str, Any]:
+    """An `AgentEnv`'s pickle. Up to 0.3 it names `reseed` only if the user did, and the default was False."""
+    return stored | {"_ezpickle_kwargs": {"reseed": False} | stored["_ezpickle_kwargs"]}
+
+
+def benchmarl_attributes(stored: dict[str, Any], dumps: Callable[[Any], bytes]) -> dict[str, Any]:
+    """A BenchMARL task's pickle. Up to 0.3 its call of `VectorEnv` was `_recipe`, and relied on the old defaults."""
+    attributes = dict(stored)
+    if "_recipe" in attributes:
+        attributes["_call"] = dumps(_with_old_defaults(pickle.loads(attributes.pop("_recipe"))))
+    return attributes
+
+
+def outline(value: object) -> str:
+    """What the checksum of format 1 covers: the keys, lengths, shapes and dtypes in `value`."""
+    if isinstance(value, importlib.import_module("torch").Tensor):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(sorted(f"{key}:{outline(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + "".join(f"{outline(item)}," for item in value) + "]"
+    return str(len(value)) if isinstance(value, bytes) else ""

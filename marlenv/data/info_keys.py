@@ -25,6 +25,8 @@ InfoTypes = dict[Key, InfoType | None]
 class Slot:
     """The place of one info key. An `exact` one does not round floats."""
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     space: Space
     exact: bool
 

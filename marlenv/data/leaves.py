@@ -31,6 +31,8 @@ FIXED_SIZE = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiB
 class Role(enum.Enum):
     """What a leaf of a layout is for."""
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     OBSERVATION = enum.auto()
     STATE = enum.auto()
     INFO = enum.auto()
@@ -55,6 +57,8 @@ class Leaf:
     that of a one-hot leaf is 1 for each value that exists and 0 for padding. A leaf gets its
     `role`, and its `group` unless it lies at the root, when it is placed in a layout.
     """
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
 
     kind: Kind
     shape: tuple[int, ...]

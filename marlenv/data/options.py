@@ -12,6 +12,8 @@ from marlenv._limits import MAX_LENGTH
 class MarlGroupMapType(enum.Enum):
     """A standard way to group agents, for `group_map=`."""
 
+    __module__ = "marlenv"  # Where pickles look for it.
+
     ALL_IN_ONE_GROUP = 1
     """One group, called `"agents"`."""
 

@@ -46,6 +46,8 @@ class Spec(_Ours):
         device: Where `zero` and `rand` put their result.
     """
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     def __init__(self, leaf: Leaf, batch_size: Sequence[int], device: torch.device) -> None:
         self._leaf = leaf = leaf_on(leaf, device)
         self.shape = torch.Size((*batch_size, *leaf.shape))
@@ -111,6 +113,8 @@ class CompositeSpec(_Ours, Mapping[str, Any]):
         shape: The batch size of that TensorDict.
         device: Its device.
     """
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
 
     def __init__(
         self, specs: dict[Key, Spec], shape: Sequence[int], group_sizes: Mapping[str, int], device: torch.device

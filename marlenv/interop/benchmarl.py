@@ -23,6 +23,7 @@ from marlenv.data.layout import Layout
 from marlenv.data.leaves import MASK, Leaf, Role
 from marlenv.interop.torchrl._adapter import Adapter
 from marlenv.interop.torchrl._forms import Forms, as_features, as_float
+from marlenv.migrate import benchmarl_attributes
 
 __all__ = ["PettingZooTask"]
 
@@ -44,7 +45,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
     def __init__(self, task: Any, *, max_steps: int | None = None, name: str | None = None, **options: Any) -> None:
         options = {"parallel": True} | options
         # BenchMARL saves its task with plain pickle, which cannot take a lambda.
-        self._recipe = dumps(functools.partial(VectorEnv, task, **options))
+        self._call = dumps(functools.partial(VectorEnv, task, **options))
         here: dict[str, Any] = options | {"num_workers": 0}
         with VectorEnv(task, 1, **here) as sample:
             layout = driver_of(sample).layout
@@ -61,9 +62,12 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
             {key: value if isinstance(value, int | float | str) else repr(value) for key, value in options.items()},
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(benchmarl_attributes(state, dumps))
+
     def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any) -> Callable[[], Any]:
         """A function that makes the batched TorchRL env."""
-        return functools.partial(_make_env, self._recipe, num_envs, seed, device)
+        return functools.partial(_make_env, self._call, num_envs, seed, device)
 
     def supports_continuous_actions(self) -> bool:
         """Whether the actions are Boxes."""
@@ -112,8 +116,8 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
         return "marlenv"
 
 
-def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> Adapter:
-    env = pickle.loads(recipe)(num_envs, seed=seed, device=device)
+def _make_env(call: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> Adapter:
+    env = pickle.loads(call)(num_envs, seed=seed, device=device)
     layout = driver_of(env).layout
     views: Forms = {}
     for key, leaf in layout.inputs.items():
@@ -127,6 +131,9 @@ def _make_env(recipe: bytes, num_envs: int, seed: int | None, device: torch.devi
         for key, leaf in layout.actions.items()
     }
     return Adapter(env, views, actions, group_flags_are_done=False)
+
+
+_make_env.__module__ = "marlenv.migrate"  # Where pickles look for it.
 
 
 def _of_groups(env: Any, name: str) -> Any:

@@ -98,6 +98,8 @@ def _over_steps(agents: GroupSteps, estimator: "Estimator", after_death: AfterDe
 class Estimator:
     """The settings of generalised advantage estimation, and its arithmetic."""
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     def __init__(self, gamma: float, lmbda: float, value_key: NestedKey) -> None:
         for name, number in (("gamma", gamma), ("lmbda", lmbda)):
             if not hasattr(number, "__float__"):

@@ -22,7 +22,7 @@ def signature(function):
 
 def members(name, kind):
     """What marlenv itself gives a class."""
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("marlenv.")]
+    ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "marlenv"]
     for member in sorted({member for base in ours for member in vars(base)}):
         value = inspect.getattr_static(kind, member)
         if member[0] != "_" or member in ("__call__", "__enter__", "__getitem__", "__iter__", "__len__"):

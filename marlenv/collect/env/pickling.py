@@ -1,17 +1,16 @@
 """Envs pickle as the call that makes a fresh one."""
 
-import pickle
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from marlenv._pickling import dumps
 from marlenv.data.leaves import Array
+from marlenv.migrate import load_call
 
 
 def pickled_as(make: Callable[[], Any]) -> tuple[Any, ...]:
     """What `__reduce__` returns for an object that `make` builds again. It may hold lambdas."""
-    return _make, (dumps(make),)
+    return load_call, (dumps(make),)
 
 
 def with_settings(make: Callable[[], Any], briefing: Mapping[str, Array]) -> Any:
@@ -27,20 +26,4 @@ def with_settings(make: Callable[[], Any], briefing: Mapping[str, Array]) -> Any
     return env
 
 
-def with_options(make: Callable[[], Any], options: list[Any]) -> Any:
-    """Pickles of 0.3 and earlier name this function."""
-    env = _as_it_was(make)()
-    env.set_options(options)
-    return env
-
-
-def _make(recipe: bytes) -> Any:
-    return _as_it_was(pickle.loads(recipe))()
-
-
-def _as_it_was(make: Any) -> Any:
-    """A call of `VectorEnv` that 0.3 or earlier pickled, with what it meant then spelled out."""
-    if not isinstance(make, partial) or getattr(make.func, "__name__", None) != "VectorEnv":
-        return make
-    in_process = {} if make.keywords.get("num_workers") else {"backend": "process", "actor_options": None}
-    return partial(make, **{"reseed": False, "probe_steps": 0} | make.keywords | in_process)
+with_settings.__module__ = "marlenv.migrate"  # Where pickles look for it.

@@ -48,6 +48,8 @@ class PettingZooEnv(EnvBase):
         **kwargs: Arguments for the task.
     """
 
+    __module__ = "marlenv"  # Where pickles look for it.
+
     def __init__(
         self,
         task: Any,

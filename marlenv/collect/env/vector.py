@@ -50,6 +50,8 @@ class VectorEnv(EnvBase):
         **kwargs: The other options of `PettingZooEnv`, and arguments for the task.
     """
 
+    __module__ = "marlenv"  # Where pickles look for it.
+
     _driver: Driver[VectorPool]
 
     def __init__(

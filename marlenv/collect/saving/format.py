@@ -9,6 +9,7 @@ import torch
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.data.tensors import as_bytes
+from marlenv.migrate import outline
 
 FORMAT_VERSION = 3
 
@@ -38,7 +39,7 @@ def unstamp(state: object, kind: str, names: Iterable[str]) -> dict[str, Any]:
     if missing := [name for name in (*marks, *names) if name not in state]:
         raise ArgumentError(f"The state is cut short: it lacks {missing}. {fix}")
     fields = {name: value for name, value in state.items() if name not in marks}
-    if state[marks[2]] != (_checksum(fields) if version > 1 else zlib.crc32(_outline(fields).encode())):
+    if state[marks[2]] != (_checksum(fields) if version > 1 else zlib.crc32(outline(fields).encode())):
         raise ArgumentError(f"The state is damaged: it was cut short or changed. {fix} Or load an earlier one.")
     return fields
 
@@ -60,14 +61,3 @@ def _checksum(fields: Mapping[str, Any]) -> int:
         return repr(value) if type(value) in _PLAIN else ""
 
     return zlib.crc32(summary(fields).encode(errors="backslashreplace"))
-
-
-def _outline(value: object) -> str:
-    """What the checksum of format 1 covers: the keys, lengths, shapes and dtypes in `value`."""
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype}{list(value.shape)}"
-    if isinstance(value, Mapping):
-        return "{" + ",".join(sorted(f"{key}:{_outline(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + "".join(f"{_outline(item)}," for item in value) + "]"
-    return str(len(value)) if isinstance(value, bytes) else ""

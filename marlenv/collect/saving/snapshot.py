@@ -27,7 +27,7 @@ class Snapshot:
     It never changes, and goes through `torch.save` and `torch.load`.
     """
 
-    __module__ = "marlenv"  # Files name the class, so they get the name that will stay.
+    __module__ = "marlenv"  # Where pickles look for it.
 
     @staticmethod
     def cat(snapshots: Iterable["Snapshot"]) -> "Snapshot":

@@ -26,6 +26,8 @@ UNDECLARED = {
 class Declaration:
     """The arguments of `BatchedEnv.__init__`. `taken` holds the names that an array cannot have."""
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     restorable = True  # For envs that version 0.2 pickled.
     joint_masks: frozenset[Agent] = frozenset()
 

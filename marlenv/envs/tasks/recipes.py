@@ -126,6 +126,9 @@ def _do_nothing() -> None:
     pass
 
 
+_do_nothing.__module__ = "marlenv.migrate"  # Where pickles look for it.
+
+
 def task_arguments(task_kwargs: Mapping[str, Any] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords that go to the task."""
     if not isinstance(task_kwargs, Mapping | None) or not all(isinstance(name, str) for name in task_kwargs or ()):

@@ -7,6 +7,7 @@ from gymnasium.utils import EzPickle
 from marlenv._errors import EnvStateError
 from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
 from marlenv.interop.gymnasium._opponents import Opponents
+from marlenv.migrate import agent_env_attributes
 
 _LONGEST_WAIT = 100_000  # Steps of the game within one of the agent's. More would look like a hang.
 
@@ -25,6 +26,8 @@ class AgentEnv(PlayerEnv, EzPickle):
         **options: As for `PettingZooEnv`.
     """
 
+    __module__ = "marlenv.interop.gymnasium"  # Where pickles look for it.
+
     def __init__(self, task: Any, agent: Any, opponents: Any = None, **options: Any) -> None:
         super().__init__(Game(task, options), agent)
         EzPickle.__init__(self, task, agent, opponents, **{"reseed": self._game.driver.layout.options.reseed} | options)
@@ -32,8 +35,7 @@ class AgentEnv(PlayerEnv, EzPickle):
         self._opponents.reset(options.get("seed"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of 0.3 and before name reseed only if the user did, and its default was False.
-        super().__setstate__(state | {"_ezpickle_kwargs": {"reseed": False} | state["_ezpickle_kwargs"]})
+        super().__setstate__(agent_env_attributes(state))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Play up to the agent's first turn. The seed covers the opponents.

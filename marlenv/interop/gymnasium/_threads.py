@@ -32,6 +32,9 @@ def agent_envs(task: Any, **options: Any) -> dict[Any, gymnasium.Env[Any, Any]]:
     return dict(_Table(Game(task, options)).seats)
 
 
+agent_envs.__module__ = "marlenv.interop.gymnasium"  # Where pickles look for it.
+
+
 def _first(values: tuple[Any, ...]) -> Any:
     return next((value for value in values if value is not None), None)
 

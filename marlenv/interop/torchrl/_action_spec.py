@@ -35,6 +35,8 @@ class ActionSpec(Composite):  # type: ignore[misc]
         follows_masks: Whether the env puts each step's masks on its leaves. In a clone they would go stale.
     """
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     follows_masks = False
     _origin: "_Origin | None" = None
     _matched: tuple[Specs, dict[Key, Key]] = {}, {}

@@ -37,8 +37,13 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
     )
 
 
+to_torchrl.__module__ = "marlenv.interop.torchrl"  # Where pickles look for it.
+
+
 class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     """Shows TorchRL some of an env's leaves, each as its view says, and `actions` in place of its own."""
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
 
     # It must be TorchRL's own function, or transforms refuse the env. `ActionSpec` makes it legal.
     rand_action = torchrl.envs.EnvBase.rand_action
@@ -193,6 +198,9 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
 
 def _remade(remake: Callable[[], Adapter], device: torch.device) -> Any:
     return remake().to(device)
+
+
+_remade.__module__ = "marlenv.migrate"  # Where pickles look for it.
 
 
 def _refuse_private_keys(leaves: Leaves) -> None:

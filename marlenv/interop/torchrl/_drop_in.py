@@ -43,6 +43,8 @@ class PettingZooWrapper(Adapter):
             by default, so that a seed gives the episodes that it gives in TorchRL.
     """
 
+    __module__ = "marlenv.interop.torchrl"  # Where pickles look for it.
+
     available_envs = _TaskNames()
     lib: ModuleType = pettingzoo
 
@@ -141,6 +143,8 @@ class PettingZooEnv(PettingZooWrapper):
         done_on_any: As for `PettingZooWrapper`.
         **kwargs: As for `PettingZooWrapper`, and arguments for the task.
     """
+
+    __module__ = "marlenv.interop.torchrl"  # Where pickles look for it.
 
     def __init__(
         self,

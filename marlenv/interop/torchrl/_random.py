@@ -22,6 +22,8 @@ class LegalRandomPolicy(TensorDictModuleBase):
         env: The TorchRL env to play in. It may be transformed or batched.
     """
 
+    __module__ = "marlenv.interop.torchrl"  # Where pickles look for it.
+
     def __init__(self, env: Any) -> None:
         super().__init__()
         observed = set(env.full_observation_spec.keys(True, True))
