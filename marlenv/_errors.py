@@ -14,7 +14,9 @@ class MarlEnvError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind, args, *state = super().__reduce__()
-        return (load_error, (type(self).__name__, *args), *state) if kind.__module__ == __name__ else (kind, args, *state)
+        return (
+            (load_error, (type(self).__name__, *args), *state) if kind.__module__ == __name__ else (kind, args, *state)
+        )
 
 
 class ArgumentError(MarlEnvError, ValueError):

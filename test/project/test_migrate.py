@@ -79,7 +79,7 @@ def public_objects():
         [marlenv.AgentTransitions("agents", gamma=0.9, lmbda=0.9), _errors.ArgumentError("bad")],
         [adapter, adapter.specs, torchrl.LegalRandomPolicy(adapter), gymnasium.AgentEnv("tictactoe_v3", "player_1")],
         Mine(["a"], Discrete(2), Discrete(2), info_spaces={"score": Discrete(2)}),
-        marlenv.tournament(marlenv.VectorEnv("tictactoe_v3", 2, seed=0), {"a": None, "b": None}, 2),
+        marlenv.tournament(marlenv.VectorEnv("tictactoe_v3", 2, seed=0), {"a": None, "b": None}, episodes=2),
     ]
 
 
@@ -121,5 +121,5 @@ def test_an_error_comes_back_as_it_was():
 
 
 def test_importing_the_package_loads_only_migrate():
-    code = "import sys, marlenv; print(*(m for m in sorted(sys.modules) if m.startswith(('marlenv', 'torch', 'numpy'))))"
+    code = "import sys, marlenv; print(*sorted(m for m in sys.modules if m.startswith(('marlenv', 'torch', 'numpy'))))"
     assert run_python("-c", code).stdout.split() == ["marlenv", "marlenv.migrate"]

@@ -64,6 +64,9 @@ def unpacked(saved: bytes, shared: list[Any]) -> Any:
         _shared.reset(token)
 
 
+unpacked.__module__ = "marlenv.migrate"  # Where pickles look for it.
+
+
 def seal(copy: Any) -> None:
     """Note that the user has no reference to a copy made of Modules, and so cannot change it."""
     for part in parts_of(copy).values():
@@ -92,6 +95,8 @@ def uncompiled(function: FunctionType) -> Any:
 
 class Wrapper(Module):
     """Stands for a compiled or data-parallel Module. It has that one's hooks, and calls the Module within."""
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the Module within returns."""
@@ -145,6 +150,9 @@ class _LocalPickler(PolicyPickler):
 
 def _original(place: int) -> Any:
     return _shared.get()[place]
+
+
+_original.__module__ = "marlenv.migrate"  # Where pickles look for it.
 
 
 def _scripted(saved: bytes, device: str | None) -> Any:

@@ -31,6 +31,8 @@ class OtherInfo(NamedTuple):
         value: A copy of what the env gave.
     """
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     env_id: int
     step: int
     agent: Agent
@@ -102,6 +104,9 @@ def _pack(value: Any) -> tuple[Any, bytes | None]:
 
 def _unpack(packed: list[tuple[int, int, Agent, InfoKey, Any, bytes | None]]) -> OtherInfos:
     return OtherInfos(OtherInfo(*fields[:4], _load(*fields[4:])) for fields in packed)
+
+
+_unpack.__module__ = "marlenv.migrate"  # Where pickles look for it.
 
 
 def _load(plain: Any, pickled: bytes | None) -> Any:

@@ -22,6 +22,8 @@ Teams = Sequence[Sequence[Any]]
 class Rules:
     """How a league fills the teams."""
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     teams: Teams | None
     learner_teams: Sequence[int] | None
     self_play: float

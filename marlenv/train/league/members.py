@@ -23,6 +23,8 @@ LEARNER = 0
 class Member:
     """A named policy. The league saves the weights of those that it has `frozen`."""
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     name: str
     policy: Any
     weight: float = 0.0

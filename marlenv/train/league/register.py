@@ -24,6 +24,8 @@ class Roll:
         members: Those that are in the league, by their index in `names`.
     """
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     names: tuple[str, ...]
     members: Mapping[int, Member]
 
@@ -44,6 +46,8 @@ class Roll:
 
 class Register:
     """A league's rules, its roll, and the seed of its lineups."""
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
 
     def __init__(self, rules: Rules, roll: Roll, seed: int, runs: int = 0) -> None:
         self.rules, self.roll, self.seed, self.runs = rules, roll, seed, runs

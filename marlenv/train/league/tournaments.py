@@ -39,6 +39,8 @@ class TournamentResult:
         returns_error: `[k, k]`: the standard error of each of `returns`. It is NaN after one game from each side.
     """
 
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
     names: list[str]
     returns: torch.Tensor
     score: torch.Tensor
