@@ -10,7 +10,7 @@ import functools
 import importlib
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -173,3 +173,45 @@ def outline(value: object) -> str:
     if isinstance(value, list | tuple):
         return "[" + "".join(f"{outline(item)}," for item in value) + "]"
     return str(len(value)) if isinstance(value, bytes) else ""
+
+
+SavedGames = dict[tuple[str, ...], Any]
+"""The arrays of a snapshot by their keys, each with an entry for each game."""
+
+
+def with_episode_keys(games: SavedGames) -> SavedGames:
+    """Saved games of any env and format, with the keys that formats 1 and 2 lack. Those did not keep the seed."""
+    steps = games.get(("game", "lives", "steps"))
+    if steps is None or ("frame", "episode_step") in games:
+        return games
+    unknown_seeds = steps.copy()
+    unknown_seeds.fill(-1)
+    return games | {("frame", "episode_step"): steps.copy(), ("frame", "episode_seed"): unknown_seeds}
+
+
+def with_latest_observations(games: SavedGames, keys: Iterable[tuple[str, ...]]) -> SavedGames:
+    """A batched env's saved games, with the `keys` of its latest observations.
+
+    Games of formats 1 and 2 lack those, and know only what their frame shows.
+    """
+    frames = {("game", *key): ("frame", *key[1:]) for key in keys}
+    shown = {key: games[frame] for key, frame in frames.items() if frame in games}
+    return shown | games if shown else games
+
+
+def last_values(episode: bytes) -> dict[str, Any]:
+    """The `set_attr` values at the end of a saved PettingZoo episode. Format 1 has them nowhere else."""
+    return {name: value for values in pickle.loads(episode)["settings"].values() for name, value in values.items()}
+
+
+def note_mended(env: Any, roles: Collection[Any]) -> None:
+    """Say that a mend changes the leaves with these roles in `env`'s data."""
+    if roles:
+        env._changed_by_mend = frozenset(roles)
+
+
+def changed_by_mends(episode: Mapping[str, Any], layers: Iterable[Any]) -> set[Any]:
+    """The roles whose checksums cannot be compared, if `episode` was saved before the env's `layers` were mended."""
+    if "mended" in episode:
+        return set()
+    return {role for layer in layers for role in getattr(layer, "__dict__", {}).get("_changed_by_mend", ())}

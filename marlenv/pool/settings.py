@@ -15,7 +15,7 @@ from marlenv.data.leaves import Array
 from marlenv.data.survey import EnvSpec
 from marlenv.data.values import brief
 from marlenv.envs.block import Entries, pickled
-from marlenv.envs.pettingzoo.replay import last_values
+from marlenv.migrate import last_values
 from marlenv.pool.values import ValueByEnv, objects, places_by_identity
 
 COLUMN = ("settings",)

@@ -14,8 +14,8 @@ from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.collect.saving.trust import own_entries
 from marlenv.data.leaves import Array
 from marlenv.data.tensors import to_array
-from marlenv.envs.batched.block import with_episode_keys
 from marlenv.envs.block import Entries
+from marlenv.migrate import with_episode_keys
 from marlenv.pool.base import Pool
 from marlenv.pool.settings import with_column
 from marlenv.pool.values import objects
@@ -124,7 +124,7 @@ def loaded_entries(fields: Mapping[str, Any]) -> Entries:
     """The games that `stored_entries` was given."""
     arrays = {key: objects(one) if isinstance(one, list) else to_array(one) for key, one in fields["entries"].items()}
     unsigned = {key: arrays[key].view(f"u{arrays[key].itemsize}") for key in fields.get("unsigned", ())}
-    return with_episode_keys(Entries(arrays | unsigned))
+    return Entries(with_episode_keys(arrays | unsigned))
 
 
 def _make(env: dict[str, str], entries: Entries) -> Snapshot:

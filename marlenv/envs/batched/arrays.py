@@ -12,7 +12,6 @@ from marlenv.envs.batched.actions import Actions, LegalActions
 from marlenv.envs.batched.copying import AgentArrays, agent_spans
 from marlenv.envs.batched.declaration import Declaration
 from marlenv.envs.batched.extras import InfosAndState
-from marlenv.envs.block import Entries
 
 PRESENT, ACTS, TERMINATED, TRUNCATED = range(4)
 """The flags that the env writes."""
@@ -105,9 +104,3 @@ class LatestObservations:
             for target, source, chosen in (latest, leaf, observed), (leaf, latest, truncated & ~observed):
                 places, members = chosen[:, agents].nonzero()
                 target[ids[places], members] = source[ids[places], members]
-
-    def completed(self, entries: Entries) -> Entries:
-        """Saved games, with these arrays. Those of formats 1 and 2 lack them, and know only what their frame shows."""
-        frames = {("game", *key): ("frame", *key[1:]) for key in self.arrays}
-        shown = {key: entries.arrays[frame] for key, frame in frames.items() if frame in entries.arrays}
-        return Entries(shown | entries.arrays) if shown else entries

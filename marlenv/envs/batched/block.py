@@ -8,9 +8,8 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvAttributeError, EnvDataError
 from marlenv._limits import require_room
-from marlenv.data.chance.seeds import NO_SEED
 from marlenv.data.frames import Buffers, Frames, take_rows
-from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP, Layout
+from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Role
 from marlenv.data.options import Options
 from marlenv.data.survey import Survey
@@ -19,6 +18,7 @@ from marlenv.envs.batched.copying import RowAccessor
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
 from marlenv.envs.batched.sim import BatchedSim
 from marlenv.envs.block import Attributes, Entries, Maker, own_copy
+from marlenv.migrate import with_latest_observations
 
 
 class BatchedBlock:
@@ -92,7 +92,7 @@ class BatchedBlock:
         arrays = self._declaration.arrays
         for name in names & arrays.keys():
             self.set_attr(ids, name, values.get(name, arrays[name]), for_all=False)
-        self._attributes.become({name: value for name, value in values.items() if name not in arrays})
+        self._attributes.assign_only({name: value for name, value in values.items() if name not in arrays})
 
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         method = getattr(self._env, name)
@@ -108,10 +108,10 @@ class BatchedBlock:
         return self._games.take_afresh(ids) if afresh and self._was_reached else self._games.take(ids)
 
     def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
-        entries = self._sim.arrays.latest.completed(entries)
+        entries = Entries(with_latest_observations(entries.arrays, self._sim.arrays.latest.arrays))
         entries.require_types(self._games.types, "The snapshot")
         if shared is not None:
-            self._attributes.become(shared)
+            self._attributes.assign_only(shared)
         self._games.put(ids, entries)
         self._sim.unseeded[ids] = False
         try:
@@ -174,12 +174,3 @@ class GameRows:
         """Write games that fit: one for each id, or one for all."""
         for key, array in entries.arrays.items():
             self._rows[key].put(ids, array)
-
-
-def with_episode_keys(entries: Entries) -> Entries:
-    """Saved games of any env and format, with the keys that formats 1 and 2 lack. Those did not keep the seed."""
-    steps = entries.arrays.get(("game", "lives", "steps"))
-    if steps is None or ("frame", *EPISODE_STEP) in entries.arrays:
-        return entries
-    added = {("frame", *EPISODE_STEP): steps.copy(), ("frame", *EPISODE_SEED): np.full_like(steps, NO_SEED)}
-    return Entries(entries.arrays | added)

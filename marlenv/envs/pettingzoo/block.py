@@ -19,8 +19,8 @@ from marlenv.data.options import Options
 from marlenv.data.survey import Survey
 from marlenv.envs.block import Attributes, Entries, Maker, OnError, own_copy
 from marlenv.envs.pettingzoo.player import make_sim
-from marlenv.envs.pettingzoo.replay import Recorder
-from marlenv.envs.pettingzoo.sim import Sim
+from marlenv.envs.pettingzoo.replay import replay, save
+from marlenv.envs.pettingzoo.sim import EpisodeLog, Sim
 from marlenv.envs.pettingzoo.spares import Spare, survey_by_trial
 from marlenv.envs.pettingzoo.survey import survey_env
 from marlenv.envs.pettingzoo.wrappers import assign, is_env, owner, unwrapped
@@ -43,7 +43,7 @@ class SimBlock:
         self._range, self._neighbours, self._spares = envs, neighbours, spares
         self._options, self._warner, self._on_error = options, warner, on_error
         self._envs: dict[int, Any] = {}
-        self._sims: dict[int, Recorder] = {}
+        self._sims: dict[int, Sim] = {}
         self._attributes: dict[int, Attributes] = {}
         self._places: dict[int, int] = {}  # By the identity of the unwrapped env.
 
@@ -67,12 +67,8 @@ class SimBlock:
         self._buffers, frames = buffers, buffers.current
         for index in ids.tolist():
             env, row = self._envs[index], frames.rows[index]
-            attributes = self._attributes[index] = Attributes(
-                functools.partial(_read, env), functools.partial(assign, env)
-            )
-            self._sims[index] = Recorder(
-                make_sim(env, frames.layout, row, self._warner), frames.layout, row, attributes
-            )
+            self._attributes[index] = Attributes(functools.partial(_read, env), functools.partial(assign, env))
+            self._sims[index] = make_sim(env, frames.layout, row, self._warner)
 
     def reset(self, ids: Array, seeds: Array | None, options: Callable[[], Any]) -> None:
         own_seeds = iter(as_optional(seeds, len(ids)))
@@ -95,16 +91,20 @@ class SimBlock:
         return self._each(ids, lambda index: own_copy(_read(self._envs[index], name)))
 
     def set_attr(self, ids: Array, name: str, value: Any, for_all: bool) -> None:
-        kept = own_copy(value)
+        logged = own_copy(value)  # One copy for the logs of all these envs.
 
         def set_one(index: int) -> None:
-            self._attributes[index].adopt(name, kept)
-            self._sims[index].note_setting(name)
+            self._attributes[index].assign(name, logged)
+            self._sims[index].log.note_setting(name, logged)
 
         self._each(ids, set_one)
 
     def tell(self, ids: Array, values: Mapping[str, Any], names: set[str]) -> None:
-        self._each(ids, lambda index: self._attributes[index].become(values))
+        def set_one(index: int) -> None:
+            self._sims[index].log = EpisodeLog({-1: values})
+            self._attributes[index].assign_only(values)
+
+        self._each(ids, set_one)
 
     def call(self, ids: Array, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         def call_one(index: int) -> Any:
@@ -116,19 +116,19 @@ class SimBlock:
         return self._each(ids, call_one)
 
     def snapshot(self, ids: Array, afresh: bool) -> Entries:
-        return Entries({("episode",): np.array([self._sims[index].save() for index in ids.tolist()], object)})
+        return Entries({("episode",): np.array([save(self._sims[index]) for index in ids.tolist()], object)})
 
     def restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
         if ("episode",) not in entries.arrays:
             raise ArgumentError("The snapshot is of a batched env, and this is a PettingZoo env of the same name.")
         arrays = self._buffers.current.arrays
         for index, saved in zip(ids.tolist(), np.broadcast_to(entries.arrays[("episode",)], len(ids)), strict=True):
-            seed, arrays[EPISODE_STEP][index] = self._sims[index].replay(saved)
+            seed, arrays[EPISODE_STEP][index] = replay(self._sims[index], self._attributes[index], saved)
             arrays[EPISODE_SEED][index] = as_int64(as_seeds([seed]))[0]
 
     def sim(self, index: int) -> Sim:
         """The sim of an attached env."""
-        return self._sims[index].sim
+        return self._sims[index]
 
     def unwrapped(self) -> Any:
         return unwrapped(self._envs[0])

@@ -5,6 +5,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from marlenv.data.layout import FLAGS, Layout
 from marlenv.data.leaves import Array, under
 from marlenv.data.options import Agent
 from marlenv.data.values import Misfit, as_array, brief, is_nonzero
+from marlenv.envs.block import own_copy
 from marlenv.envs.pettingzoo.agent import AgentRow
 from marlenv.envs.pettingzoo.infos import Found, InfoWriter, OtherInfoWriter
 from marlenv.envs.pettingzoo.survey import note_large_seed, outline, require_dict
@@ -27,11 +29,57 @@ ALL = "__all__"
 _WATCHED_STEPS = 64
 
 
+MAX_ACTION_BYTES = 16 << 20
+"""An episode's actions stop being logged when they take more than this."""
+
+
+@dataclass(slots=True)
+class EpisodeLog:
+    """What it takes to play an episode again.
+
+    Attributes:
+        settings: The `set_attr` values by the step that they came before. Those in force at the reset are at -1.
+        is_begun: The env was reset with those.
+        actions: Those of each step, leaf after leaf and one-hot ones as indices. None if they are not logged.
+        steps: How many steps were logged.
+    """
+
+    settings: dict[int, Any] = field(default_factory=lambda: {-1: {}})
+    is_begun: bool = False
+    seed: int | None = None
+    options: Any = None
+    actions: bytearray | None = None
+    steps: int = 0
+
+    def note_setting(self, name: str, value: Any) -> None:
+        """Log that an attribute was set before the next step. Nobody may change `value` afterwards."""
+        values = self.settings.setdefault(self.steps, {})
+        values.pop(name, None)
+        values[name] = value
+
+    def latest_settings(self) -> Mapping[str, Any]:
+        """The `set_attr` values in force now, in the order in which they were last set."""
+        latest: dict[str, Any] = {}
+        for values in self.settings.values():
+            for name, value in values.items():
+                latest.pop(name, None)
+                latest[name] = value
+        return latest
+
+
 class Sim(ABC):
-    """Steps one env on the actions in its row, and writes the frame that follows over the row."""
+    """Steps one env on the actions in its row, and writes the frame that follows over the row.
+
+    Attributes:
+        log: That of the episode in progress. Only an episode with a seed has its actions logged.
+        actions: Each action leaf in the row, and whether it is one-hot.
+    """
 
     def __init__(self, env: Any, layout: Layout, row: Array, warner: Warner) -> None:
-        self.env = env
+        self.env, self.layout, self.log = env, layout, EpisodeLog()
+        self.actions = [
+            (layout.view(key, row, layout.offsets[key]), leaf.kind == "one_hot") for key, leaf in layout.actions.items()
+        ]
         self._options = options = layout.options
         self._warner = warner
         self._row, self._frame = row, row[: layout.frame_size]
@@ -63,6 +111,10 @@ class Sim(ABC):
 
     def reset(self, seed: int | None = None, options: Any = None) -> None:
         """Start an episode."""
+        settings = {-1: self.log.latest_settings()}
+        self.log = EpisodeLog(settings, is_begun=True, seed=seed)
+        if seed is not None:
+            self.log.options, self.log.actions = None if options is None else own_copy(options), bytearray()
         self._frame.fill(0)
         self._steps, self._live, self._finished, self._listed = 0, {}, [], None
         self._space_checks_left = self._space_checks_left or 1
@@ -86,6 +138,13 @@ class Sim(ABC):
         if self._space_checks_left:
             self._space_checks_left -= 1
             self._require_same_actions()
+        log = self.log
+        if (logged := log.actions) is not None:
+            for action, one_hot in self.actions:
+                logged += (action.argmax(-1) if one_hot else action).tobytes()
+            log.steps += 1
+            if len(logged) > MAX_ACTION_BYTES:
+                log.actions = None
         self._steps += 1
         self._advance()
         for own in self._finished:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from marlenv._errors import ArgumentError
 from marlenv.data.leaves import Role
 from marlenv.envs.other.openspiel.games import PREFIX as OPENSPIEL
-from marlenv.envs.pettingzoo.replay import note_mended
 from marlenv.envs.pettingzoo.wrappers import layers
+from marlenv.migrate import note_mended
 
 if TYPE_CHECKING:
     from marlenv.envs.tasks.recipes import Task
