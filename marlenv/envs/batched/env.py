@@ -9,8 +9,6 @@ from marlenv.data.leaves import Array, Space
 from marlenv.envs.batched import draws
 from marlenv.envs.batched.declaration import UNDECLARED, Declaration
 
-_YIELDING = ("on_seed", "permutation")  # These came after version 0.2, so an env's own array may have their name.
-
 
 class BatchedEnv(ABC):
     """An env that steps many games in one call. Subclass it, and write `reset` and `step` over NumPy arrays.
@@ -84,13 +82,12 @@ class BatchedEnv(ABC):
         compiled: bool = False,
         restorable: bool = True,
     ) -> None:
-        inherited = {name for name in _YIELDING if getattr(type(self), name) is getattr(BatchedEnv, name)}
         self._declaration = Declaration(
             agents,
             observation_space,
             action_space,
             arrays,
-            taken={*dir(type(self)), *BatchedEnv.__annotations__, "_declaration"} - inherited | {*vars(self)},
+            taken={*dir(type(self)), *BatchedEnv.__annotations__, "_declaration", *vars(self)},
             turn_based=turn_based,
             has_action_mask=has_action_mask,
             info_spaces=info_spaces,

@@ -30,8 +30,7 @@ class BatchedSim:
         self._everyone = np.arange(self.arrays.num_envs)
         self.framer = _framer_for(env, self.arrays)(self.arrays, buffers)
         vars(env).update(self.arrays.attributes)
-        # The env may have data of that name.
-        self._has_on_seed = callable(env.on_seed) and getattr(type(env), "on_seed", None) is not BatchedEnv.on_seed
+        self._has_on_seed = type(env).on_seed is not BatchedEnv.on_seed
         self._seed_generators = _quickest_seeding(env)
         self.unseeded = np.ones(self.arrays.num_envs, bool)
 

@@ -99,11 +99,10 @@ def test_a_permutation_of_no_whole_number_is_refused(env, n):
 
 
 @pytest.mark.parametrize("name", ["permutation", "on_seed"])
-def test_an_envs_own_array_wins_over_a_newer_method(name):
-    class Older(Dealer):
+def test_an_array_cannot_have_the_name_of_a_method(name):
+    class Clashing(Dealer):
         def __init__(self):
             BatchedEnv.__init__(self, ["a_0"], spaces.Discrete(2), spaces.Discrete(2), arrays={name: 7})
 
-    with VectorEnv(Older, 2, seed=0) as vector:
-        vector.reset()
-        assert vector.get_attr(name) == [7, 7]
+    with pytest.raises(MarlEnvError, match=name):
+        Clashing()
