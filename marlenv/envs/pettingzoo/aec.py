@@ -100,11 +100,14 @@ class AECSim(Sim):
 
     def _settle(self) -> None:
         """Retire agents until one can move, and show those that are left."""
-        mover = self._retire()
-        if mover is None:
+        state = self._state
+        agent = state.agent_selection if self._live else None
+        mover = self._live.get(agent)
+        if mover is not None and not (state.terminations.get(agent) or state.truncations.get(agent)):
+            self._reconcile_reward(mover)  # As on most steps, nobody has to retire.
+        elif (mover := self._retire()) is None:
             return
         self._mover = mover
-        state = self._state
         infos = state.infos or {}
         self._show_env(infos)
         is_over = state.terminations.get(ALL) or state.truncations.get(ALL)

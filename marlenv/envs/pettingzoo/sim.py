@@ -95,6 +95,7 @@ class Sim(ABC):
         for group, group_views in layout.by_group(views).items():
             for index, agent in enumerate(layout.groups[group]):
                 self._agent_rows[agent] = AgentRow(layout, group, index, group_views, self._others)
+        self._agents = frozenset(self._agent_rows)
         state_space = layout.env_spec.state_space
         self._write_state = None if state_space is None else make_writer(state_space, under(views, "state"))
         self._write_info: Writer | None = None
@@ -264,7 +265,7 @@ class Sim(ABC):
 
     def _pay(self, rewards: Mapping[Any, Any]) -> None:
         agent_rows = self._agent_rows
-        for agent, reward in require_dict(rewards, "rewards").items():
+        for agent, reward in (rewards if type(rewards) is dict else require_dict(rewards, "rewards")).items():
             if (own := agent_rows.get(agent)) is None:
                 self._require_nothing_lost(agent, rewards)
                 continue
@@ -295,7 +296,9 @@ class Sim(ABC):
                 self._write_state(self.env.state())
             except Misfit as misfit:
                 raise EnvDataError(f"The env gave {misfit.explain('state')}.") from None
-        if not require_dict(infos, "infos").keys() <= self._agent_rows.keys() and self._write_info is not None:
+        if type(infos) is not dict:
+            require_dict(infos, "infos")
+        if not self._agents.issuperset(infos) and self._write_info is not None:
             self._write_info({name: info for name, info in infos.items() if name not in self._agent_rows})
 
 
