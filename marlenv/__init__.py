@@ -14,8 +14,7 @@ from marlenv.migrate import OldModules
 if TYPE_CHECKING:
     from marlenv._errors import MarlEnvError, WorkerError
     from marlenv.collect.collector import Collector
-    from marlenv.collect.env.base import EnvBase
-    from marlenv.collect.env.checks import check_env_specs
+    from marlenv.collect.env.base import EnvBase, check_env_specs
     from marlenv.collect.env.single import PettingZooEnv
     from marlenv.collect.env.vector import VectorEnv
     from marlenv.collect.saving.snapshot import Snapshot
@@ -70,7 +69,7 @@ _MODULES = {
     "WholeEpisodes": "train.whole",
     "WorkerError": "_errors",
     "agent_sequences": "train.sequences",
-    "check_env_specs": "collect.env.checks",
+    "check_env_specs": "collect.env.base",
     "evaluate": "train.evaluation",
     "gae": "train.advantages",
     "step_mdp": "data.tensors",

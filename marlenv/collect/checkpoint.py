@@ -1,8 +1,8 @@
-"""A `Collector`'s state: what it holds, and how it goes into an env."""
+"""A `Collector`'s state: how far it has got, what it saves, and how that goes into an env."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,23 +10,64 @@ import torch
 from tensordict import TensorDict
 
 from marlenv._errors import EnvStateError, MarlEnvError
-from marlenv.collect.bookmark import Bookmark, games_if_possible
 from marlenv.collect.driver import Driver
-from marlenv.collect.play.actor import Actor
-from marlenv.collect.progress import Progress
-from marlenv.collect.remote.flight import Flight
+from marlenv.collect.play.actor import Actor, PolicyActor
+from marlenv.collect.remote.pending import PendingBatch
 from marlenv.collect.saving.description import describe, other_tasks, require_same_env, require_same_infos
 from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.collect.saving.snapshot import loaded_entries, stored_entries
 from marlenv.collect.saving.trust import own_entries, own_pickle, own_pickles
-from marlenv.collect.usage import usage_of
-from marlenv.data.leaves import Key, Role
+from marlenv.collect.usage import Bookmark, games_if_possible, usage_of
+from marlenv.data.leaves import Array, Key, Role
 from marlenv.data.tensors import as_bytes, flatten, to_array
 from marlenv.data.transfer import CPU, move
+from marlenv.envs.pettingzoo.infos import OtherInfo
 from marlenv.pool.base import Pool
 
 _FIELDS = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
 _TASKS = "the tasks of its other envs"
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """A collector's counts. They are replaced in one piece, so an interrupt never leaves them half changed.
+
+    Attributes:
+        current: The number of the episode that each env is in.
+        episodes: The episodes that have started.
+        batches: The batches that the latest iterator has yielded.
+        moves: The pool's count when the last batch was complete. If it still has that, the next batch goes on.
+        renewals: How often a state was loaded, so that envs without a game never get the same seeds twice.
+        ahead: The batches that were started in workers, and are yet to be handed out and counted.
+        carried: The other infos of resets that were made for the next batch. They are no part of a state.
+    """
+
+    current: Array
+    episodes: int = 0
+    batches: int = 0
+    moves: int | None = None
+    renewals: int = 0
+    ahead: tuple[PendingBatch, ...] = ()
+    carried: tuple[OtherInfo, ...] = ()
+
+    def settled(self) -> "Progress":
+        """These counts with the batches ahead that have ended, and without one whose start was broken off."""
+        ahead = tuple(pending for pending in self.ahead if pending.outcome is not None)
+        moves = self.ahead[-1].moves if self.ahead else self.moves
+        return replace(self, ahead=ahead, moves=moves)
+
+    def after(self, starts: Array) -> tuple["Progress", Array]:
+        """Count the episodes of a batch, by the step and then the env at which they start.
+
+        `starts` is its `[num_envs, T]` `"is_init"`. Returns the new counts, and the episode of each step.
+        """
+        num_envs, length = starts.shape
+        steps, envs = np.divmod(np.flatnonzero(starts.T), num_envs)
+        ids = np.zeros(starts.shape, np.int64)
+        ids[:, 0] = self.current
+        ids.reshape(-1)[envs * length + steps] = np.arange(self.episodes, self.episodes + len(steps))
+        np.maximum.accumulate(ids, 1, out=ids)
+        return replace(self, current=ids[:, -1].copy(), episodes=self.episodes + len(steps)), ids
 
 
 def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, games: bool) -> dict[str, Any]:
@@ -50,7 +91,7 @@ def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, gam
         "episodes": max(progress.episodes, usage.episodes),
         "current": torch.from_numpy(progress.current[:, None].copy()),
         "renewals": progress.renewals,
-        "ahead": [_stored(flight.outcome) for flight in progress.ahead if isinstance(flight.outcome, TensorDict)],
+        "ahead": [_stored(pending.outcome) for pending in progress.ahead if isinstance(pending.outcome, TensorDict)],
     }
     return stamp("Collector", fields)
 
@@ -74,13 +115,15 @@ class Checkpoint:
         if fields["ids"] and (games or "settings" not in streams):  # Format 1 has the settings in its games.
             self._games = np.array(fields["ids"], np.intp), own_entries(loaded_entries(fields["games"]), trusted)
         current = to_array(fields["current"])[:, 0].copy()
-        ahead = tuple(Flight(_batch(stored, driver, steps)) for stored in fields.get("ahead", ()))
+        ahead = tuple(PendingBatch(_batch(stored, driver, steps)) for stored in fields.get("ahead", ()))
         self._progress = Progress(
             current, fields["episodes"], fields["batches"], None, fields.get("renewals", 0) + 1, ahead
         )
 
     def put_into(self, pool: Pool, actor: Actor) -> Progress:
         """Load it, and return the counts to go on with. If a game or the actor's part is refused, all is put back."""
+        if ("league" in self._fields["actor"]) == isinstance(actor, PolicyActor):
+            actor.load_state_dict(self._fields["actor"])  # It refuses the other kind's state, while no game has ended.
         progress, before = self._progress, Bookmark(pool, games_if_possible(pool))
         try:
             self._load_envs(pool)
@@ -90,14 +133,14 @@ class Checkpoint:
                 before.put_back()
             # With reseed=False, an env whose game is gone would draw on from the generator of the refused one.
             ids, actions = np.arange(pool.num_envs), pool.sampler.state_dict()
-            pool.starts.seed_afresh(
+            pool.book.seed_afresh(
                 ids[~pool.has_game(ids)], [self._usage.episodes, *actions["seeds"], *actions["taken"]]
             )
             raise
         if not self._with_games or not self._fields["goes_on"]:
             return progress
         return replace(
-            progress, moves=pool.moves, ahead=tuple(Flight(one.outcome, pool.moves) for one in progress.ahead)
+            progress, moves=pool.moves, ahead=tuple(PendingBatch(one.outcome, pool.moves) for one in progress.ahead)
         )
 
     def _load_envs(self, pool: Pool) -> None:
@@ -109,7 +152,7 @@ class Checkpoint:
                 with _or_without_games(pool, "load_state_dict(state, games=False)"):
                     pool.restore(*self._games)
         finally:
-            pool.starts.seed_afresh(everyone[~pool.has_game(everyone)], entropy)
+            pool.book.seed_afresh(everyone[~pool.has_game(everyone)], entropy)
 
 
 def _stored(batch: TensorDict) -> dict[Key, Any]:

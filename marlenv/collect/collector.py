@@ -11,18 +11,18 @@ from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
 from marlenv.collect import checkpoint
-from marlenv.collect.driver import Driver
+from marlenv.collect.checkpoint import Progress
 from marlenv.collect.env.base import EnvBase, driver_of
 from marlenv.collect.play.actor import PolicyLike, make_actor, policies_in
 from marlenv.collect.play.modes import exploring
 from marlenv.collect.play.runner import Runner
-from marlenv.collect.progress import Progress
+from marlenv.collect.remote.check import Examiner
 from marlenv.collect.remote.copies import HoldsEnv, require_copyable
-from marlenv.collect.remote.flight import Flight, Launcher
+from marlenv.collect.remote.pending import PendingBatch
+from marlenv.collect.remote.plan import own_forms
 from marlenv.collect.usage import usage_of
 from marlenv.data.tensors import to_array
 from marlenv.pool.base import Pool
-from marlenv.pool.vector import VectorPool
 
 
 class Collector(HoldsEnv):
@@ -74,12 +74,12 @@ class Collector(HoldsEnv):
         )
         with self._driver.pool.claim():
             self._runner = Runner(self._driver, make_actor(self._driver, policy))
-        self._launcher = None
+        self._examiner: Examiner | None = None  # Only with the policy in workers.
         if policy_in_workers:
             require_copyable(policies_in(policy))
-            self._launcher = Launcher(
-                cast(Driver[VectorPool], self._driver), self._runner.actor, self._steps, self._exploration, self._lag
-            )
+            board = self._driver.pool.dispatcher.backend.board
+            self._examiner = Examiner(self._driver.device, self._exploration, bool(self._lag), board)
+            self._forms, self._driver.pool.may_have_pending = own_forms(self._driver.layout, self._steps), True
         # With a lag, the loop holds one batch while it is handed the next and a third is started.
         self._runner.require_room(self._steps, min(3, self._batches or 3) if self._lag else 1)
         self._progress = Progress(current=np.zeros(num_envs, np.int64))
@@ -174,13 +174,13 @@ class Collector(HoldsEnv):
     def _collect(self) -> TensorDict | Exception | None:
         """Play a batch now."""
         pool, runner = self._driver.pool, self._runner
-        if self._launcher is not None:
-            flight = self._start()
-            if (loan := self._launcher.driver.pool.loan) is not None:
-                loan.settle()
-            if self._lag or not isinstance(flight.outcome, TensorDict):
-                self._progress = replace(self._progress, ahead=(flight,)).settled()
-            return flight.hand_out(pool)
+        if self._examiner is not None:
+            pending = self._start()
+            if pool.pending is not None:
+                pool.pending.settle()
+            if self._lag or not isinstance(pending.outcome, TensorDict):
+                self._progress = replace(self._progress, ahead=(pending,)).settled()
+            return pending.hand_out(pool)
         goes_on, self._progress = self._progress.moves == pool.moves, replace(self._progress, moves=None)
         runner.actor.refresh()
         if goes_on:
@@ -188,23 +188,31 @@ class Collector(HoldsEnv):
         else:
             runner.start()
         with torch.no_grad(), exploring(self._exploration):
-            if self._asynchronous and isinstance(pool, VectorPool):
-                batch, carried = runner.run_apart(pool, self._steps)
+            if self._asynchronous and not pool.is_single:
+                batch, carried = runner.run_apart(self._steps)
                 self._progress = replace(self._progress, carried=tuple(carried))
                 return batch
             return runner.run(self._steps, until_done=False)
 
-    def _start(self) -> Flight:
+    def _start(self) -> PendingBatch:
         """Start a batch in the workers. An error in doing so is that batch's own."""
-        assert self._launcher is not None
-        progress, flight = self._progress, Flight()
+        assert self._examiner is not None
+        progress, pending = self._progress, PendingBatch()
         # Without a lag, a batch that is not handed out at once is dropped, since the weights may change.
-        self._progress = replace(progress, moves=None, ahead=(*progress.ahead, flight) if self._lag else ())
+        self._progress = replace(progress, moves=None, ahead=(*progress.ahead, pending) if self._lag else ())
         try:
-            flight.start(self._launcher, goes_on=progress.moves == self._driver.pool.moves)
+            pending.start(
+                self._driver,
+                self._runner.actor,
+                self._examiner,
+                self._forms,
+                steps=self._steps,
+                exploration=self._exploration,
+                goes_on=progress.moves == self._driver.pool.moves,
+            )
         except Exception as error:
-            flight.fail(error, progress.moves)
-        return flight
+            pending.fail(error, progress.moves)
+        return pending
 
 
 def _interaction_type(value: Any) -> InteractionType:
@@ -216,7 +224,7 @@ def _interaction_type(value: Any) -> InteractionType:
 
 
 def _checked_lag(pool: Pool, in_workers: bool, lag: int, asynchronous: bool) -> int:
-    if in_workers and (not isinstance(pool, VectorPool) or pool.dispatcher.backend.in_process):
+    if in_workers and pool.host is not None:
         raise ArgumentError("policy_in_workers=True needs workers. Give it a VectorEnv with num_workers of 1 or more.")
     if in_workers and asynchronous:
         raise ArgumentError(

@@ -16,7 +16,8 @@ from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors, nest, to_array
 from marlenv.data.transfer import download, move, upload
 from marlenv.envs.tasks.recipes import Task
-from marlenv.pool.base import CLOSED, Pool
+from marlenv.pool.base import Pool
+from marlenv.pool.dispatch import CLOSED
 from marlenv.pool.values import places_in
 
 PoolType = TypeVar("PoolType", bound=Pool, covariant=True)

@@ -1,82 +1,138 @@
-"""What every pool does, wherever its envs run: it knows which envs can step, and how their episodes start."""
+"""The pool: one env or many, in this process or in workers, behind one interface."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
+from marlenv._limits import require_room
 from marlenv._locks import Lock
 from marlenv._warnings import Warner
-from marlenv.data.chance.ranking import RankingSampler
-from marlenv.data.chance.sampling import NumpySampler, Sampler
 from marlenv.data.chance.seeds import NO_SEED, SeedLike, seeds_for
 from marlenv.data.frames import NO_IDS, Buffers
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array
+from marlenv.data.options import Options
 from marlenv.data.values import name_envs
 from marlenv.envs.block import Entries, own_copy
 from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
+from marlenv.pool.bookkeeping import Bookkeeping
+from marlenv.pool.dispatch import CLOSED, Dispatcher, Job, entries_at, failed_ids
+from marlenv.pool.host import Failure, Host, Reply
 from marlenv.pool.settings import COLUMN, Settings
-from marlenv.pool.starts import Starts
+from marlenv.pool.supervisor import Builder, Supervisor
 from marlenv.pool.values import objects
 
-CLOSED = "The env is closed. Make a new one."
-
 _CLOSING = 2.0  # Seconds that `close` waits for a call in another thread to end.
-_Standing = tuple[Array, Array, Array, int]
+_Before = tuple[Array, Array, Array, int]  # Some envs' `ready`, `finished` and `untold`, and the pool's `moves`.
 
 
-class Pool(ABC):
+class Pending(Protocol):
+    """A batch that the workers are playing, which must end before they get any other work."""
+
+    def settle(self) -> None:
+        """Wait for the batch."""
+
+    def cancel(self) -> None:
+        """End the batch at once, as the pool is being closed."""
+
+
+class Pool:
     """Envs that read their actions from `buffers` and write their frames there. Each call takes an array of ids.
 
     An env counts as not ready from the start of a call that moves it until that call is complete. So
     whatever breaks a call off, an exception or an interrupt, leaves its envs in need of a reset.
 
     Attributes:
-        ready: Whether each env can step.
+        is_single: It is the one env of a `PettingZooEnv`, whose exceptions reach the user as they are. Any other
+            pool's envs fail with `WorkerError`, or are restarted.
+        host: The host, if it is in this process.
+        first_id: The id that users know the first env by. It is not 0 for a worker's own pool.
+        book: Its bookkeeping. `ready`, `all_ready` and `sampler` are that one's.
         moves: Counts the calls that moved envs, so that a collector can tell whether others used them.
         is_closing: Whether `close` was called, perhaps by another thread.
         other_infos: Those of the latest reset, step or run. Each of these starts a new list.
-        sampler: Draws their random actions.
+        pending: The batch that the workers are playing by themselves, if any.
+        may_have_pending: Whether there may ever be such a batch. Then each `claim` waits for it.
     """
 
-    is_single = False
-    """It is the one env of a `PettingZooEnv`."""
-
-    first_id = 0
-    """The id that users know the first env by. It is another for a worker's own pool."""
-
-    def __init__(self, layout: Layout, buffers: Buffers, warner: Warner, *, restart: bool = False) -> None:
-        self.layout, self.buffers, self.warner = layout, buffers, warner
-        self.num_envs = len(buffers.current.rows)
-        self.settings = Settings(self.num_envs, layout.env_spec)
-        self.starts = Starts(
-            self.num_envs, self.settings.options, warner, reseed=layout.options.reseed, restart=restart
+    def __init__(self, builder: Builder, buffers: Buffers) -> None:
+        self.dispatcher = dispatcher = builder.dispatcher
+        self.layout, self.buffers, self.warner = buffers.current.layout, buffers, dispatcher.warner
+        self.host, self.first_id, self.num_envs = dispatcher.host, dispatcher.envs.start, len(dispatcher.envs)
+        self.is_single, self.restart = self.host is not None and self.host.is_single, dispatcher.restart
+        self.settings = Settings(self.num_envs, self.layout.env_spec)
+        self.book = Bookkeeping(
+            buffers, self.settings.options, self.warner, restart=self.restart, single=self.is_single
         )
-        self._ready_bytes = bytearray(self.num_envs)
-        self._all_bytes = {ready: bytes([ready]) * self.num_envs for ready in (False, True)}
-        self.ready = np.frombuffer(self._ready_bytes, bool)
+        self.ready, self.all_ready, self.sampler = self.book.ready, self.book.all_ready, self.book.sampler
+        self.supervisor = Supervisor(builder, buffers, self.book, self.settings)
         self.moves = 0
         self.other_infos: list[OtherInfo] = []
-        self.sampler = self._quickest_sampler()
-        self.lock, self.is_closing = Lock(), False
-        self._finished, self._any_finished = np.zeros(self.num_envs, bool), False  # At the end of an episode.
+        self.pending: Pending | None = None
+        self.lock, self.is_closing, self.may_have_pending = Lock(), False, False
+        self._owner = os.getpid() if self.host is None else None
+        self._sent: list[Job] = []  # The steps that `recv` is yet to finish.
+
+    @classmethod
+    def build(
+        cls, dispatcher: Dispatcher, tasks: Array, options: Options, seeds: Array, *, borrowed: bool = False
+    ) -> "Pool":
+        """Build each env from its entry of `tasks` and of `seeds`.
+
+        If that fails, the envs are closed, unless the one env is `borrowed`: the user's own, to try again with.
+        """
+        num_envs, ids, host = len(tasks), np.arange(len(tasks)), dispatcher.host
+        is_here, is_single = host is not None or dispatcher.backend.on_this_machine, host is not None and host.is_single
+        builder = Builder(dispatcher, tasks, options, num_envs if is_here else len(dispatcher.workers[0].envs))
+        try:
+            layout = Layout(builder.survey(ids, seeds), options, env_id=not is_single, failed=dispatcher.restart)
+            if not is_single:
+                require_room(Buffers.size(layout, num_envs), f"num_envs={num_envs:,}", "Use fewer envs.")
+            if host is None:
+                buffers = dispatcher.backend.allocate(layout, num_envs)
+            else:
+                buffers = host.buffers = Buffers(layout, range(num_envs))
+            pool = cls(builder, buffers)
+            dispatcher.require_success(builder.attach(ids, layout))
+        except BaseException:
+            if not borrowed:
+                dispatcher.close()
+            raise
+        return pool
+
+    @classmethod
+    def on_host(cls, host: Host, envs: range, warner: Warner) -> "Pool":
+        """A worker's own pool, over the `envs` that its host has built."""
+        assert host.buffers is not None
+        layout = host.buffers.current.layout
+        dispatcher = Dispatcher(host, envs, warner, restart=("failed",) in layout.leaves)
+        return cls(Builder(dispatcher, host.tasks, layout.options, len(envs)), host.buffers)
+
+    @property
+    def pids(self) -> list[int]:
+        """The process ids of the workers on this machine."""
+        return [worker.connection.pid for worker in self.dispatcher.workers if worker.connection.pid is not None]
 
     @property
     def in_flight(self) -> Array:
-        """The envs whose step was started by an earlier call, and is yet to be finished."""
-        return NO_IDS
-
-    def all_ready(self) -> bool:
-        """Whether every env can step."""
-        return 0 not in self._ready_bytes
+        """The envs whose step was started by `send`, and is yet to be finished."""
+        return np.concatenate([job.ids for job in self._sent]) if self._sent else NO_IDS
 
     def claim(self) -> AbstractContextManager[object]:
         """The lock to hold while using the envs, so that threads take turns."""
-        return self.lock.claim()
+        if self._owner is not None and self._owner != os.getpid():
+            raise EnvStateError(
+                f"This VectorEnv and its workers belong to process {self._owner}, so a fork of that process, "
+                "such as a DataLoader's worker, cannot use them. Build another VectorEnv in the fork."
+            )
+        return self._claim_settled() if self.may_have_pending else self.lock.claim()
 
     def unready(self, ids: Array) -> Array:
         """Those of these envs that need a reset before they can step."""
@@ -94,35 +150,118 @@ class Pool(ABC):
 
     def require_idle(self, ids: Array) -> None:
         """Refuse envs that were sent and not yet received."""
-        if len(sent := self.in_flight) and len(self.unready(ids)) and len(busy := np.intersect1d(sent, ids)):
+        if self._sent and len(self.unready(ids)) and len(busy := np.intersect1d(self.in_flight, ids)):
             raise EnvStateError(f"{name_envs(busy)} are in flight. Call recv for them first.")
+
+    def has_game(self, ids: Array) -> Array:
+        """Whether each env is in an episode, or at the end of one."""
+        has_game: Array = ((self.ready | self.book.finished) & ~self.book.rebuilt)[ids]
+        for worker in self.dispatcher.workers:
+            if worker.fate is not None:
+                has_game &= (ids < worker.envs.start) | (ids >= worker.envs.stop)
+        return has_game
+
+    # Playing
 
     def seed(self, seed: SeedLike, ids: Array, *, first: bool = False) -> None:
         """Seed the random actions of these envs now, and the envs at their next reset."""
         if seed is not None:
             seeds = seeds_for(seed, ids, self.num_envs)
             given = seeds != NO_SEED
-            self.sampler.seed(ids[given], seeds[given])
-            self.starts.give(ids[given], seeds[given], first=first)
+            self.book.seed(ids[given], seeds[given], first=first)
 
     def reset(self, ids: Array, options: Any = None, *, automatic: bool = False) -> None:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
-        self._begin(ids)
+        self.drop(ids)
         self.other_infos = []
         self.catch_up(ids)
         self._reset(ids, options)
         self.other_infos = shifted(self.other_infos, steps=-1)  # No step came before it.
-        self.starts.started(ids, options, automatic=automatic)
-        self._set_ready(ids, True)
+        self.book.started(ids, options, automatic=automatic)
+        self.book.mark_ready(ids)
 
     def step(self, ids: Array, autoreset: bool) -> Array:
         """Step on the actions in the buffers, and return the ids that were reset.
 
         With `autoreset`, an env whose episode ends has its last frame moved to `buffers.final`, and starts again.
         """
-        self._begin(ids)
+        self.drop(ids)
+        self.other_infos, host = [], self.host
+        if host is None:
+            return self._finish_jobs(ids, self._start_jobs(ids, autoreset), autoreset)
+        live, failures = self.supervisor.before_step(ids) if self.restart else (ids, [])
+        ended = NO_IDS
+        if len(live):
+            ended = host.step(live, self.book.hand_out_seeds(live) if autoreset else None, autoreset)
+            if host.other_infos or host.warnings or host.failures:
+                self.dispatcher.warn(host.take_warnings())
+                self.other_infos, failures = host.good_infos(), failures + host.failures
+        return self._finish_step(ids, ended, failures, autoreset)
+
+    def send(self, ids: Array) -> None:
+        """Start a step with autoreset."""
+        self.drop(ids)
+        self._sent += self._start_jobs(ids, autoreset=True)
+
+    def recv(self, min_envs: int, timeout: float | None) -> tuple[Array, Array]:
+        """Wait for `min_envs` steps. Returns all the envs that are ready, in order, and those that were reset."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._has_arrived(min_envs) and (left := deadline - time.monotonic()) > 0:
+            self.dispatcher.pump(left)
+        while self.dispatcher.pump(0):
+            pass
         self.other_infos = []
-        return self._conclude(ids, self._step(ids, autoreset), autoreset)
+        arrived = [job for job in self._sent if job.is_over]
+        waiting = [job for job in self._sent if not job.is_over]
+        if not self.restart and (failures := [failure for job in arrived for failure in job.failures]):
+            self._sent = waiting + [rest for job in arrived if len((rest := _without_failures(job)).ids)]
+            raise self.dispatcher.error(failures)  # It takes the failed envs only. The others wait for the next call.
+        self._sent = waiting
+        ids = np.sort(np.concatenate([NO_IDS, *(job.ids for job in arrived)]))
+        return ids, self._finish_jobs(ids, arrived, autoreset=True)
+
+    def abandon(self) -> None:
+        """Give up the steps in flight. Their envs need a reset."""
+        self._sent = []
+
+    def drop(self, ids: Array) -> None:
+        """Leave these envs without a game, and in need of a reset. Each call that moves envs starts with this."""
+        if self.is_closing:
+            raise EnvStateError(CLOSED)
+        self.moves += 1
+        self.book.mark_moving(ids)
+
+    # Attributes and settings
+
+    def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
+        """What `Block.<method>` gives for each env."""
+        self.catch_up(ids)
+        results = np.full(len(ids), None)
+        for job in self._call(method, ids, {}, **arguments):
+            if job.result is not None:
+                results[job.places] = objects(job.result)
+        return results.tolist()  # type: ignore[no-any-return]
+
+    def set_attr(self, ids: Array, name: str, value: Any) -> None:
+        """Set an attribute of these envs, and record it for those that took it."""
+        self.catch_up(ids)
+        kept, before = own_copy(value), self._begin_setting(ids)
+        self.settings.names.add(name)
+        try:
+            jobs = self._attempt("set_attr", ids, {}, name=name, value=value, for_all=len(ids) == self.num_envs)
+        except Exception:
+            self._end_setting(ids, before)
+            raise
+        failures = self.dispatcher.finish(jobs, patient=True)
+        # A lost worker's envs may go on from a state, so they count as having taken what all others took.
+        failed = (
+            NO_IDS
+            if all(failure.lost for failure in failures) and any(job.reply for job in jobs)
+            else failed_ids(failures)
+        )
+        self.settings.note(np.setdiff1d(ids, failed) if len(failed) else ids, name, kept)
+        self._end_setting(ids, before)
+        self.dispatcher.require_success(jobs)
 
     def set_options(self, ids: Array, options: Any) -> None:
         """Give these envs standing reset options: the same for all, or a list with one for each."""
@@ -132,42 +271,40 @@ class Pool(ABC):
                 f"options lists {len(each)} entries for {len(ids)} envs. Give one for each, or one dict."
             )
         each = own_copy(each)
-        before = self._unsettle(ids)
+        before = self._begin_setting(ids)
         try:
             self._call("set_options", ids, {"options": each})
         except Exception:
-            self._settle(ids, before)
+            self._end_setting(ids, before)
             raise
         self.settings.options.assign(ids, each)
-        self._settle(ids, before)
+        self._end_setting(ids, before)
+
+    def catch_up(self, ids: Array) -> None:
+        """Tell those of these envs whose settings are in doubt. Other envs wait, as their worker may be lost."""
+        settings = self.settings
+        if np.count_nonzero(settings.untold) and len(ids := np.unique(ids[settings.untold[ids]])):
+            self._call("tell", ids, settings.briefing(ids), names=settings.names)
+            settings.untold[ids] = False
+
+    def replace_settings(self, briefing: Mapping[str, Array]) -> None:
+        """Give all envs the settings of a `Settings.briefing`. They must have no game."""
+        self.settings.untold[:] = True
+        self.settings.follow(briefing)
+        self.catch_up(np.arange(self.num_envs))
+
+    # Saving
 
     def state_dict(self) -> dict[str, Any]:
         """All that shapes the envs' later steps, except their games."""
-        return {"actions": self.sampler.state_dict(), "starts": self.starts.state_dict(), **self.settings.state_dict()}
+        return self.book.state_dict() | self.settings.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], games: tuple[Array, Entries] | None) -> None:
         """Go back to what `state_dict` gave, with no env in a game. `games` are the ids and games saved with it."""
         self.drop(ids := np.arange(self.num_envs))
         self.settings.load_state_dict(state, games)
         self.catch_up(ids)  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
-        self.sampler.load_state_dict(state["actions"])
-        self.starts.load_state_dict(state["starts"], state["actions"]["seeds"])
-
-    def has_game(self, ids: Array) -> Array:
-        """Whether each env is in an episode, or at the end of one."""
-        return self.ready[ids] | self._finished[ids]  # type: ignore[no-any-return]
-
-    def rows(self, envs: slice) -> dict[str, Any]:
-        """A copy of all that shapes the later steps of a run of envs, except their games and settings."""
-        standing = self.ready[envs].copy(), self._finished[envs].copy()
-        return {"standing": standing, "actions": self.sampler.rows(envs), "starts": self.starts.rows(envs)}
-
-    def set_rows(self, envs: slice, rows: dict[str, Any]) -> None:
-        """Take up what `rows` gave in another process, which has moved these envs since."""
-        self.sampler.set_rows(envs, rows["actions"])
-        self.starts.set_rows(envs, rows["starts"])
-        self._any_finished = True
-        self.ready[envs], self._finished[envs] = rows["standing"]
+        self.book.load_state_dict(state)
 
     def snapshot(self, ids: Array, *, afresh: bool) -> Entries:
         """The games of these envs, which may be named more than once. See `Block.snapshot`."""
@@ -182,7 +319,16 @@ class Pool(ABC):
                 f"{f'{name_envs(lacking)} have' if self.num_envs > 1 else 'The env has'} no game to save: "
                 "the episode has not started, or was broken off by an error. Call reset() first."
             )
-        return Entries(self._snapshot(ids, afresh).arrays | {COLUMN: self.settings.column(ids)})
+        jobs = self._call("snapshot", ids, {}, afresh=afresh)
+        if self.restart and len(lost := np.unique(ids[self.book.rebuilt[ids]])):
+            raise EnvStateError(
+                f"A worker was lost, and with it the games of {name_envs(lost).lower()}. Step or reset those first."
+            )
+        games: Entries = jobs[0].result
+        if len(jobs) > 1:
+            order = np.argsort(np.concatenate([job.places for job in jobs]))
+            games = Entries.joined([job.result for job in jobs])[order]
+        return Entries(games.arrays | {COLUMN: self.settings.column(ids)})
 
     def save_games(self) -> tuple[Array, Entries] | None:
         """The envs that have a game, and their games. Those of a worker that turns out to be lost are left out."""
@@ -213,111 +359,125 @@ class Pool(ABC):
         self.catch_up(ids)
         games = Entries(entries.arrays.copy())
         games.arrays.pop(COLUMN, None)
-        before = self._unsettle(ids)
+        before = self._begin_setting(ids)
         try:
-            self._restore(ids, games, seeds, shared)
+            self._call("restore", ids, {"entries": games, "seeds": seeds}, shared=shared)
         except ArgumentError:
-            self._settle(ids, before)
+            self._end_setting(ids, before)
             raise
+        self.book.rebuilt[ids] = False
         self.settings.adopt(ids, settings)
-        self.starts.restored(ids)
+        self.book.restored(ids)
         self.settings.untold[ids] = False
-        self._pause(ids)
-
-    def drop(self, ids: Array) -> None:
-        """Leave these envs without a game, and in need of a reset."""
-        self._begin(ids)
-
-    def catch_up(self, ids: Array) -> None:
-        """Tell those of these envs whose settings are in doubt. Other envs wait, as their worker may be lost."""
-        settings = self.settings
-        if np.count_nonzero(settings.untold) and len(ids := np.unique(ids[settings.untold[ids]])):
-            self._call("tell", ids, settings.briefing(ids), names=settings.names)
-            settings.untold[ids] = False
+        self._mark_by_done(ids)
 
     def close(self) -> None:
         """Close every env. A call in another thread ends with an error, and gets a moment to do so."""
-        self.is_closing = True
+        self.is_closing = self.dispatcher.is_closing = True
         with self.lock.attempt(_CLOSING):
-            self._close()
+            pending, self.pending = self.pending, None
+            if pending is not None and self._owner == os.getpid():
+                pending.cancel()
+            self.dispatcher.close()
 
-    @abstractmethod
-    def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
-        """What `Block.<method>` gives for each env."""
+    @contextlib.contextmanager
+    def _claim_settled(self) -> Iterator[None]:
+        with self.lock.claim():
+            if self.pending is not None:
+                self.pending.settle()
+            yield
 
-    @abstractmethod
-    def _close(self) -> None:
-        """Close every env."""
-
-    @abstractmethod
     def _reset(self, ids: Array, options: Any) -> None:
-        """Have the hosts reset these envs, with the seeds of `starts`, and add to `other_infos`."""
+        rebuilt = self.book.rebuilt
+        self.supervisor.mend([])
+        while len(ids):
+            if self.restart:
+                self.book.reseed_rebuilt(ids)
+            jobs = self.dispatcher.submit("reset", ids, {"seeds": self._next_seeds(ids)}, options=options)
+            failures = self.dispatcher.finish(jobs, patient=self.restart)
+            rebuilt[ids] = False
+            self.supervisor.mend(failures)
+            self.other_infos += [info for job in jobs for info in job.other_infos if not rebuilt[info.env_id]]
+            ids = ids[rebuilt[ids]]  # A new worker's envs are all new, even those that the last had just reset.
 
-    @abstractmethod
-    def _step(self, ids: Array, autoreset: bool) -> Array:
-        """Have the hosts step these envs, and add to `other_infos`. Returns the ids whose episode ended."""
+    def _next_seeds(self, ids: Array) -> Array | None:
+        return None if (seeds := self.book.hand_out_seeds(ids)) is None else seeds[ids]
 
-    @abstractmethod
-    def _call(self, method: str, ids: Array, each: Mapping[str, Array], **shared: Any) -> object:
-        """Call `Host.<method>`. The arguments in `each` have an entry for every id."""
+    def _start_jobs(self, ids: Array, autoreset: bool) -> list[Job]:
+        """Start a step that is waited for later."""
+        live, failures = self.supervisor.before_step(ids) if self.restart else (ids, [])
+        lost = [Job(None, failure.ids, reply=Reply(failures=[failure])) for failure in failures]
+        seeds = self._next_seeds(live) if autoreset else None
+        return lost + self.dispatcher.submit("step_sent", live, {"seeds": seeds}, autoreset=autoreset)
 
-    @abstractmethod
-    def _snapshot(self, ids: Array, afresh: bool) -> Entries:
-        """Have the blocks save these envs' games."""
+    def _finish_jobs(self, ids: Array, jobs: list[Job], autoreset: bool) -> Array:
+        failures = self.dispatcher.finish(jobs, patient=self.restart)
+        self.other_infos += [info for job in jobs for info in job.other_infos]
+        ended = np.concatenate([NO_IDS, *(job.result + job.first for job in jobs if job.result is not None)])
+        return self._finish_step(ids, ended, failures, autoreset)
 
-    @abstractmethod
-    def _restore(self, ids: Array, entries: Entries, seeds: Array | None, shared: Mapping[str, Any] | None) -> None:
-        """Have the blocks restore these games."""
+    def _finish_step(self, ids: Array, ended: Array, failures: list[Failure], autoreset: bool) -> Array:
+        """Book a step in which some episodes `ended`, as those of failed envs do. Returns the ids that were reset."""
+        if (failures or self.restart) and len(failed := self.supervisor.after_step(ids, failures, autoreset)):
+            ended = np.union1d(ended, failed)
+            if autoreset:
+                self._reset(failed, None)
+        if len(ended):
+            if not autoreset:
+                self._mark_by_done(ids)
+                return NO_IDS
+            self.book.started(ended, automatic=True)
+        self.book.mark_ready(ids)
+        return ended
 
-    def _quickest_sampler(self) -> Sampler:
-        """All give the same actions."""
-        if self.is_single and RankingSampler.suits(self.layout):
-            return RankingSampler(self.layout, self.buffers.current.arrays)
-        if not self.layout.env_spec.compiled:
-            return NumpySampler(self.layout, self.num_envs)
-        from marlenv.envs.batched.compiled.sampling import CompiledSampler
+    def _mark_by_done(self, ids: Array) -> None:
+        """Note that these envs are in a game or at its end, as their frames say."""
+        done = self.buffers.current.arrays[("done",)][:, 0][ids]
+        self.book.mark(ids, ready=~done, finished=done)
 
-        return CompiledSampler(self.layout, self.num_envs)
+    def _has_arrived(self, min_envs: int) -> bool:
+        """Whether `recv` has enough steps to return, or an error to raise."""
+        arrived = [job for job in self._sent if job.is_over]
+        if len(arrived) == len(self._sent) or sum(len(job.ids) for job in arrived) >= min_envs:
+            return True
+        return not self.restart and any(job.failures for job in arrived)
 
-    def _begin(self, ids: Array) -> None:
-        if self.is_closing:
-            raise EnvStateError(CLOSED)
-        self.moves += 1
-        self._set_ready(ids, False)
-        if self._any_finished:
-            self._finished[ids] = False
-            self._any_finished = bool(self._finished.any())
+    def _call(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
+        """Make a call, wait for it, and raise if it fails."""
+        jobs = self._attempt(method, ids, each, **shared)
+        self.dispatcher.require_success(jobs)
+        return jobs
 
-    def _pause(self, ids: Array) -> None:
-        """Note that these envs are in a game, or at its end."""
-        done = self.buffers.current.arrays[("done",)][ids, 0]
-        self._any_finished = True
-        self._finished[ids], self.ready[ids] = done, ~done
+    def _attempt(self, method: str, ids: Array, each: Mapping[str, Any], **shared: Any) -> list[Job]:
+        """Make a call. With `restart`, the share of a worker that is lost meanwhile is made again in a new one."""
+        self.supervisor.mend([])
+        jobs = self.dispatcher.submit(method, ids, each, **shared)
+        while self.restart:
+            failures = [failure for failure in self.dispatcher.finish(jobs, patient=True) if failure.lost]
+            if not failures:
+                break
+            self.supervisor.mend(failures)
+            for job in [job for job in jobs if job.is_lost]:
+                (again,) = self.dispatcher.submit(method, job.ids, entries_at(each, job.places), **shared)
+                again.places, jobs[jobs.index(job)] = job.places, again
+        return jobs
 
-    def _unsettle(self, ids: Array) -> _Standing:
-        """Start to change these envs' settings. If that is broken off, they are reset and told the record again."""
-        before = self.ready[ids], self._finished[ids], self.settings.untold[ids], self.moves
-        self._begin(ids)
+    def _begin_setting(self, ids: Array) -> _Before:
+        """Start to change these envs' settings. If that is broken off, they are reset and sent the record again."""
+        before = self.ready[ids], self.book.finished[ids], self.settings.untold[ids], self.moves
+        self.drop(ids)
         self.settings.untold[ids] = True
         return before
 
-    def _settle(self, ids: Array, before: _Standing) -> None:
-        """Let these envs go on from where `_unsettle` found them."""
-        self._any_finished = True
-        self.settings.untold[ids] = before[2]
-        self.ready[ids], self._finished[ids], _, self.moves = before
+    def _end_setting(self, ids: Array, before: _Before) -> None:
+        """Let these envs go on from where `_begin_setting` found them."""
+        ready, finished, self.settings.untold[ids], moves = before
+        self.book.mark(ids, ready, finished)
+        self.moves = moves
 
-    def _set_ready(self, ids: Array, ready: bool) -> None:
-        if len(ids) == self.num_envs:
-            self._ready_bytes[:] = self._all_bytes[ready]  # NumPy would add a twentieth to a cheap move.
-        else:
-            self.ready[ids] = ready
 
-    def _conclude(self, ids: Array, ended: Array, autoreset: bool) -> Array:
-        if len(ended) and not autoreset:
-            self._pause(ids)
-            return NO_IDS
-        if len(ended):
-            self.starts.started(ended, automatic=True)
-        self._set_ready(ids, True)
-        return ended
+def _without_failures(job: Job) -> Job:
+    """What is left of a step when its failed envs are taken out."""
+    ids = np.setdiff1d(job.ids, failed_ids(job.failures))
+    ended = NO_IDS if job.result is None else np.intersect1d(job.result + job.first, ids)
+    return Job(None, ids, reply=Reply(ended, other_infos=job.other_infos))

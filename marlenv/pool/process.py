@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from marlenv._errors import TooLargeError
@@ -23,13 +23,78 @@ from marlenv._limits import require_room
 from marlenv.data.frames import Buffers
 from marlenv.data.layout import Layout
 from marlenv.pool import memfd
-from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
-from marlenv.pool.channel import Channel
-from marlenv.pool.server import Request, pack, unpack
+from marlenv.pool.dispatch import Backend, Connection, File, WorkerLost, import_path
+from marlenv.pool.host import Request, pack, unpack
+from marlenv.pool.worker import HEADER
 
+_CHUNK = 1 << 16
 _WORKER_BYTES = 25e6  # The least that a worker takes for itself: Python, NumPy and Gymnasium.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from marlenv.pool.worker import main; main(*map(int, sys.argv[1:3]))"
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Channel:
+    """The parent's end of a worker's socket. It never blocks, and keeps every byte wherever an interrupt lands.
+
+    Python handles a signal only between its own instructions. In `list.extend(map(call, ...))` there is none
+    between the system call and the keeping of its result, and all other changes here are single assignments.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(False)
+        self.socket = end
+        self._outbox: tuple[memoryview, list[int]] = memoryview(b""), []  # The bytes, and the sizes sent of them.
+        self._inbox: tuple[list[bytes], int, int] = [], 0, 0  # The chunks, how many are measured, and their size.
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether `flush` has work left."""
+        return len(self._unsent()) > 0
+
+    @property
+    def has_message(self) -> bool:
+        """Whether a whole message has been read."""
+        chunks, measured, size = self._inbox
+        size += sum(map(len, chunks[measured:]))
+        self._inbox = chunks, len(chunks), size
+        if size < HEADER.size:
+            return False
+        start = chunks[0] if len(chunks[0]) >= HEADER.size else b"".join(chunks[: HEADER.size])
+        length: int = HEADER.unpack_from(start)[1]
+        return size >= HEADER.size + length
+
+    def send(self, number: int, message: bytes) -> None:
+        """Queue a message, and write as much as the socket takes."""
+        self._outbox = memoryview(b"".join([self._unsent(), HEADER.pack(number, len(message)), message])), []
+        self.flush()
+
+    def flush(self) -> None:
+        """Write as much as the socket takes."""
+        with contextlib.suppress(BlockingIOError):
+            while unsent := self._unsent():
+                self._outbox = unsent, []
+                self._outbox[1].extend(map(self.socket.send, [unsent]))
+            self._outbox = memoryview(b""), []
+
+    def deliver(self, take: Callable[[int, bytes], None]) -> None:
+        """Read what has come, and pass on each whole message. Raises `EOFError` after the last."""
+        with contextlib.suppress(BlockingIOError):
+            while not self.has_message:
+                chunks = self._inbox[0]
+                chunks.extend(map(self.socket.recv, [_CHUNK]))
+                if not chunks[-1]:
+                    raise EOFError
+        while self.has_message:
+            data = b"".join(self._inbox[0])
+            number, size = HEADER.unpack_from(data)
+            if size:
+                take(number, data[HEADER.size : HEADER.size + size])
+            rest = data[HEADER.size + size :]
+            self._inbox = [rest] if rest else [], 0, 0
+
+    def _unsent(self) -> memoryview:
+        data, sent = self._outbox
+        return data[sum(sent) :]
 
 
 class ProcessConnection(Connection):

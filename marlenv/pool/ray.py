@@ -13,11 +13,11 @@ import numpy as np
 
 from marlenv._errors import ArgumentError, EnvStateError, MissingPackageError
 from marlenv._warnings import Warner
-from marlenv.data.frames import NO_IDS, Buffers
+from marlenv.data.frames import NO_IDS
 from marlenv.data.leaves import Array, Arrays
-from marlenv.pool.backend import Backend, Connection, File, WorkerLost, import_path
-from marlenv.pool.life import LifeWatch
-from marlenv.pool.server import Request, Server, pack, unpack
+from marlenv.pool.dispatch import Backend, Connection, File, WorkerLost, import_path
+from marlenv.pool.host import Host, Request, pack, unpack
+from marlenv.pool.worker import LifeWatch
 
 try:
     import ray
@@ -25,7 +25,7 @@ try:
 except ImportError as error:
     raise MissingPackageError.of("backend='ray'", error, "ray") from error
 
-_WRITE_FRAMES = ("reset", "step", "restore", "play")
+_WRITE_FRAMES = ("reset", "step_sent", "restore", "play")
 _SLOW_START = 10.0  # Seconds after which an actor that has not started gets a warning.
 _LEAST_PATIENCE = 60.0  # Seconds that it gets to start, however short `worker_timeout` is.
 _FIXED_OPTIONS = {  # The one value that each may have, and what any other would do.
@@ -39,17 +39,17 @@ Moved = tuple[Array, list[Array]]
 """Some envs, and what `Frames.take` gave for them."""
 
 
-class RemoteServer:
-    """A server with buffers of its own.
+class RayHost:
+    """An actor: a host with buffers of its own.
 
     A busy actor answers nothing, so it leaves its signs of life in Ray's key-value store, under `key`.
     """
 
     def __init__(self, path: list[str], key: bytes) -> None:
         sys.path.extend(entry for entry in path if entry not in sys.path)
-        self._server = Server(lambda layout, envs, num_envs: Buffers(layout, envs))
+        self._host = Host()
         self._number = 0
-        LifeWatch(self._server, lambda: internal_kv._internal_kv_put(key, f"{self._number} {time.monotonic()}"))
+        LifeWatch(self._host, lambda: internal_kv._internal_kv_put(key, f"{self._number} {time.monotonic()}"))
 
     def locate(self) -> tuple[str, int]:
         """The machine and process that the actor runs in."""
@@ -62,19 +62,19 @@ class RemoteServer:
 
         If it `plays` a batch, its arrays lie beside the reply, where the parent reads them without a copy.
         """
-        self._number, buffers, bulk = number, self._server.buffers, list[Any]()
+        self._number, buffers, bulk = number, self._host.buffers, list[Any]()
         if buffers is None or not len(ids):
-            return self._server.serve(message, parcels), [], []
+            return self._host.serve(message, parcels), [], []
         for key, action in actions.items():
             buffers.current.arrays[key][ids] = action
-        reply = self._server.serve(message, bulk=bulk if plays else None)
+        reply = self._host.serve(message, bulk=bulk if plays else None)
         restarted = ids[buffers.current.arrays[("is_init",)][ids, 0]] if actions else NO_IDS
         moved = [(ids, buffers.current.take(ids)), (restarted, buffers.final.take(restarted))]
         return reply, moved, [np.frombuffer(buffer.raw(), np.uint8) for buffer in bulk]
 
     def close(self) -> None:
         """Close the envs."""
-        self._server.close()
+        self._host.close()
 
 
 class RayConnection(Connection):
@@ -90,7 +90,7 @@ class RayConnection(Connection):
     def send(self, number: int, request: Request) -> None:
         self._require_ray()
         ids, actions = request.ids if request.method in _WRITE_FRAMES else NO_IDS, {}
-        if request.method == "step":
+        if request.method == "step_sent":
             frames = self._backend.buffers.current
             actions = {key: frames.arrays[key][ids + self._first] for key in frames.layout.actions}
         message, parcels = pack(request._replace(parcels=None)), self._backend.stored(request.parcels or {})
@@ -142,7 +142,7 @@ class RayBackend(Backend[RayConnection]):
             if actor_options.get(name) not in (None, only):
                 raise ArgumentError(f"actor_options cannot have {name}={actor_options[name]!r}. {harm}.")
         try:
-            self._actor_class: Any = ray.remote(RemoteServer).options(
+            self._actor_class: Any = ray.remote(RayHost).options(
                 **{**actor_options, "get_if_exists": False}  # An actor that exists holds other envs.
             )
         except (TypeError, ValueError) as error:

@@ -1,121 +1,59 @@
-"""Building the envs of a `VectorEnv`, and turning their failures into errors or restarts."""
+"""Building a pool's envs, and building them again when they fail."""
 
 import logging
 from collections.abc import Callable
 
 import numpy as np
 
-from marlenv._errors import WorkerError
-from marlenv.data.frames import NO_IDS
-from marlenv.data.layout import Layout
-from marlenv.data.leaves import Array
+from marlenv.data.frames import NO_IDS, Buffers, Frames
+from marlenv.data.layout import EPISODE_STEP, Layout
+from marlenv.data.leaves import Array, Role
 from marlenv.data.options import Options
 from marlenv.data.survey import Survey
-from marlenv.data.values import name_envs
-from marlenv.pool.dispatch import Dispatcher, Job
-from marlenv.pool.server import Failure
+from marlenv.pool.bookkeeping import Bookkeeping
+from marlenv.pool.dispatch import Dispatcher, Job, failed_ids
+from marlenv.pool.host import Failure
 from marlenv.pool.settings import Settings
-from marlenv.pool.starts import Starts
 from marlenv.pool.values import objects, places_by_identity
 
 MAX_RESTARTS = 3
 """How often an env may be restarted without completing a step in between."""
 
-
-def log_restart(message: str) -> None:
-    """Tell of a restart on the logger `marlenv`."""
-    logging.getLogger("marlenv").warning("%s", message)
+_CLEARED = (Role.IS_INIT, Role.ACTS, Role.INFO, Role.INFO_MASK, Role.REWARD)
 
 
-class Supervisor:
-    """Keeps the envs built. What needs mending is marked first and unmarked last, so interrupted work is done again.
+class Builder:
+    """Has the hosts build envs from their `tasks`.
 
-    Attributes:
-        restart: Failed envs are built again. Otherwise a failure is an error.
-        first: The id that errors and the log give the first env.
-        log: Hears of each restart.
-        rebuilt: Whether each env was built again and has not been reset since, so that its episode is lost.
+    Args:
+        neighbours: How many envs share one machine's memory.
     """
 
-    def __init__(self, dispatcher: Dispatcher, tasks: Array, options: Options, neighbours: int, restart: bool) -> None:
-        self.restart, self.rebuilt = restart, np.zeros(len(tasks), bool)
-        self.first = 0
-        self.log: Callable[[str], None] = log_restart
-        self.dispatcher, self._tasks = dispatcher, tasks
-        self._options, self._neighbours = options, neighbours
-        self._workers = [] if dispatcher.backend.in_process else [worker.envs for worker in dispatcher.workers]
+    def __init__(self, dispatcher: Dispatcher, tasks: Array, options: Options, neighbours: int) -> None:
+        self.dispatcher, self._tasks, self._options, self._neighbours = dispatcher, tasks, options, neighbours
+        self._workers = [worker.envs for worker in dispatcher.workers]
         self._spares = np.full(len(tasks), None)
-        self._broken = np.zeros(len(tasks), bool)
-        self._strikes = np.zeros(len(tasks), np.int8)
 
     def survey(self, ids: Array, seeds: Array) -> Survey:
         """Build envs for the first time, and say what they are like."""
         self._study_spares()
-        first, *others = jobs = self._build(ids, seeds)
-        self.require_success(jobs)
+        first, *others = jobs = self.build(ids, seeds)
+        self.dispatcher.require_success(jobs)
         survey: Survey = first.result
         for job in others:
             survey.merge(job.result, int(job.ids[0]))
         return survey
 
+    def build(self, ids: Array, seeds: Array) -> list[Job]:
+        """Start building these envs."""
+        each = {"tasks": self._tasks[ids], "seeds": seeds, "spares": self._spares[ids]}
+        return self.dispatcher.submit(
+            "build", ids, each, workers=self._workers, neighbours=self._neighbours, options=self._options
+        )
+
     def attach(self, ids: Array, layout: Layout) -> list[Job]:
         """Start giving built envs their place in the buffers."""
         return self.dispatcher.submit("attach", ids, {}, layout=layout, num_envs=len(self._tasks))
-
-    def require_success(self, jobs: list[Job]) -> None:
-        """Wait for `jobs`, and raise if one fails."""
-        if failures := self.dispatcher.finish(jobs, patient=False):
-            raise _first(failures).refusal or self.error(failures)
-
-    def succeeded(self, ids: Array) -> None:
-        """Note that these envs completed a step."""
-        self._strikes[ids] = 0
-
-    def rows(self, envs: slice) -> list[Array]:
-        """A copy of all that it holds for a run of envs."""
-        return [one[envs].copy() for one in (self.rebuilt, self._broken, self._strikes)]
-
-    def set_rows(self, envs: slice, rows: list[Array]) -> None:
-        """Take up what `rows` gave."""
-        self.rebuilt[envs], self._broken[envs], self._strikes[envs] = rows
-
-    def mend(self, failures: list[Failure], layout: Layout, starts: Starts, settings: Settings) -> None:
-        """Build failed envs again, with any that an interrupt left broken. Without `restart`, raise."""
-        if not self.restart:
-            if failures:
-                raise self.error(failures)
-            return
-        while True:
-            if failures:
-                self._strike(failures)
-            for worker in self.dispatcher.workers:
-                if worker.fate is not None:
-                    self._broken[worker.envs.start : worker.envs.stop] = True
-                    self.dispatcher.relaunch(worker)
-            if not self._broken.any():
-                return
-            failures = self._rebuild(np.flatnonzero(self._broken), layout, starts, settings)
-
-    def error(self, failures: list[Failure], preface: str = "") -> WorkerError:
-        """The error that names all the failed envs, and tells of the first."""
-        ids = (
-            np.union1d(failed_ids(failures), [i for failure in failures for i in failure.lost]).astype(int) + self.first
-        )
-        first = _first(failures)
-        advice = " Pass on_failure='restart' to survive this." if first.lost and not self.restart else ""
-        who = f"Env {ids[0]}" if len(ids) == 1 else name_envs(ids)
-        error = WorkerError(f"{preface}{who} failed. {first.message}{advice}", ids)
-        error.__cause__ = first.cause
-        return error
-
-    def _strike(self, failures: list[Failure]) -> None:
-        ids = failed_ids(failures)
-        self._broken[ids] = True
-        self._strikes[ids] += 1
-        if hopeless := [failure for failure in failures if (self._strikes[failure.ids] > MAX_RESTARTS).any()]:
-            self._strikes[ids] = MAX_RESTARTS
-            raise self.error(hopeless, f"Gave up after {MAX_RESTARTS} restarts without one good step. ")
-        self.log(f"Restarting. {self.error(failures)}")
 
     def _study_spares(self) -> None:
         """Have a spare of each task tried where its first env will run, and wait until all are closed."""
@@ -125,43 +63,112 @@ class Supervisor:
             return
         arguments = {"workers": self._workers, "options": self._options, "timeout": self.dispatcher.timeout}
         jobs = self.dispatcher.submit("study", firsts, {"tasks": self._tasks[firsts]}, **arguments)
-        if self.restart:
+        if self.dispatcher.restart:
             self.dispatcher.finish(jobs, patient=True)
-            for job in [job for job in jobs if job.reply is None]:
-                self.log(f"Restarting without a spare env. {self.error(job.failures)}")
+            for job in [job for job in jobs if job.is_lost]:
+                assert job.worker is not None
+                log_restart(f"Restarting without a spare env. {self.dispatcher.error(job.failures)}")
                 self.dispatcher.relaunch(job.worker)
                 jobs.remove(job)
-        self.require_success(jobs)
+        self.dispatcher.require_success(jobs)
         for job in jobs:
             for first, spare in zip(job.ids.tolist(), job.result, strict=True):
                 self._spares[shared[first]] = objects([spare])
 
-    def _build(self, ids: Array, seeds: Array) -> list[Job]:
-        each = {"tasks": self._tasks[ids], "seeds": seeds, "spares": self._spares[ids]}
-        return self.dispatcher.submit(
-            "build", ids, each, workers=self._workers, neighbours=self._neighbours, options=self._options
-        )
 
-    def _rebuild(self, ids: Array, layout: Layout, starts: Starts, settings: Settings) -> list[Failure]:
+class Supervisor:
+    """Restarts failed envs. What needs mending is marked first and unmarked last, so interrupted work is done again.
+
+    Attributes:
+        log: Hears of each restart.
+    """
+
+    def __init__(self, builder: Builder, buffers: Buffers, book: Bookkeeping, settings: Settings) -> None:
+        self._builder, self._dispatcher, self._book, self._settings = builder, builder.dispatcher, book, settings
+        self._buffers, self._layout = buffers, buffers.current.layout
+        self.log: Callable[[str], None] = log_restart
+        if self._dispatcher.restart:  # A dying worker may leave its frames half written.
+            self._last_good = Buffers(self._layout, range(len(book.ready))).current
+
+    def mend(self, failures: list[Failure]) -> None:
+        """Build failed envs again, with any that an interrupt left broken. Without `restart`, raise."""
+        dispatcher, broken = self._dispatcher, self._book.broken
+        if not dispatcher.restart:
+            if failures:
+                raise dispatcher.error(failures)
+            return
+        while True:
+            if failures:
+                self._strike(failures)
+            for worker in dispatcher.workers:
+                if worker.fate is not None:
+                    broken[worker.envs.start : worker.envs.stop] = True
+                    dispatcher.relaunch(worker)
+            if not broken.any():
+                return
+            failures = self._rebuild(np.flatnonzero(broken))
+
+    def before_step(self, ids: Array) -> tuple[Array, list[Failure]]:
+        """With `restart`, keep these envs' frames. Returns those that can step, and the failure of any others."""
+        self._last_good.copy_from(self._buffers.current, ids)
+        self.mend([])
+        if (rebuilt := self._book.rebuilt[ids]).any():
+            return ids[~rebuilt], [Failure(ids[rebuilt], "The episode was lost when its worker was restarted.")]
+        return ids, []
+
+    def after_step(self, ids: Array, failures: list[Failure], autoreset: bool) -> Array:
+        """Mend the envs that failed in a step, end their episodes with a truncated frame, and return their ids."""
+        failed = failed_ids(failures) if failures else NO_IDS
+        self._book.strikes[np.setdiff1d(ids, failed) if failures else ids] = 0
+        self.mend(failures)
+        if failures:
+            frames = self._buffers.final if autoreset else self._buffers.current
+            frames.copy_from(self._last_good, failed)
+            _mark_failed(frames, failed)
+        return failed
+
+    def _strike(self, failures: list[Failure]) -> None:
+        ids, strikes = failed_ids(failures), self._book.strikes
+        self._book.broken[ids] = True
+        strikes[ids] += 1
+        if hopeless := [failure for failure in failures if (strikes[failure.ids] > MAX_RESTARTS).any()]:
+            strikes[ids] = MAX_RESTARTS
+            raise self._dispatcher.error(hopeless, f"Gave up after {MAX_RESTARTS} restarts without one good step. ")
+        self.log(f"Restarting. {self._dispatcher.error(failures)}")
+
+    def _rebuild(self, ids: Array) -> list[Failure]:
         """One attempt. The envs of a worker that fails at any stage stay broken."""
-        failures: list[Failure] = []
+        dispatcher, book, settings, failures = self._dispatcher, self._book, self._settings, list[Failure]()
 
         def survivors(jobs: list[Job]) -> Array:
-            failures.extend(self.dispatcher.finish(jobs, patient=True))
+            failures.extend(dispatcher.finish(jobs, patient=True))
             return np.setdiff1d(ids, np.concatenate([NO_IDS, *(job.ids for job in jobs if job.failures)]))
 
-        self.rebuilt[ids] = True
-        ids = survivors(self._build(ids, starts.restart_seeds(ids)))
-        ids = survivors(self.attach(ids, layout))
-        ids = survivors(self.dispatcher.submit("tell", ids, settings.briefing(ids), names=settings.names))
-        self._broken[ids] = False
+        book.rebuilt[ids] = True
+        ids = survivors(self._builder.build(ids, book.restart_seeds(ids)))
+        ids = survivors(self._builder.attach(ids, self._layout))
+        ids = survivors(dispatcher.submit("tell", ids, settings.briefing(ids), names=settings.names))
+        book.broken[ids] = False
         return failures
 
 
-def failed_ids(failures: list[Failure]) -> Array:
-    """The envs of all these failures, in order."""
-    return np.unique(np.concatenate([NO_IDS, *(failure.ids for failure in failures)]))
+def log_restart(message: str) -> None:
+    """Tell of a restart on the logger `marlenv`."""
+    logging.getLogger("marlenv").warning("%s", message)
 
 
-def _first(failures: list[Failure]) -> Failure:
-    return min(failures, key=lambda failure: failure.ids.min())
+def _mark_failed(frames: Frames, ids: Array) -> None:
+    """Turn the last good frames of these envs into truncated steps that pay nothing."""
+    layout, arrays = frames.layout, frames.arrays
+    for key in layout.with_role(*_CLEARED):
+        arrays[key][ids] = 0
+    for key in layout.with_role(Role.OBSERVATION):
+        places, agents = (~arrays[key[0], "alive"][ids]).nonzero()
+        arrays[key][ids[places], agents] = 0
+    for group in layout.groups:
+        arrays[group, "truncated"][ids] |= ~arrays[group, "done"][ids]
+        arrays[group, "done"][ids] = True
+        arrays[group, "alive"][ids] = False
+    for name in ("done", "truncated", "failed"):
+        arrays[(name,)][ids] = True
+    arrays[EPISODE_STEP][ids] += 1

@@ -9,12 +9,11 @@ import numpy as np
 from torch.nn import Module
 
 from marlenv._errors import EnvStateError, MarlEnvError
-from marlenv.collect.bookmark import Bookmark, games_if_possible
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import PolicyLike, policies_in
 from marlenv.collect.play.reach import modules_in
 from marlenv.collect.play.stateful import KeptKeys
-from marlenv.collect.usage import usage_of
+from marlenv.collect.usage import Bookmark, games_if_possible, usage_of
 from marlenv.data.chance.seeds import draw_seed
 from marlenv.pool.base import Pool
 
@@ -36,7 +35,7 @@ def eval_mode(policies: list[PolicyLike]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def set_aside(driver: Driver[Pool], policies: list[PolicyLike], seed: int | None) -> Iterator[int | None]:
-    """Lend a claimed env to an evaluation, and yield the seed that it is to play from, if any.
+    """Give a claimed env over to an evaluation, and yield the seed that it is to play from, if any.
 
     An env that has a `Collector` gets everything back. Any other gets its streams back, if there is a `seed`.
     """
@@ -62,10 +61,10 @@ def set_aside(driver: Driver[Pool], policies: list[PolicyLike], seed: int | None
             driver.state_keys = state_keys
             with _needs_second_env():
                 bookmark.put_back()
-            pool.starts.seed_afresh(ids[~pool.has_game(ids)], [draw_seed(source), *entropy])
+            pool.book.seed_afresh(ids[~pool.has_game(ids)], [draw_seed(source), *entropy])
         elif seed is not None and not pool.is_closing:
             bookmark.put_back_streams()
-            pool.starts.seed_afresh(ids, entropy)  # With reseed=False, the envs' own generators were seeded.
+            pool.book.seed_afresh(ids, entropy)  # With reseed=False, the envs' own generators were seeded.
 
 
 def _bookmark_for(collectors: list[Any], driver: Driver[Pool], policies: list[PolicyLike]) -> Bookmark:

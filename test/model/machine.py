@@ -329,7 +329,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(fault=st.sampled_from(["damaged", "size", "policy", "policy"]))
     def load_what_is_refused(self, fault):
-        """The state of another kind of policy is refused last, when the envs have had their part."""
+        """A state of another size, a damaged one or one of another kind of policy changes nothing."""
         rig, is_league = self.rig, (self.kind == "league") != (fault == "policy")
         state = rig.foreign_state(
             policy_of("league" if is_league else "module", Signer(0)), self.steps + (fault == "size")
@@ -339,8 +339,6 @@ class Machine(RuleBasedStateMachine):
             assert (
                 self.attempt(lambda: rig.collector.load_state_dict(state), [], None, refusable=lambda: True) is REFUSED
             )
-            if fault == "policy" and self.model.may_lack_a_seed():  # Such games cannot be put back.
-                self.model.end_games()
             self.batch(None)
 
     @rule(workers=picks, lag=picks, games=st.sampled_from(["kept", "kept", "not saved", "not loaded"]), ahead=flags)

@@ -19,7 +19,7 @@ from tensordict import TensorDict
 from marlenv import PettingZooEnv, VectorEnv
 from marlenv.collect.saving.trust import _BUILDERS
 from marlenv.envs.pettingzoo.wrappers import _TURN_STATE, turn_state
-from marlenv.pool.life import _is_compiling
+from marlenv.pool.worker import _is_compiling
 
 
 def rebuilt(data):

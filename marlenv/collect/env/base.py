@@ -1,4 +1,4 @@
-"""`EnvBase`: what one env and a batch of envs have in common."""
+"""`EnvBase`: what one env and a batch of envs have in common, and the check of an env against its specs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -7,19 +7,18 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
+from marlenv._errors import ArgumentError, ArgumentTypeError, EnvDataError, require_count, require_flag
 from marlenv.collect.driver import Driver
 from marlenv.collect.env import dicts
 from marlenv.collect.env.pickling import pickled_as, with_settings
-from marlenv.collect.env.summary import spec_of, summary
 from marlenv.collect.play import recurrent
 from marlenv.collect.play.actor import PolicyLike, make_actor
 from marlenv.collect.play.runner import Runner
 from marlenv.collect.saving.snapshot import Snapshot, entries_for, take_snapshot
 from marlenv.data.chance.seeds import SeedLike
-from marlenv.data.leaves import Array, Role
+from marlenv.data.leaves import Array, Key, Leaves, Role
 from marlenv.data.selection import Selection, same_ids
-from marlenv.data.specs import CompositeSpec
+from marlenv.data.specs import CompositeSpec, Spec
 from marlenv.data.tensors import Tensors, flatten, nest, require_tensordict
 from marlenv.data.transfer import CPU, move, upload_all
 from marlenv.envs.pettingzoo.infos import OtherInfo
@@ -60,28 +59,28 @@ class EnvBase:
     def observation_spec(self) -> CompositeSpec:
         """Every key of an input except the done flags."""
         inputs = self._driver.layout.inputs
-        return spec_of(self._driver, {key: leaf for key, leaf in inputs.items() if leaf.role != Role.ENDING})
+        return _spec_of(self._driver, {key: leaf for key, leaf in inputs.items() if leaf.role != Role.ENDING})
 
     @cached_property
     def action_spec(self) -> CompositeSpec:
         """The actions of every group."""
-        return spec_of(self._driver, self._driver.layout.actions)
+        return _spec_of(self._driver, self._driver.layout.actions)
 
     @cached_property
     def reward_spec(self) -> CompositeSpec:
         """The rewards of every group."""
-        return spec_of(self._driver, self._driver.layout.rewards)
+        return _spec_of(self._driver, self._driver.layout.rewards)
 
     @cached_property
     def done_spec(self) -> CompositeSpec:
         """`done`, `terminated` and `truncated`, at the root and in every group."""
-        return spec_of(self._driver, self._driver.layout.with_role(Role.ENDING))
+        return _spec_of(self._driver, self._driver.layout.with_role(Role.ENDING))
 
     def fake_tensordict(self) -> TensorDict:
         """One step of a rollout, all zeros."""
         layout = self._driver.layout
-        step = spec_of(self._driver, layout.inputs | layout.actions).zero()
-        return step.set("next", spec_of(self._driver, layout.inputs | layout.rewards).zero())
+        step = _spec_of(self._driver, layout.inputs | layout.actions).zero()
+        return step.set("next", _spec_of(self._driver, layout.inputs | layout.rewards).zero())
 
     def set_seed(self, seed: SeedLike) -> None:
         """Seed `rand_action` now, and the env at its next reset, automatic or not."""
@@ -268,7 +267,7 @@ class EnvBase:
         return pickled_as(partial(with_settings, make, self._settings.briefing(self._driver.everyone.ids)))
 
     def __repr__(self) -> str:
-        return summary(type(self).__name__, self._driver)
+        return _summary(type(self).__name__, self._driver)
 
     def _choose(self, ids: Ids, *, distinct: bool = True) -> Selection:
         """The envs that `ids` names."""
@@ -330,3 +329,58 @@ def driver_of(env: object) -> Driver[Pool]:
     if not isinstance(env, EnvBase):
         raise ArgumentTypeError(f"env must be a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
     return env._driver
+
+
+def check_env_specs(env: EnvBase, steps: int = 10) -> None:
+    """Reset `env`, take random steps, and raise at the first leaf that disagrees with its spec.
+
+    Args:
+        env: A `PettingZooEnv` or a `VectorEnv`.
+        steps: The number of steps. Finished episodes are reset.
+    """
+    layout = driver_of(env).layout
+    data = env.rollout(steps, break_when_any_done=False)
+    inputs = [env.observation_spec, env.done_spec]
+    expected: list[tuple[Key, CompositeSpec]] = [((), spec) for spec in (*inputs, env.action_spec)]
+    expected += [(("next",), spec) for spec in (*inputs, env.reward_spec)]
+    specs = {
+        (*prefix, *((key,) if isinstance(key, str) else key)): spec
+        for prefix, composite in expected
+        for key, spec in composite.items(include_nested=True, leaves_only=True)
+    }
+    for step, taken in enumerate(data.unbind(-1)):
+        leaves = flatten(taken)
+        if odd := leaves.keys() ^ specs.keys():
+            raise EnvDataError(f"The keys {sorted(odd)} are in only one of the env's data and its specs.")
+        for key, value in leaves.items():
+            if layout.leaves[key[1:] if key[0] == "next" else key].role is Role.INFO:
+                value = value.nan_to_num()  # An info may be NaN.
+            if value.shape != specs[key].shape or not specs[key].is_in(value):
+                numbers = value.cpu().double()
+                raise EnvDataError(
+                    f"At step {step}, {key} is {value.dtype} {list(value.shape)} with values from "
+                    f"{numbers.min():g} to {numbers.max():g}, but its spec is {specs[key]}. "
+                    "Make the env's space cover what it returns; `marlenv check` tells more."
+                )
+
+
+def _spec_of(driver: Driver[Pool], leaves: Leaves) -> CompositeSpec:
+    """The spec of some of an env's leaves."""
+    batch_size = driver.everyone.batch_size
+    specs = {key: Spec(leaf, batch_size, driver.device) for key, leaf in leaves.items()}
+    return CompositeSpec(specs, batch_size, driver.group_sizes, driver.device)
+
+
+def _summary(class_name: str, driver: Driver[Pool]) -> str:
+    """An env's task, and the agents and keys of each group."""
+    layout = driver.layout
+    api = "Parallel" if layout.env_spec.parallel else "AEC"
+    envs = f", {driver.num_envs} envs" if driver.everyone.batch_size else ""
+    lines = [f"{class_name}({driver.tasks[0].name}, {api}{envs}, {driver.device})"]
+    spec = _spec_of(driver, layout.inputs | layout.actions | layout.rewards)
+    for group, members in layout.groups.items():
+        shown = members if len(members) <= 4 else [*members[:2], "...", members[-1]]
+        lines.append(f"  {group}: {', '.join(map(str, shown))}")
+        lines += [f"    {line}" for line in repr(spec[group]).splitlines()]
+    root = _spec_of(driver, {key: leaf for key, leaf in layout.inputs.items() if leaf.group is None})
+    return "\n".join(lines + [f"  {line}" for line in repr(root).splitlines()])

@@ -4,15 +4,20 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from marlenv._warnings import Warner
 from marlenv.collect.driver import Driver
 from marlenv.collect.env.base import EnvBase
+from marlenv.data.chance.seeds import seeds_for
 from marlenv.data.options import GroupMapLike, InfoSpacesLike, Options
 from marlenv.data.tensors import usable_device
 from marlenv.envs.tasks import recipes
-from marlenv.pool.single import SinglePool
+from marlenv.pool.base import Pool
+from marlenv.pool.dispatch import Dispatcher
+from marlenv.pool.host import Host
+from marlenv.pool.values import objects
 
 
 class PettingZooEnv(EnvBase):
@@ -88,8 +93,10 @@ class PettingZooEnv(EnvBase):
         )
         device, kwargs = usable_device(device), recipes.task_arguments(task_kwargs, kwargs)
         recipe = recipes.resolve(task, parallel, kwargs)
-        pool = SinglePool(recipe, options, seed, Warner(), borrowed=recipes.is_built(task))
-        self._env = pool.host.block.unwrapped()
+        seeds, warner = seeds_for(seed, np.arange(1), 1), Warner()
+        dispatcher = Dispatcher(host := Host(warner=warner), range(1), warner)
+        pool = Pool.build(dispatcher, objects([recipe]), options, seeds, borrowed=recipes.is_built(task))
+        self._env = host.block.unwrapped()
         remake = functools.partial(PettingZooEnv, task, parallel, device=device, task_kwargs=kwargs, **vars(options))
         super().__init__(Driver(pool, [recipe], device), seed, remake)
 

@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, EnvStateError, require_count, require_seconds
 from marlenv._limits import MAX_ENVS, MAX_WORKERS
+from marlenv._warnings import Warner
 from marlenv.collect.driver import Driver
 from marlenv.collect.env.base import EnvBase, Ids
 from marlenv.data.chance.seeds import SeedLike, seeds_for
@@ -20,10 +21,11 @@ from marlenv.data.table import TensorTable
 from marlenv.data.tensors import flatten, require_tensordict, usable_device
 from marlenv.data.transfer import index_on, move
 from marlenv.envs.tasks import recipes
-from marlenv.pool.backend import Backend, InlineBackend
+from marlenv.pool.base import Pool
+from marlenv.pool.dispatch import Backend, Dispatcher
+from marlenv.pool.host import Host
 from marlenv.pool.process import ProcessBackend
 from marlenv.pool.values import objects
-from marlenv.pool.vector import VectorPool
 
 
 class VectorEnv(EnvBase):
@@ -51,8 +53,6 @@ class VectorEnv(EnvBase):
     """
 
     __module__ = "marlenv"  # Where pickles look for it.
-
-    _driver: Driver[VectorPool]
 
     def __init__(
         self,
@@ -94,15 +94,11 @@ class VectorEnv(EnvBase):
         remake = functools.partial(remake, **vars(options))  # A pickle keeps them, should a default change.
         tasks = _recipes(task, num_envs, parallel, recipes.task_arguments(task_kwargs, kwargs))
         device, first_seeds = usable_device(device), seeds_for(seed, np.arange(num_envs), num_envs)
-        pool = VectorPool.build(
-            tasks,
-            options,
-            first_seeds,
-            _backend(backend, num_workers, actor_options, worker_timeout),
-            num_workers=max(num_workers, 1),
-            timeout=worker_timeout,
-            restart=on_failure == "restart",
+        where, restart = _where(backend, num_workers, actor_options, worker_timeout), on_failure == "restart"
+        dispatcher = Dispatcher(
+            where, range(num_envs), Warner(), num_workers=num_workers, timeout=worker_timeout, restart=restart
         )
+        pool = Pool.build(dispatcher, tasks, options, first_seeds)
         self._sent, self._sent_state = TensorTable((num_envs,)), TensorTable((num_envs,))
         super().__init__(Driver(pool, tasks.tolist(), device), seed, remake)
 
@@ -209,9 +205,10 @@ def _recipes(task: Any, num_envs: int, parallel: bool | None, kwargs: dict[str, 
     return objects(resolved[id(source)] for source in sources).repeat(num_envs // len(sources))
 
 
-def _backend(
+def _where(
     name: str, num_workers: int, actor_options: Mapping[str, Any] | None, timeout: float | None
-) -> Backend[Any]:
+) -> Host | Backend[Any]:
+    """Where the envs run: on a host in this process, or in the workers of a backend."""
     if name not in ("process", "ray"):
         raise ArgumentError(f"backend must be 'process' or 'ray', not {name!r}.")
     if actor_options is not None and name != "ray":
@@ -219,7 +216,7 @@ def _backend(
     if not num_workers:
         if name == "ray":
             raise ArgumentError("backend='ray' needs workers. Pass num_workers, or leave backend out.")
-        return InlineBackend()
+        return Host()
     if name == "process":
         return ProcessBackend(num_workers)
     from marlenv.pool.ray import RayBackend

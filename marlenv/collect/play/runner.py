@@ -1,7 +1,7 @@
 """The loop behind `rollout` and `Collector`: act, record, step."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import numpy as np
 from tensordict import TensorDict
@@ -18,15 +18,30 @@ from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors
 from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
-from marlenv.pool.base import Pool
-from marlenv.pool.vector import VectorPool
+
+
+class Recording(Protocol):
+    """All that a `Runner` asks of the tape of one run."""
+
+    def record(self, selection: Selection, step: Any, extras: Tensors) -> None:
+        """Record what the envs show, their actions, and the `extras` that the actor gave."""
+
+    def record_finals(self, selection: Selection, step: Any, restarted: Array) -> None:
+        """Record the final frames of the envs that a step `restarted`."""
+
+    def finish(self, length: int) -> TensorDict:
+        """The result of a run that took `length` steps."""
 
 
 class Runner:
-    """Plays a policy in an env. Each run goes on where the last one stopped."""
+    """Plays a policy in an env. Each run goes on where the last one stopped.
 
-    def __init__(self, driver: Driver[Pool], actor: Actor) -> None:
-        self._driver, self.actor = driver, actor
+    Args:
+        make_tape: Makes each run's tape, from the arguments of `Tape`.
+    """
+
+    def __init__(self, driver: Driver, actor: Actor, make_tape: Callable[..., Recording] = Tape) -> None:
+        self._driver, self.actor, self._make_tape = driver, actor, make_tape
         self._opening: list[OtherInfo] = []  # The other infos of the resets that the next run starts from.
 
     def start(self) -> None:
@@ -53,7 +68,7 @@ class Runner:
         """Step all envs together. They are reset as they finish, except by the last step. See `Tape` for `into`."""
         driver, everyone = self._driver, self._driver.everyone
         driver.pool.require_ready(everyone.ids)
-        tape = Tape(driver, steps, grows=until_done, into=into)
+        tape = self._make_tape(driver, steps, grows=until_done, into=into)
         take_step, act, all_ready = driver.pool.step, self.actor.act, driver.pool.all_ready
         pool, infos, self._opening = driver.pool, self._opening, []
         try:
@@ -72,14 +87,14 @@ class Runner:
         self.actor.pause()
         return tape.finish(step + 1)
 
-    def run_apart(self, pool: VectorPool, steps: int) -> tuple[TensorDict, list[OtherInfo]]:
+    def run_apart(self, steps: int) -> tuple[TensorDict, list[OtherInfo]]:
         """Step each env as soon as it is ready, until all have taken `steps`.
 
         Returns the steps, and the other infos of the resets after the last step, which belong to the next run.
         """
-        ready = self._driver.everyone.ids
-        self._driver.pool.require_ready(ready)
-        tape, taken = Tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
+        pool, ready = self._driver.pool, self._driver.everyone.ids
+        pool.require_ready(ready)
+        tape, taken = self._make_tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
         infos, self._opening = self._opening, []
         try:
             while len(ready) or len(pool.in_flight):
@@ -116,6 +131,6 @@ class Runner:
                     f"back to an earlier point, use snapshot and restore.{'' if key in place else if_edited}"
                 )
 
-    def _restart(self, tape: Tape, selection: Selection, step: Any, restarted: Array) -> None:
+    def _restart(self, tape: Recording, selection: Selection, step: Any, restarted: Array) -> None:
         tape.record_finals(selection, step, restarted)
         self.actor.restart(restarted)

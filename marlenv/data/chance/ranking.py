@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from marlenv.data.chance.sampling import NumpySampler
+from marlenv.data.chance.streams import Table
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays
 
@@ -18,8 +19,8 @@ class RankingSampler(NumpySampler):
         own: The env's own masks and actions. Draws for any others are made as usual.
     """
 
-    def __init__(self, layout: Layout, own: Arrays) -> None:
-        super().__init__(layout, 1)
+    def __init__(self, layout: Layout, own: Arrays, table: Table | None = None) -> None:
+        super().__init__(layout, 1, table)
         self._own = own
         self._rankings: list[tuple[list[Any], Any, Any]] = []  # For each leaf: by draw and agent, its mask, its action.
 

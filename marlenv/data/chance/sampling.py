@@ -9,7 +9,7 @@ import numpy as np
 
 from marlenv._errors import EnvDataError
 from marlenv.data.chance.seeds import ACTIONS
-from marlenv.data.chance.streams import Streams, UniformStreams
+from marlenv.data.chance.streams import Streams, Table, UniformStreams
 from marlenv.data.layout import Layout, mask_key
 from marlenv.data.leaves import Array, Arrays, Key, Leaf, corner
 from marlenv.data.options import Agent
@@ -31,10 +31,10 @@ class Sampler(Streams):
 class NumpySampler(UniformStreams, Sampler):
     """The `Sampler` that needs nothing but NumPy."""
 
-    def __init__(self, layout: Layout, num_envs: int) -> None:
+    def __init__(self, layout: Layout, num_envs: int, table: Table | None = None) -> None:
         shapes = noise_shapes(layout)
         ends = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
-        super().__init__(num_envs, ACTIONS, ends[-1])
+        super().__init__(num_envs, ACTIONS, ends[-1], table)
         self._parts = [
             (key, mask_key(key), slice(start, end), shapes[key], make_draw(leaf))
             for (key, leaf), (start, end) in zip(layout.actions.items(), itertools.pairwise(ends), strict=True)

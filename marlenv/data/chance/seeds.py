@@ -68,7 +68,7 @@ def as_optional(seeds: Array | None, count: int) -> list[int | None]:
     return [None] * count if seeds is None else [None if seed == NO_SEED else seed for seed in seeds.tolist()]
 
 
-def replaced(seeds: Array, ids: Array, new: Array) -> Array:
+def replaced(seeds: Array, ids: Array | slice, new: Array) -> Array:
     """`seeds` with `new` ones for `ids`. It is changed in place, unless it cannot hold them."""
     seeds = seeds.astype(np.result_type(seeds, new), copy=False)
     seeds[ids] = new

@@ -12,60 +12,63 @@ from marlenv.data.leaves import Array
 _AHEAD_DRAWS = 64
 _AHEAD_BYTES = 32 << 20  # For all envs together, unless a single draw of each takes more.
 
+Table = dict[str, Array]
+"""Columns by name, each with a row for each env."""
+
 
 class Streams:
-    """Where each env is in its stream. Its seed and the number of draws taken say all."""
+    """A stream for each env. Its seed and its number of draws taken say all, and what is drawn ahead is a cache.
 
-    def __init__(self, num_envs: int, purpose: int) -> None:
-        self._purpose = purpose
-        self._seeds = fresh_seeds(num_envs)
-        self._taken = np.zeros(num_envs, np.int64)
+    Args:
+        table: Where to keep those two columns. Call `sync` before reading them, and `expect` before writing them.
+    """
+
+    def __init__(self, num_envs: int, purpose: int, table: Table | None = None) -> None:
+        self._purpose, self._table = purpose, {} if table is None else table
+        self._seeds_name, self._taken_name = f"stream {purpose} seed", f"stream {purpose} taken"
+        self._table |= {self._seeds_name: fresh_seeds(num_envs), self._taken_name: np.zeros(num_envs, np.int64)}
+        self._taken = self._table[self._taken_name]
+
+    @property
+    def _seeds(self) -> Array:
+        return self._table[self._seeds_name]  # A seed that is too large for the column replaces it.
 
     def seed(self, ids: Array, seeds: Array) -> None:
         """Start these envs' streams again."""
-        self._part()
-        self._seeds = replaced(self._seeds, ids, seeds)
-        self._taken[ids] = 0
+        self.sync()
         self._moved(ids)
+        self._table[self._seeds_name], self._taken[ids] = replaced(self._seeds, ids, seeds), 0
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds and positions, as lists."""
-        self._part()
+        self.sync()
         return {"seeds": self._seeds.tolist(), "taken": self._taken.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to what `state_dict` gave."""
-        self._part()
-        self._seeds, self._taken = as_seeds(state["seeds"]), np.array(state["taken"], np.int64)
-        self._moved(np.arange(len(self._seeds)))
+        self.sync()
+        self._moved(np.arange(len(self._taken)))
+        self._table[self._seeds_name], self._taken[:] = as_seeds(state["seeds"]), state["taken"]
 
-    def rows(self, envs: slice) -> tuple[Array, Array]:
-        """A copy of the seeds and positions of a run of envs."""
-        self._part()
-        return self._seeds[envs].copy(), self._taken[envs].copy()
+    def sync(self) -> None:
+        """Make the table's positions exact."""
 
-    def set_rows(self, envs: slice, rows: tuple[Array, Array]) -> None:
-        """Take up what `rows` gave, here or in another process. Streams that are there already lose nothing."""
-        self._part()
-        moved = np.flatnonzero((self._seeds[envs] != rows[0]) | (self._taken[envs] != rows[1]))
-        ids = moved + envs.start
-        self._seeds = replaced(self._seeds, ids, rows[0][moved])
-        self._taken[ids] = rows[1][moved]
-        self._moved(ids)
-
-    def _part(self) -> None:
-        """Stop counting on what holds for all envs, as their positions are about to be read or changed."""
+    def expect(self, envs: slice, rows: Table) -> None:
+        """Drop what was drawn ahead for those of `envs` that `rows` are about to put elsewhere in their streams."""
+        self.sync()
+        moves = (self._seeds[envs] != rows[self._seeds_name]) | (self._taken[envs] != rows[self._taken_name])
+        self._moved(np.arange(len(self._taken))[envs][moves])
 
     def _moved(self, ids: Array) -> None:
-        """Drop whatever was worked out from these envs' old positions."""
+        """Drop whatever was worked out from these envs' positions."""
         raise NotImplementedError
 
 
 class UniformStreams(Streams):
     """Gives `width` numbers from [0, 1) at a draw. NumPy makes many draws ahead, with one call for each env."""
 
-    def __init__(self, num_envs: int, purpose: int, width: int) -> None:
-        super().__init__(num_envs, purpose)
+    def __init__(self, num_envs: int, purpose: int, width: int, table: Table | None = None) -> None:
+        super().__init__(num_envs, purpose, table)
         self._width = width
         self._depth = int(np.clip(_AHEAD_BYTES // max(1, num_envs * width * 8), 1, _AHEAD_DRAWS))
         self._ahead = np.empty((num_envs * self._depth, width))
@@ -80,22 +83,23 @@ class UniformStreams(Streams):
         same_ids, ready = self._together
         if ids is same_ids and ready:
             return ready.pop()
-        self._part()
+        self.sync()
         taken = self._taken[ids]
         left = self._drawn[ids] - taken
-        if np.count_nonzero(left) < len(ids):
-            self._refill(ids[left == 0])
-            left[left == 0] = self._depth
+        if np.count_nonzero(used_up := left <= 0):
+            self._refill(ids[used_up])
+            left[used_up] = self._depth
         if len(ids) == len(self._ends) and (left == left[0]).all() and (ids[1:] > ids[:-1]).all():
             ready = list(self._shares()[:, ::-1][:, : left[0]].swapaxes(0, 1))
-            self._taken, self._together = taken + left, (ids, ready)
+            self._taken[:], self._together = taken + left, (ids, ready)
             return ready.pop()
         self._taken[ids] = taken + 1
         return self._ahead.take(self._ends[ids] - left, 0)
 
-    def _part(self) -> None:
+    def sync(self) -> None:
+        """See `Streams.sync`."""
         if ready := self._together[1]:
-            self._taken, self._together = self._taken - len(ready), (None, [])
+            self._taken[:], self._together = self._taken - len(ready), (None, [])
 
     def _shares(self) -> Array:
         return self._ahead.reshape(len(self._ends), self._depth, self._width)
@@ -109,11 +113,11 @@ class UniformStreams(Streams):
                 generators[place] = stream(int(self._seeds[env_id]), self._purpose)
                 generators[place].bit_generator.advance(int(self._taken[env_id]) * self._width)
             self._fill(generators[place], shares[env_id])
-        self._drawn[ids] += self._depth
+        self._drawn[ids] = self._taken[ids] + self._depth
         self._generators[ids] = generators
 
     def _moved(self, ids: Array) -> None:
-        self._generators[ids], self._drawn[ids] = None, self._taken[ids]
+        self._generators[ids], self._drawn[ids] = None, 0
 
     def _fill(self, generator: np.random.Generator, share: Array) -> None:
         generator.random(out=share)
@@ -122,8 +126,8 @@ class UniformStreams(Streams):
 class SeedStreams(Streams):
     """Gives one seed at a draw: what `integers(SEED_LIMIT)` gives, which is the top 31 bits of half a 64-bit draw."""
 
-    def __init__(self, num_envs: int, purpose: int) -> None:
-        super().__init__(num_envs, purpose)
+    def __init__(self, num_envs: int, purpose: int, table: Table | None = None) -> None:
+        super().__init__(num_envs, purpose, table)
         self._depth = 2 * int(np.clip(_AHEAD_BYTES // (16 * num_envs), 1, _AHEAD_DRAWS // 2))
         self._ahead = np.zeros((num_envs, self._depth), np.int64)  # Each env's seeds, up to the draw `_drawn`.
         self._drawn = np.zeros(num_envs, np.int64)
@@ -139,7 +143,6 @@ class SeedStreams(Streams):
     def _top_up(self) -> int:
         """Draw ahead if some env has few seeds left, for all that soon will. Returns the fewest that any has."""
         left = self._drawn - self._taken
-        left[left > self._depth] = 0  # Its `seed` was interrupted.
         if left.min() > self._depth // 8:
             return int(left.min())
         ids, words = np.flatnonzero(left <= self._depth // 2), self._depth // 2
@@ -155,8 +158,9 @@ class SeedStreams(Streams):
         self._drawn[ids] = 2 * skips + self._depth
         return int((self._drawn - self._taken).min())
 
-    def _part(self) -> None:
+    def sync(self) -> None:
+        """See `Streams.sync`."""
         self._sure = 0
 
     def _moved(self, ids: Array) -> None:
-        self._drawn[ids] = self._taken[ids]
+        self._drawn[ids] = 0

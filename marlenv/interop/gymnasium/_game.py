@@ -18,7 +18,7 @@ from marlenv.data.leaves import MASK, Array, Arrays, as_dicts, corner, under
 from marlenv.data.options import Agent
 from marlenv.envs.block import own_copy
 from marlenv.envs.pettingzoo.block import SimBlock
-from marlenv.pool.single import SinglePool
+from marlenv.pool.host import Host
 
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 
@@ -34,7 +34,7 @@ class Game:
         self.env = PettingZooEnv(task, **options)
         self.driver = driver_of(self.env)
         self.infos: dict[Agent, dict[Any, Any]] | None = None
-        block = cast(SinglePool, self.driver.pool).host.block
+        block = cast(Host, self.driver.pool.host).block
         if isinstance(block, SimBlock) and self.driver.layout.options.info_spaces is not False:
             self.infos = {}
             block.sim(0).watch_whole_infos(functools.partial(_keep_info, self.infos))

@@ -21,7 +21,6 @@ from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row, to_array
 from marlenv.data.transfer import download, index_on
 from marlenv.pool.base import Pool
-from marlenv.pool.vector import VectorPool
 from marlenv.train.league import trials
 from marlenv.train.league.lineups import Lineups, Rules
 from marlenv.train.league.members import LEARNER, Member, playing_parts
@@ -226,7 +225,7 @@ class LeagueActor(Actor):
 
     def _is_in_workers(self) -> bool:
         """Whether workers are playing a batch. Then they have the true lineups, and changes wait for `pause`."""
-        return self._driver.is_open and isinstance(pool := self._driver.pool, VectorPool) and pool.loan is not None
+        return self._driver.is_open and self._driver.pool.pending is not None
 
     def _note_place(self) -> None:
         self._left = Place(self._driver.pool) if self._remembering() else None

@@ -7,6 +7,7 @@ import numpy as np
 from marlenv.data.chance import pcg
 from marlenv.data.chance.sampling import JointDraw, Sampler, make_draw, noise_shapes
 from marlenv.data.chance.seeds import ACTIONS, stream
+from marlenv.data.chance.streams import Table
 from marlenv.data.layout import Layout, mask_key
 from marlenv.data.leaves import Array, Arrays
 from marlenv.jit import _advanced, kernel, random
@@ -15,8 +16,8 @@ from marlenv.jit import _advanced, kernel, random
 class CompiledSampler(Sampler):
     """The `Sampler` that needs numba."""
 
-    def __init__(self, layout: Layout, num_envs: int) -> None:
-        super().__init__(num_envs, ACTIONS)
+    def __init__(self, layout: Layout, num_envs: int, table: Table | None = None) -> None:
+        super().__init__(num_envs, ACTIONS, table)
         shapes = noise_shapes(layout)
         self._width = sum(math.prod(shape) for shape in shapes.values())
         self._joint = [JointDraw(layout, agent) for agent in layout.joint_masks]

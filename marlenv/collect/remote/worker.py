@@ -1,4 +1,4 @@
-"""A worker's side of a batch. It runs the parent's own `Runner`, actors and tape over its block."""
+"""A worker's side of a batch: the ordinary `Runner`, over an ordinary `Pool` on the worker's own host."""
 
 import os
 import pickle
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
+from marlenv._errors import WorkerError
+from marlenv._warnings import Warner
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Builder
 from marlenv.collect.play.modes import witnessed
@@ -19,9 +21,11 @@ from marlenv.collect.remote.tensors import Form, TensorPickler, raw_rows
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.tensors import flatten
 from marlenv.data.transfer import CPU
+from marlenv.data.values import name_envs
 from marlenv.envs.pettingzoo.infos import OtherInfos, shifted
-from marlenv.pool.borrower import Borrower, Lent, Returned
-from marlenv.pool.server import Server
+from marlenv.pool.base import Pool
+from marlenv.pool.batches import BatchEnd, BatchStart
+from marlenv.pool.host import Failure, Host
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchPart:
     """A worker's part of a batch.
 
     Attributes:
@@ -61,38 +65,55 @@ class Rows:
     report: bytes
 
 
-class Player:
-    """The `Guest` that plays batches."""
+class WorkerCollector:
+    """The `BatchPlayer` of a worker. Its envs fail, and are restarted, as they would be in the parent's pool."""
 
-    def __init__(self, server: Server, envs: range) -> None:
+    def __init__(self, host: Host, envs: range) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)
-        self._borrower, self._mappings, self._envs = Borrower(server, envs), Mappings(), envs
-        self._driver = Driver(self._borrower.pool, server.host.tasks.tolist(), CPU)
-        self._equipped: tuple[Runner, Orders] | None = None
-        self._server, self._copies = server, Copies()
+        self._host, self._envs, self._end = host, envs, BatchEnd()
+        self._pool = Pool.on_host(host, envs, Warner(lambda *warning: self._end.warnings.append(warning)))
+        self._pool.supervisor.log = lambda message: self._end.restarts.append(message)
+        self._driver = Driver(self._pool, host.tasks.tolist(), CPU)
+        self._mappings, self._copies = Mappings(), Copies()
+        self._prepared: tuple[Runner, Orders] | None = None
 
-    def equip(self, parcels: list[bytes], common: Orders, lent: Lent, actor_rows: bytes) -> None:
-        """Load the policies that are new, and take up the envs."""
-        self._equipped = None
+    def prepare(self, parcels: list[bytes], common: Orders, start: BatchStart, actor_rows: bytes) -> None:
+        """Load the policies that are new, and put the envs where the parent has them."""
+        self._prepared = None
         torch.set_default_dtype(common.dtype)
         try:
             policies = self._copies.load(parcels, common.exam)
         except Exception as error:
             error.add_note("A worker could not load its copy of the policy. What that uses must be importable there.")
             raise
-        self._borrower.borrow(lent)
+        self._pool.book[:] = start.rows
+        if start.settings is not None:
+            self._pool.settings.follow(start.settings)
+        if start.frames is not None:
+            self._pool.buffers.current.put(self._driver.everyone.ids, start.frames)
         self._driver.state_keys = set(common.state_keys)
         actor = common.build(self._driver, policies)
         actor.memory[:] = pickle.loads(actor_rows)
-        self._equipped = Runner(self._driver, actor), common
+        self._prepared = Runner(self._driver, actor), common
 
-    def play(self) -> Returned | None:
-        """Play the batch, unless `equip` failed."""
-        equipped, self._equipped = self._equipped, None
-        return equipped and self._borrower.give_back(lambda: self._play(*equipped))
+    def play(self) -> BatchEnd | None:
+        """Play the batch, unless `prepare` failed."""
+        prepared, self._prepared, end = self._prepared, None, self._end
+        if prepared is None:
+            return None
+        try:
+            end.result = self._play(*prepared)
+        except WorkerError as error:
+            end.error = WorkerError(str(error), error.env_ids)
+        except Exception as error:
+            ids = np.array(self._envs)
+            message = f"The policy failed in the worker of {name_envs(ids).lower()}. {Failure.of(None, error).message}"
+            end.error = WorkerError(message, ids)
+        end.rows, self._end = self._pool.book[:], BatchEnd()
+        return end
 
-    def _play(self, runner: Runner, orders: Orders) -> Rows:
+    def _play(self, runner: Runner, orders: Orders) -> BatchPart:
         driver, shared, forms = self._driver, self._shared_rows(orders), orders.memory[0].forms if orders.memory else {}
         into = {
             key: forms[key].tensor(shared[key]).numpy() for key in shared and own_forms(driver.layout, orders.steps)
@@ -112,11 +133,11 @@ class Player:
         actor = TensorPickler.dumps(runner.actor.memory[:])
         infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
         with witnessed(self._show_life):
-            return Rows(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
+            return BatchPart(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
 
     def _show_life(self, *_: object) -> None:
         """Give each of the check's calls the time of a step."""
-        self._server.calls += 1
+        self._host.calls += 1
 
     def _shared_rows(self, orders: Orders) -> Arrays:
         if orders.memory is None:
