@@ -22,7 +22,7 @@ from marlenv.data.leaves import Array, Key, Role
 from marlenv.data.tensors import as_bytes, flatten, to_array
 from marlenv.data.transfer import CPU, move
 from marlenv.envs.pettingzoo.infos import OtherInfo
-from marlenv.pool.base import Pool
+from marlenv.pool.pool import Pool
 
 _FIELDS = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "episodes", "current")
 _TASKS = "the tasks of its other envs"
@@ -70,7 +70,7 @@ class Progress:
         return replace(self, current=ids[:, -1].copy(), episodes=self.episodes + len(steps)), ids
 
 
-def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, games: bool) -> dict[str, Any]:
+def save(driver: Driver, actor: Actor, steps: int, progress: Progress, games: bool) -> dict[str, Any]:
     """The state of a collector whose batches have `steps` steps."""
     pool, usage, saved = driver.pool, usage_of(driver), None
     pool.settings.state_dict()  # What is wrong with these would not be mended by leaving out the games.
@@ -99,7 +99,7 @@ def save(driver: Driver[Pool], actor: Actor, steps: int, progress: Progress, gam
 class Checkpoint:
     """A state that is whole, fits this env, and runs no code from a file unless it is `trusted`."""
 
-    def __init__(self, state: Mapping[str, Any], driver: Driver[Pool], steps: int, games: bool, trusted: bool) -> None:
+    def __init__(self, state: Mapping[str, Any], driver: Driver, steps: int, games: bool, trusted: bool) -> None:
         self._fields = fields = unstamp(state, "Collector", _FIELDS)
         ours, self._usage = _describe(driver, steps), usage_of(driver)
         theirs = {_TASKS: ours[_TASKS]} | fields["env"]  # Format 1 knows only the first task.
@@ -161,7 +161,7 @@ def _stored(batch: TensorDict) -> dict[Key, Any]:
     return {key: (str(one.dtype), list(one.shape), as_bytes(one).clone()) for key, one in tensors.items()}
 
 
-def _batch(stored: Mapping[Key, Any], driver: Driver[Pool], steps: int) -> TensorDict:
+def _batch(stored: Mapping[Key, Any], driver: Driver, steps: int) -> TensorDict:
     tensors = {
         key: raw.clone().view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
         for key, (dtype, shape, raw) in stored.items()
@@ -172,7 +172,7 @@ def _batch(stored: Mapping[Key, Any], driver: Driver[Pool], steps: int) -> Tenso
     return driver.nest_steps(tensors, steps)
 
 
-def _describe(driver: Driver[Pool], steps: int) -> dict[str, Any]:
+def _describe(driver: Driver, steps: int) -> dict[str, Any]:
     return describe(driver) | {
         "num_envs": driver.num_envs,
         "frames_per_batch": driver.num_envs * steps,

@@ -22,7 +22,7 @@ from marlenv.collect.remote.pending import PendingBatch
 from marlenv.collect.remote.plan import own_forms
 from marlenv.collect.usage import usage_of
 from marlenv.data.tensors import to_array
-from marlenv.pool.base import Pool
+from marlenv.pool.pool import Pool
 
 
 class Collector(HoldsEnv):

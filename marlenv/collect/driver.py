@@ -1,7 +1,6 @@
 """The driver: the boundary between a pool's arrays and the tensors that users see."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -16,14 +15,12 @@ from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors, nest, to_array
 from marlenv.data.transfer import download, move, upload
 from marlenv.envs.tasks.recipes import Task
-from marlenv.pool.base import Pool
 from marlenv.pool.dispatch import CLOSED
-from marlenv.pool.values import places_in
+from marlenv.pool.pool import Pool
+from marlenv.pool.settings import places_in
 
-PoolType = TypeVar("PoolType", bound=Pool, covariant=True)
 
-
-class Driver(Generic[PoolType]):
+class Driver:
     """Copies a pool's frames to tensors, and actions from tensors to the pool. The pool itself moves the envs.
 
     Attributes:
@@ -33,7 +30,7 @@ class Driver(Generic[PoolType]):
         lender: The memory of this env's rollouts.
     """
 
-    def __init__(self, pool: PoolType, tasks: Sequence[Task], device: torch.device) -> None:
+    def __init__(self, pool: Pool, tasks: Sequence[Task], device: torch.device) -> None:
         self.tasks, self.device = tasks, device
         self.layout, self.num_envs, self.warner = pool.layout, pool.num_envs, pool.warner
         ids = np.arange(self.num_envs)
@@ -46,7 +43,7 @@ class Driver(Generic[PoolType]):
         self.outcome_keys = [*self.layout.inputs, *self.layout.rewards]
         self.state_keys: set[Key] = set()
         self.lender = Lender()
-        self._pool: PoolType | None = pool
+        self._pool: Pool | None = pool
         self._everyones = {key: array[self.everyone.index] for key, array in self.arrays.items()}
 
     @property
@@ -55,7 +52,7 @@ class Driver(Generic[PoolType]):
         return self._pool is not None
 
     @property
-    def pool(self) -> PoolType:
+    def pool(self) -> Pool:
         """The pool, while it is open."""
         if self._pool is None:
             raise EnvStateError(CLOSED)

@@ -17,8 +17,7 @@ from marlenv.data.memory import Lender, fresh
 from marlenv.data.selection import Selection
 from marlenv.data.table import ArrivalTable, TensorTable
 from marlenv.data.tensors import Tensors
-from marlenv.pool.base import Pool
-from marlenv.pool.values import places_in
+from marlenv.pool.settings import places_in
 
 _FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
 # A leaf is written straight to its place if it fills a cache line for one env, and a page for all.
@@ -37,7 +36,7 @@ class Tape:
 
     def __init__(
         self,
-        driver: Driver[Pool],
+        driver: Driver,
         length: int,
         *,
         grows: bool = False,

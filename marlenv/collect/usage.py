@@ -11,8 +11,8 @@ from marlenv._errors import MarlEnvError
 from marlenv.collect.driver import Driver
 from marlenv.data.leaves import Array
 from marlenv.envs.block import Entries
-from marlenv.pool.base import Pool
 from marlenv.pool.bookkeeping import GAME_COLUMNS, RESTART_COLUMNS, without
+from marlenv.pool.pool import Pool
 
 
 @dataclass
@@ -34,10 +34,10 @@ class Usage:
     streams: dict[str, Any] | None = None
 
 
-_USAGES: weakref.WeakKeyDictionary[Driver[Pool], Usage] = weakref.WeakKeyDictionary()
+_USAGES: weakref.WeakKeyDictionary[Driver, Usage] = weakref.WeakKeyDictionary()
 
 
-def usage_of(driver: Driver[Pool]) -> Usage:
+def usage_of(driver: Driver) -> Usage:
     """The env's one `Usage`."""
     return _USAGES.setdefault(driver, Usage())
 
@@ -48,7 +48,7 @@ class Bookmark:
     def __init__(self, pool: Pool, games: tuple[Array, Entries] | None) -> None:
         self._pool, self._games, self._ids = pool, games, np.arange(pool.num_envs)
         self._rows, self._frames = pool.book[:], pool.buffers.current.take(self._ids)
-        self._settings, self._moves = pool.settings.briefing(self._ids), pool.moves
+        self._settings, self._moves = pool.settings.of_envs(self._ids), pool.moves
         self._is_whole = games is not None or not pool.has_game(self._ids).any()
 
     def put_back(self) -> None:

@@ -1,1 +1,1 @@
-"""Internal: blocks of envs behind one interface, in this process, in workers or on Ray. Never imports torch."""
+"""Internal: one env or many behind one `Pool`, in this process, in workers or on Ray. Never imports torch."""

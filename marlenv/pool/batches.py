@@ -14,10 +14,10 @@ import numpy as np
 from marlenv._errors import WorkerError
 from marlenv.data.chance.streams import Table
 from marlenv.data.leaves import Array
-from marlenv.pool.base import Pool
 from marlenv.pool.bookkeeping import GAME_COLUMNS, without
 from marlenv.pool.dispatch import Job
 from marlenv.pool.host import BatchPlayer, Host, Warnings
+from marlenv.pool.pool import Pool
 from marlenv.pool.worker import LIFE_INTERVAL
 
 MOST_LOSSES = 3
@@ -90,7 +90,7 @@ class BatchRequest:
         self._player, self._parcels, self._on_end = player, parcels, weakref.WeakMethod(on_end)
         self._error: WorkerError | None = None
         self._is_sent, self._shares = False, list[_Share]()
-        pool.catch_up(np.arange(pool.num_envs))
+        pool.resend_settings(np.arange(pool.num_envs))
         pool.supervisor.mend([])
         for worker, own in zip(pool.dispatcher.workers, orders, strict=True):
             envs = slice(worker.envs.start, worker.envs.stop)
@@ -128,7 +128,7 @@ class BatchRequest:
         pool, share, dispatcher = self._pool, self._shares[index], self._pool.dispatcher
         worker, ids, names = dispatcher.workers[index], np.r_[share.envs], [name for name, _ in self._parcels]
         held, worker.parcels = worker.parcels, frozenset()
-        settings = pool.settings.briefing(ids) if pool.restart or rows["had own options"].any() else None
+        settings = pool.settings.of_envs(ids) if pool.restart or rows["had own options"].any() else None
         orders = share.orders | {"start": BatchStart(rows, settings, share.frames if rows["rebuilt"].any() else None)}
         new = {name: parcel for name, parcel in self._parcels if name not in held}
         pulse = min(dispatcher.timeout / 4, _LONGEST_PULSE)

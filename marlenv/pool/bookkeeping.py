@@ -11,7 +11,7 @@ from marlenv.data.chance.seeds import EPISODES, NO_SEED, RESTARTS, SEED_LIMIT, a
 from marlenv.data.chance.streams import SeedStreams, Table
 from marlenv.data.frames import Buffers
 from marlenv.data.leaves import Array
-from marlenv.pool.values import ValueByEnv
+from marlenv.pool.settings import ValueByEnv
 
 _DERIVED, _FROM_RESTART, _FROM_USER, _FROM_BUILDING = range(4)  # Where a next seed came from.
 

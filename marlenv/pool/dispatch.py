@@ -30,7 +30,7 @@ from marlenv.data.values import name_envs
 from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
 from marlenv.pool.host import Failure, Host, Reply, Request
 from marlenv.pool.memfd import Board
-from marlenv.pool.values import places_by_label
+from marlenv.pool.settings import places_by_label
 
 CLOSED = "The env is closed. Make a new one."
 

@@ -25,7 +25,7 @@ from marlenv.envs.block import Block, Entries, OnError, own_copy
 from marlenv.envs.pettingzoo.block import SimBlock
 from marlenv.envs.pettingzoo.infos import Found, OtherInfo, OtherInfos
 from marlenv.envs.pettingzoo.spares import Spare
-from marlenv.pool.values import ValueByEnv, places_by_identity
+from marlenv.pool.settings import ValueByEnv, places_by_identity
 
 _PICKLING = "Whatever goes to or comes from a worker must be picklable, and importable there."
 
@@ -243,7 +243,7 @@ class Host:
         self._options.assign(ids, options)
 
     def tell(self, ids: Array, options: Array, values: Array, names: set[str]) -> None:
-        """Give each env all its settings. See `Settings.briefing`."""
+        """Give each env all its settings. See `Settings.of_envs`."""
         if self._options is not None or any(one is not None for one in options):
             self.set_options(ids, options)
         for places in places_by_identity(values) if names else ():

@@ -1,10 +1,10 @@
-"""What each env must be told again: its `set_attr` values and its standing reset options.
+"""What each env must be given again: its `set_attr` values and its standing reset options.
 
 This is their one record. Restarts, snapshots and states all read it, and an env only follows it.
 """
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +16,44 @@ from marlenv.data.survey import EnvSpec
 from marlenv.data.values import brief
 from marlenv.envs.block import Entries, pickled
 from marlenv.migrate import last_values
-from marlenv.pool.values import ValueByEnv, objects, places_by_identity
 
 COLUMN = ("settings",)
 """Where the entries of a snapshot have each game's `set_attr` values."""
 
 
-class Told:
+class ValueByEnv:
+    """Python objects by env id. An env that was given none has None."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.values: Array = np.full(num_envs, None)
+        self._identities = np.full(num_envs, id(None), np.uintp)
+
+    def assign(self, ids: Array, values: Array) -> None:
+        """Give each env its entry of `values`, an array of objects."""
+        self.values[ids], self._identities[ids] = values, list(map(id, values))
+
+    def fill(self, ids: Array, value: Any) -> None:
+        """Give all these envs one value."""
+        self.values[ids], self._identities[ids] = objects([value]), id(value)
+
+    def mapped(self, ids: Array, function: Callable[[Any], Any]) -> Array:
+        """What `function` gives for each env's value. It is called once for each value."""
+        results = np.full(len(ids), None)
+        for places, value in self.shared(ids):
+            results[places] = objects([function(value)])
+        return results
+
+    def is_set(self, ids: Array) -> Array:
+        """Whether each env has a value."""
+        return self._identities[ids] != id(None)  # type: ignore[no-any-return]
+
+    def shared(self, ids: Array) -> Iterator[tuple[Array, Any]]:
+        """Each value that these envs have, with the places in `ids` of those that have it."""
+        for places in places_by_label(self._identities[ids]):
+            yield places, self.values[ids[places[0]]]
+
+
+class AttrValues:
     """The `set_attr` values of some envs, in the order in which they were last set. It never changes."""
 
     def __init__(self, values: Mapping[str, Any], stored: bytes | None = None) -> None:
@@ -42,35 +73,35 @@ class Settings:
     Attributes:
         options: The standing options.
         names: Every attribute that was ever set.
-        untold: The envs that may differ from this record. They have no game, and are told before their next reset.
+        stale: The envs that may differ from this record. They have no game, and are sent it before their next reset.
     """
 
     def __init__(self, num_envs: int, roster: EnvSpec) -> None:
-        self.options, self.names, self.untold = ValueByEnv(num_envs), set[str](), np.zeros(num_envs, bool)
-        self._roster, self._ids, self._told = roster, np.arange(num_envs), ValueByEnv(num_envs)
-        self._told.fill(self._ids, Told({}))
+        self.options, self.names, self.stale = ValueByEnv(num_envs), set[str](), np.zeros(num_envs, bool)
+        self._roster, self._ids, self._attrs = roster, np.arange(num_envs), ValueByEnv(num_envs)
+        self._attrs.fill(self._ids, AttrValues({}))
 
     def note(self, ids: Array, name: str, value: Any) -> None:
         """Record a `set_attr`."""
-        for places, told in list(self._told.shared(ids)):
-            others = {other: kept for other, kept in told.values.items() if other != name}
-            self._told.fill(ids[places], Told(others | {name: value}))
+        for places, attrs in list(self._attrs.shared(ids)):
+            others = {other: kept for other, kept in attrs.values.items() if other != name}
+            self._attrs.fill(ids[places], AttrValues(others | {name: value}))
 
-    def briefing(self, ids: Array) -> dict[str, Array]:
-        """The arguments of `Host.tell` that have an entry for each env."""
-        return {"options": self.options.values[ids], "values": self._told.mapped(ids, lambda told: told.values)}
+    def of_envs(self, ids: Array) -> dict[str, Array]:
+        """The options and `set_attr` values of these envs, as `Host.tell` and `follow` take them."""
+        return {"options": self.options.values[ids], "values": self._attrs.mapped(ids, lambda attrs: attrs.values)}
 
-    def follow(self, briefing: Mapping[str, Array]) -> None:
-        """Become a copy of the record that gave a `briefing` for all these envs."""
-        self.options.assign(self._ids, briefing["options"])
-        values = briefing["values"]
-        self.adopt(self._ids, [(own, Told(values[own[0]])) for own in places_by_identity(values)])
+    def follow(self, settings: Mapping[str, Array]) -> None:
+        """Become a copy of the record whose `of_envs` gave `settings` for all these envs."""
+        self.options.assign(self._ids, settings["options"])
+        values = settings["values"]
+        self.adopt(self._ids, [(own, AttrValues(values[own[0]])) for own in places_by_identity(values)])
 
     def column(self, ids: Array) -> Array:
         """The `set_attr` values of these envs, as a snapshot holds them."""
-        return self._told.mapped(ids, lambda told: told.stored)
+        return self._attrs.mapped(ids, lambda attrs: attrs.stored)
 
-    def read(self, entries: Entries) -> list[tuple[Any, Told]]:
+    def read(self, entries: Entries) -> list[tuple[Any, AttrValues]]:
         """The `set_attr` values of saved games, each with the places of the games that have them."""
         column = with_column(entries).arrays[COLUMN]
         if ("episode",) in entries.arrays:
@@ -83,19 +114,19 @@ class Settings:
             places.setdefault(stored, []).append(place)
         return [(own, self._unpickled(stored)) for stored, own in places.items()]
 
-    def adopt(self, ids: Array, read: list[tuple[Any, Told]]) -> None:
+    def adopt(self, ids: Array, read: list[tuple[Any, AttrValues]]) -> None:
         """Record that these envs have what `read` gave."""
-        for places, told in read:
-            self.names.update(told.values)
-            self._told.fill(ids[places], told)
+        for places, attrs in read:
+            self.names.update(attrs.values)
+            self._attrs.fill(ids[places], attrs)
 
-    def shared_change(self, read: list[tuple[Any, Told]], for_all: bool) -> Mapping[str, Any] | None:
+    def shared_change(self, read: list[tuple[Any, AttrValues]], for_all: bool) -> Mapping[str, Any] | None:
         """For a batched env, the attributes of the whole env in saved games, unless it has those already."""
         if not self._roster.batched:
             return None
         own, first, *others = (
-            {name: value for name, value in told.values.items() if name not in self._roster.arrays}
-            for told in (self._told.values[0], *(told for _, told in read))
+            {name: value for name, value in attrs.values.items() if name not in self._roster.arrays}
+            for attrs in (self._attrs.values[0], *(attrs for _, attrs in read))
         )
         if not all(_equal(first, other) for other in others):
             raise ArgumentError(
@@ -124,17 +155,19 @@ class Settings:
             ids, read = games[0], self.read(games[1])
         elif games is not None:  # It does not say which arrays were set, so the envs keep those of their own.
             shared = self.read(games[1])[0][1].values
-            read = [(places, Told({**self._rows(own), **shared})) for places, own in self._told.shared(ids)]
-        self.untold[:] = True
+            read = [
+                (places, AttrValues({**self._array_values(own), **shared})) for places, own in self._attrs.shared(ids)
+            ]
+        self.stale[:] = True
         self.options.assign(self._ids, options)
         self.adopt(ids, read)
 
-    def _rows(self, told: Told) -> dict[str, Any]:
-        return {name: value for name, value in told.values.items() if name in self._roster.arrays}
+    def _array_values(self, attrs: AttrValues) -> dict[str, Any]:
+        return {name: value for name, value in attrs.values.items() if name in self._roster.arrays}
 
-    def _unpickled(self, stored: bytes) -> Told:
-        own: Told = self._told.values[0]
-        return own if vars(own).get("stored") == stored else Told(pickle.loads(stored), stored)
+    def _unpickled(self, stored: bytes) -> AttrValues:
+        own: AttrValues = self._attrs.values[0]
+        return own if vars(own).get("stored") == stored else AttrValues(pickle.loads(stored), stored)
 
 
 def with_column(entries: Entries) -> Entries:
@@ -155,3 +188,29 @@ def _equal(one: Any, other: Any) -> bool:
     if type(one) is type(other) and hasattr(one, "tolist"):
         return one.dtype == other.dtype and _equal(one.tolist(), other.tolist())
     return pickled(pickle.loads(pickled(one))) == pickled(pickle.loads(pickled(other)))
+
+
+def objects(values: Iterable[Any]) -> Array:
+    """A flat array of objects, whatever they are."""
+    return np.fromiter(values, object)
+
+
+def places_by_label(labels: Array) -> list[Array]:
+    """For each label in rising order, the places that have it."""
+    if len(labels) and (labels == labels[0]).all():
+        return [np.arange(len(labels))]
+    order = np.argsort(labels, kind="stable")
+    ordered = labels[order]
+    return np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1) if len(labels) else []
+
+
+def places_in(ids: Array, some: Array) -> Array:
+    """Where in `ids` each of `some` is."""
+    places = np.empty(ids[ids.argmax()] + 1 if len(ids) else 0, np.intp)  # `max` takes five times as long.
+    places[ids] = np.arange(len(ids))
+    return places[some]
+
+
+def places_by_identity(values: Array) -> list[Array]:
+    """For each object in `values`, the places that have it."""
+    return places_by_label(np.array(list(map(id, values))))

@@ -13,8 +13,7 @@ from marlenv.data.survey import Survey
 from marlenv.pool.bookkeeping import Bookkeeping
 from marlenv.pool.dispatch import Dispatcher, Job, failed_ids
 from marlenv.pool.host import Failure
-from marlenv.pool.settings import Settings
-from marlenv.pool.values import objects, places_by_identity
+from marlenv.pool.settings import Settings, objects, places_by_identity
 
 MAX_RESTARTS = 3
 """How often an env may be restarted without completing a step in between."""
@@ -147,7 +146,7 @@ class Supervisor:
         book.rebuilt[ids] = True
         ids = survivors(self._builder.build(ids, book.restart_seeds(ids)))
         ids = survivors(self._builder.attach(ids, self._layout))
-        ids = survivors(dispatcher.submit("tell", ids, settings.briefing(ids), names=settings.names))
+        ids = survivors(dispatcher.submit("tell", ids, settings.of_envs(ids), names=settings.names))
         book.broken[ids] = False
         return failures
 

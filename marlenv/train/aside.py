@@ -15,7 +15,6 @@ from marlenv.collect.play.reach import modules_in
 from marlenv.collect.play.stateful import KeptKeys
 from marlenv.collect.usage import Bookmark, games_if_possible, usage_of
 from marlenv.data.chance.seeds import draw_seed
-from marlenv.pool.base import Pool
 
 
 @contextlib.contextmanager
@@ -34,7 +33,7 @@ def eval_mode(policies: list[PolicyLike]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def set_aside(driver: Driver[Pool], policies: list[PolicyLike], seed: int | None) -> Iterator[int | None]:
+def set_aside(driver: Driver, policies: list[PolicyLike], seed: int | None) -> Iterator[int | None]:
     """Give a claimed env over to an evaluation, and yield the seed that it is to play from, if any.
 
     An env that has a `Collector` gets everything back. Any other gets its streams back, if there is a `seed`.
@@ -67,7 +66,7 @@ def set_aside(driver: Driver[Pool], policies: list[PolicyLike], seed: int | None
             pool.book.seed_afresh(ids, entropy)  # With reseed=False, the envs' own generators were seeded.
 
 
-def _bookmark_for(collectors: list[Any], driver: Driver[Pool], policies: list[PolicyLike]) -> Bookmark:
+def _bookmark_for(collectors: list[Any], driver: Driver, policies: list[PolicyLike]) -> Bookmark:
     """What these collectors need back. It refuses if one that has batches left could not go on."""
     pool, usage = driver.pool, usage_of(driver)
     unfinished = [collector._policy for collector in collectors if not collector._is_finished()]

@@ -22,7 +22,6 @@ from marlenv.data.specs import CompositeSpec, Spec
 from marlenv.data.tensors import Tensors, flatten, nest, require_tensordict
 from marlenv.data.transfer import CPU, move, upload_all
 from marlenv.envs.pettingzoo.infos import OtherInfo
-from marlenv.pool.base import Pool
 
 Ids = int | Sequence[int] | torch.Tensor | None
 
@@ -30,7 +29,7 @@ Ids = int | Sequence[int] | torch.Tensor | None
 class EnvBase:
     """The base of `PettingZooEnv` and `VectorEnv`. It is for type checks, not for subclassing."""
 
-    def __init__(self, driver: Driver[Pool], seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
+    def __init__(self, driver: Driver, seed: SeedLike, remake: Callable[..., "EnvBase"]) -> None:
         self._driver, self._remake, self._seed = driver, remake, seed
         self._settings = driver.pool.settings  # They outlast `close`, for pickling.
         driver.pool.seed(seed, driver.everyone.ids, first=True)
@@ -264,7 +263,7 @@ class EnvBase:
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = partial(self._remake, seed=self._seed)
-        return pickled_as(partial(with_settings, make, self._settings.briefing(self._driver.everyone.ids)))
+        return pickled_as(partial(with_settings, make, self._settings.of_envs(self._driver.everyone.ids)))
 
     def __repr__(self) -> str:
         return _summary(type(self).__name__, self._driver)
@@ -324,7 +323,7 @@ class EnvBase:
         return driver.nest(outcome | state, size), driver.nest(inputs, size)
 
 
-def driver_of(env: object) -> Driver[Pool]:
+def driver_of(env: object) -> Driver:
     """The insides of an env, for the rest of the package."""
     if not isinstance(env, EnvBase):
         raise ArgumentTypeError(f"env must be a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
@@ -364,14 +363,14 @@ def check_env_specs(env: EnvBase, steps: int = 10) -> None:
                 )
 
 
-def _spec_of(driver: Driver[Pool], leaves: Leaves) -> CompositeSpec:
+def _spec_of(driver: Driver, leaves: Leaves) -> CompositeSpec:
     """The spec of some of an env's leaves."""
     batch_size = driver.everyone.batch_size
     specs = {key: Spec(leaf, batch_size, driver.device) for key, leaf in leaves.items()}
     return CompositeSpec(specs, batch_size, driver.group_sizes, driver.device)
 
 
-def _summary(class_name: str, driver: Driver[Pool]) -> str:
+def _summary(class_name: str, driver: Driver) -> str:
     """An env's task, and the agents and keys of each group."""
     layout = driver.layout
     api = "Parallel" if layout.env_spec.parallel else "AEC"

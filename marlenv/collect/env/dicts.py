@@ -15,10 +15,9 @@ from marlenv.data.leaves import Array, Arrays, Key, Space, as_dicts, corner, par
 from marlenv.data.options import Agent, ByAgent
 from marlenv.data.tensors import Tensors, flatten, to_array
 from marlenv.data.values import Misfit
-from marlenv.pool.base import Pool
 
 
-def action_tensors(driver: Driver[Pool], ids: Array, actions: ByAgent | Sequence[ByAgent]) -> Tensors:
+def action_tensors(driver: Driver, ids: Array, actions: ByAgent | Sequence[ByAgent]) -> Tensors:
     """`[len(ids), n, ...]` tensors of one `{agent: action}` for each of these envs."""
     rows = [actions] if isinstance(actions, Mapping) else list(actions)
     if len(rows) != len(ids) or not all(isinstance(row, Mapping) for row in rows):

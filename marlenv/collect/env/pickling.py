@@ -13,13 +13,11 @@ def pickled_as(make: Callable[[], Any]) -> tuple[Any, ...]:
     return load_call, (dumps(make),)
 
 
-def with_settings(make: Callable[[], Any], briefing: Mapping[str, Array]) -> Any:
-    """The env that `make` builds, with the standing options and `set_attr` values of a `Settings.briefing`."""
+def with_settings(make: Callable[[], Any], settings: Mapping[str, Array]) -> Any:
+    """The env that `make` builds, with the standing options and `set_attr` values from `Settings.of_envs`."""
     env = make()
     try:
-        env._driver.pool.settings.untold[:] = True
-        env._driver.pool.settings.follow(briefing)
-        env._driver.pool.catch_up(env._driver.everyone.ids)
+        env._driver.pool.replace_settings(settings)
     except BaseException:
         env.close()
         raise

@@ -14,10 +14,10 @@ from marlenv.data.chance.seeds import seeds_for
 from marlenv.data.options import GroupMapLike, InfoSpacesLike, Options
 from marlenv.data.tensors import usable_device
 from marlenv.envs.tasks import recipes
-from marlenv.pool.base import Pool
 from marlenv.pool.dispatch import Dispatcher
 from marlenv.pool.host import Host
-from marlenv.pool.values import objects
+from marlenv.pool.pool import Pool
+from marlenv.pool.settings import objects
 
 
 class PettingZooEnv(EnvBase):

@@ -21,11 +21,11 @@ from marlenv.data.table import TensorTable
 from marlenv.data.tensors import flatten, require_tensordict, usable_device
 from marlenv.data.transfer import index_on, move
 from marlenv.envs.tasks import recipes
-from marlenv.pool.base import Pool
 from marlenv.pool.dispatch import Backend, Dispatcher
 from marlenv.pool.host import Host
+from marlenv.pool.pool import Pool
 from marlenv.pool.process import ProcessBackend
-from marlenv.pool.values import objects
+from marlenv.pool.settings import objects
 
 
 class VectorEnv(EnvBase):

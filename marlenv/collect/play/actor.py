@@ -16,12 +16,11 @@ from marlenv.data.leaves import Array, Key, under
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors
 from marlenv.data.transfer import upload
-from marlenv.pool.base import Pool
 
 _IDS, _RESTARTED, _IS_INIT = ("", "ids"), ("", "restarted"), ("is_init",)
 _POLICY = 0  # The number that a `PolicyActor` keeps its state under.
 
-Builder = Callable[[Driver[Pool], list[Any]], "Actor"]
+Builder = Callable[[Driver, list[Any]], "Actor"]
 """Makes an actor in an env from a list of policies."""
 
 
@@ -80,7 +79,7 @@ class ActorMaker(ABC):
     """What goes wherever a policy does, but needs an actor of its own kind."""
 
     @abstractmethod
-    def _make_actor(self, driver: Driver[Pool]) -> Actor:
+    def _make_actor(self, driver: Driver) -> Actor:
         """An actor for one rollout or `Collector` in this env."""
 
     @abstractmethod
@@ -91,7 +90,7 @@ class ActorMaker(ABC):
 PolicyLike = Policy | Mapping[str, Policy | None] | ActorMaker | None
 
 
-def make_actor(driver: Driver[Pool], policy: PolicyLike) -> Actor:
+def make_actor(driver: Driver, policy: PolicyLike) -> Actor:
     """The actor for whatever a user gave as a policy."""
     return policy._make_actor(driver) if isinstance(policy, ActorMaker) else PolicyActor(driver, policy)
 
@@ -105,7 +104,7 @@ def policies_in(policy: PolicyLike) -> list[Any]:
 class PolicyActor(Actor):
     """Plays one policy for the whole env, or one for each group. Groups without one play at random."""
 
-    def __init__(self, driver: Driver[Pool], policy: Any) -> None:
+    def __init__(self, driver: Driver, policy: Any) -> None:
         self._driver, self._policy, self.memory = driver, policy, Memory(driver)
         self.refresh()
 
@@ -251,7 +250,7 @@ class PolicyActor(Actor):
                 )
 
 
-def _policy_actor(driver: Driver[Pool], policies: list[Any]) -> Actor:
+def _policy_actor(driver: Driver, policies: list[Any]) -> Actor:
     actor = PolicyActor(driver, policies[0])
     for policy in actor._policies.values():
         policy.rows_move = "with policy_in_workers=True, where each batch has a new copy,"

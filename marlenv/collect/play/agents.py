@@ -14,7 +14,6 @@ from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays, Key, under
 from marlenv.data.tensors import Tensors
 from marlenv.data.transfer import upload_all
-from marlenv.pool.base import Pool
 
 ENVS, AGENTS = ("", "envs"), ("", "agents")
 """Among a call's arrays, those under the empty name are not for the policy."""
@@ -30,7 +29,7 @@ class Controller:
         names: What its parts may be for. By default the groups.
     """
 
-    def __init__(self, policy: Any, name: str, driver: Driver[Pool], names: Collection[Any] | None = None) -> None:
+    def __init__(self, policy: Any, name: str, driver: Driver, names: Collection[Any] | None = None) -> None:
         self.policy, self.name = policy, name
         self._driver, self._names = driver, driver.group_sizes if names is None else names
         self._parts: dict[Any, BoundPolicy | None] | None = None
@@ -93,7 +92,7 @@ class Call:
             self.require_flat(("next", *key) for key in state)
             self.memory.write(self.number, self.group, self._place, state, 1, self.policy.device)
 
-    def actions(self, driver: Driver[Pool]) -> Tensors:
+    def actions(self, driver: Driver) -> Tensors:
         """The actions that the policy wrote."""
         actions = {}
         for key, leaf in driver.group_actions[self.group].items():
@@ -124,7 +123,7 @@ class Call:
         return f"the {len(self.arrays[ENVS])} acting agents of group {self.group!r}"
 
 
-def gather(driver: Driver[Pool], group: str, envs: Array, agents: Array) -> Arrays:
+def gather(driver: Driver, group: str, envs: Array, agents: Array) -> Arrays:
     """The inputs of these agents: their own keys, their index, and the root's `"is_init"` and `"state"`."""
     arrays, size = driver.arrays, driver.group_sizes[group]
     places = envs * size + agents

@@ -7,7 +7,7 @@ import numpy as np
 from marlenv.data.frames import rows_as_bytes
 from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP
 from marlenv.data.leaves import Array, Role
-from marlenv.pool.base import Pool
+from marlenv.pool.pool import Pool
 
 
 class Place:

@@ -17,7 +17,6 @@ from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row
 from marlenv.data.transfer import move
-from marlenv.pool.base import Pool
 
 
 class Memory:
@@ -33,7 +32,7 @@ class Memory:
         restarted: The envs whose state is yet to be zeroed. That waits, so that their ids can travel with the inputs.
     """
 
-    def __init__(self, driver: Driver[Pool]) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._num_envs, self._sizes = driver.num_envs, driver.group_sizes
         self.arrays: Arrays = {}
         self.states: dict[int, dict[str | None, TensorTable]] = {}
@@ -129,7 +128,7 @@ class Memory:
         return TensorTable((self._num_envs, self._sizes[group]) if group else (self._num_envs,))
 
 
-def state_key(driver: Driver[Pool], key: Key) -> Key | None:
+def state_key(driver: Driver, key: Key) -> Key | None:
     """The state that a written key is the next value of, if any. `"next"` may come before its group or after."""
     if key[0] == "next":
         state = key[1:]
@@ -140,9 +139,7 @@ def state_key(driver: Driver[Pool], key: Key) -> Key | None:
     return None if state in driver.layout.leaves else state
 
 
-def advance(
-    driver: Driver[Pool], written: Tensors, before: Tensors, masks: Tensors, for_all: Container[Key] = ()
-) -> Tensors:
+def advance(driver: Driver, written: Tensors, before: Tensors, masks: Tensors, for_all: Container[Key] = ()) -> Tensors:
     """The state after a step that is yet to be taken. It stays as it was unless it is written and its agent acts.
 
     `masks` says who acts, under `(group, "mask")`. The keys in `for_all` change for waiting agents too.

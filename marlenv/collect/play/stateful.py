@@ -16,7 +16,7 @@ from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
 from marlenv.collect.play.place import Place, in_mid_episode
 from marlenv.data.leaves import Key
 from marlenv.data.tensors import Tensors, as_path, per_row
-from marlenv.pool.base import Pool
+from marlenv.pool.pool import Pool
 
 _NOISE = {"_ou_prev_noise", "_ou_steps"}  # OrnsteinUhlenbeckProcessModule reads these without declaring it.
 _NEED_PRIMERS = {"LowLevelController", "RSSMStateEstimatorV3"}

@@ -20,8 +20,8 @@ from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.memory import Lender, fresh
 from marlenv.data.transfer import CPU
 from marlenv.envs.pettingzoo.infos import OtherInfo
-from marlenv.pool.base import Pool
 from marlenv.pool.batches import BatchRequest
+from marlenv.pool.pool import Pool
 
 # An env's segments last as long as its other memory for batches: until it is closed.
 _SEGMENTS: weakref.WeakKeyDictionary[Lender, Segments] = weakref.WeakKeyDictionary()

@@ -23,9 +23,9 @@ from marlenv.data.tensors import flatten
 from marlenv.data.transfer import CPU
 from marlenv.data.values import name_envs
 from marlenv.envs.pettingzoo.infos import OtherInfos, shifted
-from marlenv.pool.base import Pool
 from marlenv.pool.batches import BatchEnd, BatchStart
 from marlenv.pool.host import Failure, Host
+from marlenv.pool.pool import Pool
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,15 @@ from marlenv.collect.driver import Driver
 from marlenv.collect.saving.defaults import defaults_of
 from marlenv.data.leaves import Role
 from marlenv.envs.tasks.recipes import Task
-from marlenv.pool.base import Pool
 
 _RULES = ("categorical_actions", "use_mask", "use_action_mask", "done_on_any", "observe", "max_episode_steps")
 _INFO_KEY = re.compile(r"(^|\.)info(_mask)?\.")
 _ARGUMENTS, _DEFAULTS = "task arguments", "task defaults"
 _TOKENS = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|, |.""", re.DOTALL)
-_DESCRIBED: weakref.WeakKeyDictionary[Driver[Pool], dict[str, str]] = weakref.WeakKeyDictionary()
+_DESCRIBED: weakref.WeakKeyDictionary[Driver, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
-def describe(driver: Driver[Pool]) -> dict[str, str]:
+def describe(driver: Driver) -> dict[str, str]:
     """All that two envs must share for a game of one to go on in the other. Part of the stored format."""
     if driver not in _DESCRIBED:
         layout = driver.layout
@@ -41,7 +40,7 @@ def describe(driver: Driver[Pool]) -> dict[str, str]:
     return _DESCRIBED[driver]
 
 
-def other_tasks(driver: Driver[Pool], *, with_defaults: bool = False) -> str:
+def other_tasks(driver: Driver, *, with_defaults: bool = False) -> str:
     """The envs whose task is not that of the first, each with its own. Arguments at their default are left out."""
 
     def described(task: Task) -> dict[str, str]:

@@ -16,9 +16,7 @@ from marlenv.data.leaves import Array
 from marlenv.data.tensors import to_array
 from marlenv.envs.block import Entries
 from marlenv.migrate import with_episode_keys
-from marlenv.pool.base import Pool
-from marlenv.pool.settings import with_column
-from marlenv.pool.values import objects
+from marlenv.pool.settings import objects, with_column
 
 
 class Snapshot:
@@ -87,7 +85,7 @@ class Snapshot:
 torch.serialization.add_safe_globals([Snapshot])
 
 
-def take_snapshot(driver: Driver[Pool], ids: Array) -> Snapshot:
+def take_snapshot(driver: Driver, ids: Array) -> Snapshot:
     """The games of these envs."""
     if len(ids) > driver.num_envs:  # Repeats are made here, where the size of the whole can be checked.
         distinct, places = np.unique(ids, return_inverse=True)
@@ -95,7 +93,7 @@ def take_snapshot(driver: Driver[Pool], ids: Array) -> Snapshot:
     return _make(describe(driver), own_entries(driver.pool.snapshot(ids, afresh=True), trusted=True))
 
 
-def entries_for(driver: Driver[Pool], snapshot: Snapshot, count: int, trusted: bool) -> Entries:
+def entries_for(driver: Driver, snapshot: Snapshot, count: int, trusted: bool) -> Entries:
     """The games of a snapshot, if they can go into `count` of these envs."""
     if not isinstance(snapshot, Snapshot):
         raise ArgumentTypeError(f"restore takes what env.snapshot() returned, not a {type(snapshot).__name__}.")

@@ -17,7 +17,7 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.envs.block import Entries, OwnPickle, pickled
-from marlenv.pool.values import objects
+from marlenv.pool.settings import objects
 
 
 def own_pickle(stored: Any, trusted: bool) -> OwnPickle:

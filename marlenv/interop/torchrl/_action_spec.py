@@ -16,12 +16,11 @@ from marlenv.data.layout import mask_key
 from marlenv.data.leaves import Key
 from marlenv.data.tensors import Tensors, nest
 from marlenv.data.transfer import CPU, upload
-from marlenv.pool.base import Pool
 
 Specs = dict[Key, Any]
 
 
-def on_cpu(driver: Driver[Pool], keys: Iterable[Key]) -> Tensors:
+def on_cpu(driver: Driver, keys: Iterable[Key]) -> Tensors:
     """Some leaves of the current frames of all envs, as tensors that have not gone to the env's device."""
     return upload(driver.copy(keys, driver.everyone), CPU)
 
@@ -42,7 +41,7 @@ class ActionSpec(Composite):  # type: ignore[misc]
     _matched: tuple[Specs, dict[Key, Key]] = {}, {}
 
     @classmethod
-    def of(cls, plain: Composite, driver: Driver[Pool]) -> "ActionSpec":
+    def of(cls, plain: Composite, driver: Driver) -> "ActionSpec":
         """`plain`, tied to the env whose actions it describes."""
         spec = cls(dict(plain.items()), shape=plain.shape, device=plain.device)
         return _Origin(driver, _leaves(spec)).tie(spec)
@@ -114,7 +113,7 @@ class ActionSpec(Composite):  # type: ignore[misc]
 class _Origin:
     """The env behind a spec, and the leaves of its action spec before any transform."""
 
-    def __init__(self, driver: Driver[Pool], specs: Specs) -> None:
+    def __init__(self, driver: Driver, specs: Specs) -> None:
         self.driver, self.specs = weakref.ref(driver), specs
         self.padding = _masks(specs)
         self._newly_tied: list[weakref.ref[ActionSpec]] = []
@@ -183,7 +182,7 @@ def _holds(spec: Any, own: Any) -> bool:
     return bool(own.to(spec.device) == spec)
 
 
-def _narrowed(driver: Driver[Pool], specs: Specs) -> Tensors:
+def _narrowed(driver: Driver, specs: Specs) -> Tensors:
     """Where a transform such as `ActionMask` has put a mask on a spec, what both it and the env allow."""
     given = {mask_key(key): spec.mask for key, spec in specs.items() if getattr(spec, "mask", None) is not None}
     masks = on_cpu(driver, [key for key in driver.mask_keys if key in given])

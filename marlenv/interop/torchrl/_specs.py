@@ -10,10 +10,9 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from marlenv.collect.driver import Driver
 from marlenv.data.leaves import Key, Leaf, under
 from marlenv.data.specs import Spec
-from marlenv.pool.base import Pool
 
 
-def composite(driver: Driver[Pool], leaves: Mapping[Key, Leaf], device: torch.device) -> Composite:
+def composite(driver: Driver, leaves: Mapping[Key, Leaf], device: torch.device) -> Composite:
     """The spec of a TensorDict with these leaves, in which groups have their agent dimension."""
 
     def build(below: Mapping[Key, Leaf], shape: tuple[int, ...], group_sizes: Mapping[str, int]) -> Any:

@@ -20,7 +20,6 @@ from marlenv.data.selection import Selection
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row, to_array
 from marlenv.data.transfer import download, index_on
-from marlenv.pool.base import Pool
 from marlenv.train.league import trials
 from marlenv.train.league.lineups import Lineups, Rules
 from marlenv.train.league.members import LEARNER, Member, playing_parts
@@ -35,9 +34,9 @@ class LeagueActor(Actor):
     how a rollout that goes on in mid-episode finds the opponents' state, which is not recorded.
     """
 
-    def __init__(self, register: Register, driver: Driver[Pool]) -> None:
+    def __init__(self, register: Register, driver: Driver) -> None:
         self._register, self._lock = register, driver.pool.lock
-        self._driver = cast(Driver[Pool], weakref.proxy(driver))  # The league must not keep an env alive.
+        self._driver = cast(Driver, weakref.proxy(driver))  # The league must not keep an env alive.
         self._start_afresh()
         register.on_change(self._follow_if_idle)
 
@@ -343,7 +342,7 @@ class LeagueActor(Actor):
 
 
 def _league_actor(
-    rules: Rules, names: tuple[str, ...], weights: Array, indices: list[int], driver: Driver[Pool], policies: list[Any]
+    rules: Rules, names: tuple[str, ...], weights: Array, indices: list[int], driver: Driver, policies: list[Any]
 ) -> Actor:
     """A worker's actor. Members that have left the league stay in it, with a weight of 0."""
     members = {at: Member(names[at], policy, weights[at]) for at, policy in zip(indices, policies, strict=True)}

@@ -11,7 +11,6 @@ from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import ActorMaker
 from marlenv.collect.play.copying import unseal
 from marlenv.data.chance.seeds import fresh_seeds
-from marlenv.pool.base import Pool
 from marlenv.train.league.actor import LeagueActor
 from marlenv.train.league.lineups import Rules, Teams, as_teams
 from marlenv.train.league.members import LEARNER, Member, MemberPolicy, checked_weight
@@ -131,9 +130,9 @@ class League(ActorMaker):
 
     def _start(self, register: Register) -> None:
         self._register = register
-        self._actors: weakref.WeakKeyDictionary[Driver[Pool], LeagueActor] = weakref.WeakKeyDictionary()
+        self._actors: weakref.WeakKeyDictionary[Driver, LeagueActor] = weakref.WeakKeyDictionary()
 
-    def _make_actor(self, driver: Driver[Pool]) -> LeagueActor:
+    def _make_actor(self, driver: Driver) -> LeagueActor:
         if driver not in self._actors:
             self._actors[driver] = LeagueActor(self._register, driver)
         self._actors[driver].refresh()

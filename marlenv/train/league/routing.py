@@ -12,7 +12,6 @@ from marlenv.collect.play.recurrent import Memory
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors, assign
-from marlenv.pool.base import Pool
 from marlenv.train.league.members import LEARNER
 
 POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
@@ -23,7 +22,7 @@ _SLOTS, _ENV_ID = ("", "slots"), ("env_id",)
 class GroupRouter:
     """Shares one group out among the policies. A slot is one agent of one env, numbered through the selected envs."""
 
-    def __init__(self, driver: Driver[Pool], group: str, memory: Memory) -> None:
+    def __init__(self, driver: Driver, group: str, memory: Memory) -> None:
         self._driver, self._group, self._size, self._memory = driver, group, driver.group_sizes[group], memory
         self._unrecorded = {key[1:] for key in driver.layout.leaves if key[0] == group}
         self._unrecorded |= {("agent",), ("is_init",), POLICY, IS_LEARNER}

@@ -25,12 +25,11 @@ from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
 from marlenv.pool.bookkeeping import Bookkeeping
 from marlenv.pool.dispatch import CLOSED, Dispatcher, Job, entries_at, failed_ids
 from marlenv.pool.host import Failure, Host, Reply
-from marlenv.pool.settings import COLUMN, Settings
+from marlenv.pool.settings import COLUMN, Settings, objects
 from marlenv.pool.supervisor import Builder, Supervisor
-from marlenv.pool.values import objects
 
 _CLOSING = 2.0  # Seconds that `close` waits for a call in another thread to end.
-_Before = tuple[Array, Array, Array, int]  # Some envs' `ready`, `finished` and `untold`, and the pool's `moves`.
+_Before = tuple[Array, Array, Array, int]  # Some envs' `ready`, `finished` and `stale`, and the pool's `moves`.
 
 
 class Pending(Protocol):
@@ -174,7 +173,7 @@ class Pool:
         """Start new episodes. It is `automatic` if the user did not ask for this very reset."""
         self.drop(ids)
         self.other_infos = []
-        self.catch_up(ids)
+        self.resend_settings(ids)
         self._reset(ids, options)
         self.other_infos = shifted(self.other_infos, steps=-1)  # No step came before it.
         self.book.started(ids, options, automatic=automatic)
@@ -235,7 +234,7 @@ class Pool:
 
     def ask(self, method: str, ids: Array, **arguments: Any) -> list[Any]:
         """What `Block.<method>` gives for each env."""
-        self.catch_up(ids)
+        self.resend_settings(ids)
         results = np.full(len(ids), None)
         for job in self._call(method, ids, {}, **arguments):
             if job.result is not None:
@@ -244,7 +243,7 @@ class Pool:
 
     def set_attr(self, ids: Array, name: str, value: Any) -> None:
         """Set an attribute of these envs, and record it for those that took it."""
-        self.catch_up(ids)
+        self.resend_settings(ids)
         kept, before = own_copy(value), self._begin_setting(ids)
         self.settings.names.add(name)
         try:
@@ -280,18 +279,18 @@ class Pool:
         self.settings.options.assign(ids, each)
         self._end_setting(ids, before)
 
-    def catch_up(self, ids: Array) -> None:
-        """Tell those of these envs whose settings are in doubt. Other envs wait, as their worker may be lost."""
+    def resend_settings(self, ids: Array) -> None:
+        """Send their settings to those of these envs that are stale. Other envs wait, as their worker may be lost."""
         settings = self.settings
-        if np.count_nonzero(settings.untold) and len(ids := np.unique(ids[settings.untold[ids]])):
-            self._call("tell", ids, settings.briefing(ids), names=settings.names)
-            settings.untold[ids] = False
+        if np.count_nonzero(settings.stale) and len(ids := np.unique(ids[settings.stale[ids]])):
+            self._call("tell", ids, settings.of_envs(ids), names=settings.names)
+            settings.stale[ids] = False
 
-    def replace_settings(self, briefing: Mapping[str, Array]) -> None:
-        """Give all envs the settings of a `Settings.briefing`. They must have no game."""
-        self.settings.untold[:] = True
-        self.settings.follow(briefing)
-        self.catch_up(np.arange(self.num_envs))
+    def replace_settings(self, settings: Mapping[str, Array]) -> None:
+        """Give all envs the settings that `Settings.of_envs` gave. They must have no game."""
+        self.settings.stale[:] = True
+        self.settings.follow(settings)
+        self.resend_settings(np.arange(self.num_envs))
 
     # Saving
 
@@ -303,7 +302,9 @@ class Pool:
         """Go back to what `state_dict` gave, with no env in a game. `games` are the ids and games saved with it."""
         self.drop(ids := np.arange(self.num_envs))
         self.settings.load_state_dict(state, games)
-        self.catch_up(ids)  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
+        self.resend_settings(
+            ids
+        )  # A worker that turns out to be lost draws seeds, so the streams are loaded afterwards.
         self.book.load_state_dict(state)
 
     def snapshot(self, ids: Array, *, afresh: bool) -> Entries:
@@ -356,7 +357,7 @@ class Pool:
             return
         settings = self.settings.read(entries)
         shared = self.settings.shared_change(settings, for_all=len(ids) == self.num_envs)
-        self.catch_up(ids)
+        self.resend_settings(ids)
         games = Entries(entries.arrays.copy())
         games.arrays.pop(COLUMN, None)
         before = self._begin_setting(ids)
@@ -368,7 +369,7 @@ class Pool:
         self.book.rebuilt[ids] = False
         self.settings.adopt(ids, settings)
         self.book.restored(ids)
-        self.settings.untold[ids] = False
+        self.settings.stale[ids] = False
         self._mark_by_done(ids)
 
     def close(self) -> None:
@@ -464,14 +465,14 @@ class Pool:
 
     def _begin_setting(self, ids: Array) -> _Before:
         """Start to change these envs' settings. If that is broken off, they are reset and sent the record again."""
-        before = self.ready[ids], self.book.finished[ids], self.settings.untold[ids], self.moves
+        before = self.ready[ids], self.book.finished[ids], self.settings.stale[ids], self.moves
         self.drop(ids)
-        self.settings.untold[ids] = True
+        self.settings.stale[ids] = True
         return before
 
     def _end_setting(self, ids: Array, before: _Before) -> None:
         """Let these envs go on from where `_begin_setting` found them."""
-        ready, finished, self.settings.untold[ids], moves = before
+        ready, finished, self.settings.stale[ids], moves = before
         self.book.mark(ids, ready, finished)
         self.moves = moves
 
