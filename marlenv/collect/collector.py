@@ -17,8 +17,9 @@ from marlenv.collect.play.actor import PolicyLike, make_actor, policies_in
 from marlenv.collect.play.modes import exploring
 from marlenv.collect.play.runner import Runner
 from marlenv.collect.remote.check import Examiner
-from marlenv.collect.remote.copies import HoldsEnv, require_copyable
+from marlenv.collect.remote.copies import require_copyable
 from marlenv.collect.remote.pending import PendingBatch
+from marlenv.collect.remote.pickling import HoldsEnv
 from marlenv.collect.remote.plan import own_forms
 from marlenv.collect.usage import usage_of
 from marlenv.data.tensors import to_array

@@ -17,11 +17,13 @@ from typing import Any
 import torch
 from tensordict.nn import InteractionType
 
+from marlenv.collect.play.answers import Answer, Question, answers, difference
 from marlenv.collect.play.copying import load, seal_of
 from marlenv.collect.play.modes import witnessed
 from marlenv.collect.play.policy import parts_of
-from marlenv.collect.remote.answers import Answer, Question, answers, answers_of_original, device_of, difference
-from marlenv.collect.remote.copies import Description, MemoryFile, Parcel, digest, opened, refusal
+from marlenv.collect.remote.copies import Description, MemoryFile, Parcel, digest, opened
+from marlenv.collect.remote.originals import answers_of_original, device_of
+from marlenv.collect.remote.pickling import refusal
 from marlenv.collect.remote.tensors import TensorPickler
 from marlenv.data.transfer import CPU
 from marlenv.pool.memfd import Board

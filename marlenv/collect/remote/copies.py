@@ -1,49 +1,28 @@
-"""A policy's parcel: its bytes for the workers, which are made again only if it has changed."""
+"""A policy saved for the workers. It is saved again only if it has changed."""
 
-import enum
 import functools
 import hashlib
 import io
-import marshal
 import mmap
 import os
-import random
 import struct
-import sys
 import uuid
 import weakref
 import zipfile
-from collections import OrderedDict
 from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, Literal, NoReturn
 
-import gymnasium
-import numpy as np
-import pettingzoo
 import torch
-from torch import Tensor
-from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
-from marlenv._pickling import is_importable
-from marlenv.collect.driver import Driver
-from marlenv.collect.env.base import EnvBase
-from marlenv.collect.play.copying import PolicyPickler, load, save, uncompiled
-from marlenv.collect.play.reach import is_users, modules_in, named_globals
-from marlenv.collect.remote import code
+from marlenv._errors import ArgumentTypeError, MarlEnvError
+from marlenv.collect.play.copying import load, save
+from marlenv.collect.play.reach import modules_in
+from marlenv.collect.remote.pickling import DescribingPickler, ImportingPickler, WorkerPickler
 from marlenv.data.transfer import CPU
-from marlenv.envs.batched.env import BatchedEnv
 from marlenv.pool import memfd
 
 _CHUNK = 1 << 16  # Bytes are compared in pieces that stay in the cache.
-_ENVS = (EnvBase, Driver, BatchedEnv, pettingzoo.AECEnv, pettingzoo.ParallelEnv, gymnasium.Env)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-
-
-class HoldsEnv:
-    """The base of what a policy may not refer to, as it would bring an env with it."""
 
 
 class Description:
@@ -57,7 +36,7 @@ class Description:
     """
 
     def __init__(self, policy: Any, with_own_code: bool) -> None:
-        describer = _Describer(file := io.BytesIO(), protocol=5)
+        describer = DescribingPickler(file := io.BytesIO(), protocol=5)
         describer.with_own_code = self.with_own_code = with_own_code
         describer.dump(policy)
         self.code = describer.code
@@ -135,7 +114,7 @@ class Parcel:
         description = describe(policy)
         if last is not None and isinstance(last.saved, MemoryFile) == in_file and last._fits(description):
             return last
-        write = functools.partial(save, policy, _Whole if description.with_own_code else _Sparing)
+        write = functools.partial(save, policy, WorkerPickler if description.with_own_code else ImportingPickler)
         try:
             if in_file:
                 return cls(description, MemoryFile.written(write))
@@ -203,154 +182,6 @@ def require_copyable(policies: list[Any]) -> None:
     for policy in policies:
         if not any(is_lazy(weight) for module in modules_in(policy) for weight in module.parameters(recurse=False)):
             describe(policy)
-
-
-def refusal(problem: str) -> ArgumentError:
-    """The error for a policy that cannot play as a copy."""
-    return ArgumentError(f"With policy_in_workers=True the policy is copied, but it {problem}.")
-
-
-class _Whole(PolicyPickler):
-    device, with_own_code = "cpu", True
-
-    def reducer_override(self, value: Any) -> Any:
-        kind: Any = type(value)
-        if kind is OrderedDict:  # A Module has a dozen for its hooks, and the usual way takes long.
-            return NotImplemented if value or vars(value) else (OrderedDict, ())
-        if kind is FunctionType:
-            return self._reduce_function(value)
-        if kind is CodeType:  # cloudpickle would leave out its file's name, and so a traceback its lines.
-            return marshal.loads, (_marshalled(value, value.co_filename),)
-        if issubclass(kind, type):
-            return self._reduce_class(value)
-        if kind is ModuleType:
-            is_copy = sys.modules.get(value.__name__) is not value
-            if (is_copy and is_users(value)) or (self.with_own_code and code.is_own(value)):
-                return code.reduce_module(value)
-        elif kind is torch.device and value.type != "meta":
-            return torch.device, ("cpu",)
-        elif issubclass(kind, Tensor):
-            return self._reduce_tensor(value)
-        elif issubclass(kind, _GENERATORS):
-            return _reduce_generator(value)
-        elif _is_env(kind):
-            raise refusal(
-                f"refers to a {kind.__name__}, and each worker would get a new one of its own. Read what it needs of "
-                "that beforehand, as in `spec = env.action_spec`, and let the policy name only those values"
-            )
-        return super().reducer_override(value)
-
-    def _reduce_function(self, function: FunctionType) -> Any:
-        """A user's function goes with the globals that it names. By name, it would see the worker's own."""
-        is_named = is_importable(function) and uncompiled(function) is function
-        return super().reducer_override(code.nameless(function) if is_named and _is_users(function) else function)
-
-    def _reduce_class(self, kind: type) -> Any:
-        if not code.goes_whole(kind, self.with_own_code):
-            return super().reducer_override(kind)
-        if issubclass(kind, enum.Enum):
-            return code.reduce_enum(kind, super().reducer_override(kind))
-        return code.reduce_class(kind)
-
-    def _reduce_tensor(self, tensor: Tensor) -> Any:
-        if is_lazy(tensor):
-            raise refusal(
-                "has a lazy layer that has not run, so each worker would make other weights. Run it once first"
-            )
-        if tensor.is_cpu or tensor.is_meta or type(tensor.detach()) is Tensor:
-            return NotImplemented
-        moved = tensor.detach().to(
-            CPU
-        )  # A device with its own class of tensors has no storage that loading could move.
-        return (
-            (Parameter, (moved, tensor.requires_grad)) if isinstance(tensor, Parameter) else (Tensor.detach, (moved,))
-        )
-
-
-class _Sparing(_Whole):
-    with_own_code = False
-
-
-class _Describer(_Whole):
-    """Writes a tensor as its place in a storage. It meets the storages in the order in which `torch.save` does."""
-
-    @functools.cached_property
-    def storages(self) -> dict[int, tuple[int, torch.UntypedStorage]]:
-        return {}
-
-    @functools.cached_property
-    def code(self) -> list[Any]:
-        return []
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is type and _is_library_class(value):
-            return NotImplemented
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and (
-            issubclass(type(value), type | ModuleType) or (type(value) is FunctionType and is_importable(value))
-        ):
-            self.code.append(value)
-        return reduced
-
-    def _reduce_function(self, function: FunctionType) -> Any:
-        if uncompiled(function) is not function:
-            return super()._reduce_function(function)
-        if is_importable(function) and not _is_users(function):
-            return NotImplemented
-        # Cloudpickle would search all imported modules for each function.
-        held = named_globals(function), function.__closure__, function.__defaults__, function.__kwdefaults__
-        return slice, (function.__code__,), (held, vars(function))
-
-    def _reduce_tensor(self, tensor: Tensor) -> Any:
-        is_plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
-        if not is_plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
-            return super()._reduce_tensor(tensor)
-        storage = tensor.untyped_storage()
-        place, _ = self.storages.setdefault(id(storage), (len(self.storages), storage))
-        view = f"{place} {tensor.dtype} {tensor.shape} {tensor.stride()} {tensor.storage_offset()}"
-        return slice, (view, tensor.requires_grad, vars(tensor) or None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _marshalled(body: CodeType, file: str) -> bytes:
-    """Kept, since marshal's bytes vary with reference counts. Equal code may come from another `file`."""
-    return marshal.dumps(body)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_library_class(kind: type) -> bool:
-    """Kept, since cloudpickle takes long to find that a class goes by name."""
-    return not is_users(kind) and is_importable(kind)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_env(kind: type) -> bool:
-    names = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
-    return issubclass(kind, (*_ENVS, HoldsEnv)) or "torchrl.envs.common.EnvBase" in names
-
-
-def _is_users(function: FunctionType) -> bool:
-    """Whether an importable function is in one of the user's files, or is installed and names a network."""
-    home = sys.modules[function.__module__]
-    return is_users(home) and (code.is_own(home) or next(modules_in(function, depth=6), None) is not None)
-
-
-def _reduce_generator(generator: Any) -> Any:
-    places = [place for place, shared in enumerate(_global_generators()) if shared is generator]
-    if not places:
-        raise refusal(
-            f"holds a random generator of its own ({type(generator).__name__}), which would give the same numbers in "
-            "every worker and batch. Draw from torch's global generator, as torch.rand and torch.distributions do"
-        )
-    return _global_generator, (places[0],)
-
-
-def _global_generators() -> tuple[Any, ...]:
-    return torch.default_generator, np.random.random.__self__, random.random.__self__  # type: ignore[attr-defined]
-
-
-def _global_generator(place: int) -> Any:
-    return _global_generators()[place]
 
 
 def _refuse_pickling(error: Exception) -> NoReturn:

@@ -18,10 +18,10 @@ from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 
 from marlenv._errors import ArgumentError
+from marlenv.collect.play import answers
 from marlenv.collect.play.agents import Call
 from marlenv.collect.play.copying import copy_of
 from marlenv.collect.play.policy import BoundPolicy
-from marlenv.collect.remote import answers
 from marlenv.data.tensors import Tensors, as_bytes
 from marlenv.train.league import freezing, loose
 from marlenv.train.league.members import Member, playing_parts

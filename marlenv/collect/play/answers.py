@@ -1,4 +1,4 @@
-"""Asking a policy about real inputs under a seed, without leaving a trace, and comparing two policies' answers."""
+"""Asking a policy about real inputs under fixed conditions, and comparing two policies' answers."""
 
 import contextlib
 import random
@@ -11,12 +11,9 @@ import torch
 from tensordict.nn import InteractionType
 from torch import Tensor
 
-from marlenv.collect.play.copying import PARALLEL
 from marlenv.collect.play.generators import OwnGenerators
 from marlenv.collect.play.modes import exploring
 from marlenv.collect.play.policy import BoundPolicy
-from marlenv.collect.play.reach import modules_in
-from marlenv.collect.remote.undo import undone
 from marlenv.data.tensors import Tensors
 from marlenv.data.transfer import CPU, move
 
@@ -63,26 +60,7 @@ class Question(NamedTuple):
 def answers(policy: Any, questions: list[Question], seed: int, exploration: InteractionType) -> list[Answer]:
     """What a copy, which is on the CPU, answers."""
     with same_conditions(seed, exploration, CPU):
-        return _ask(policy, questions, CPU)
-
-
-def answers_of_original(
-    policy: Any, questions: list[Question], seed: int, exploration: InteractionType, device: torch.device
-) -> list[Answer] | None:
-    """What the user's own policy answers, which leaves it as it was. None if `device` keeps it from answering."""
-    with undone(policy), _unparallel(policy), same_conditions(seed, exploration, device):
-        if device == CPU:
-            return _ask(policy, questions, CPU)
-        generator = torch.get_device_module(device)
-        before, found = generator.get_rng_state(device), _ask(policy, questions, device)
-        has_drawn = not torch.equal(before, generator.get_rng_state(device))  # No seed gives the CPU the same numbers.
-        return None if has_drawn or any(isinstance(one, str) for one in found) else found
-
-
-def device_of(policy: Any, env_device: torch.device) -> torch.device:
-    """Where a policy computes: with its first weights, or else where the env's tensors are."""
-    weights = (one for module in modules_in(policy) for one in (*module.parameters(False), *module.buffers(False)))
-    return next((one.device for one in weights if not one.is_meta), env_device)
+        return answer_all(policy, questions, CPU)
 
 
 def difference(original: list[Answer], copy: list[Answer], same_device: bool) -> str | None:
@@ -152,7 +130,8 @@ def same_conditions(
         yield
 
 
-def _ask(policy: Any, questions: list[Question], device: torch.device) -> list[Answer]:
+def answer_all(policy: Any, questions: list[Question], device: torch.device) -> list[Answer]:
+    """The `answer` to each question, or its error."""
     bound, found = BoundPolicy(policy, device), list[Answer]()
     for question in questions:
         try:
@@ -160,14 +139,3 @@ def _ask(policy: Any, questions: list[Question], device: torch.device) -> list[A
         except Exception as error:
             found.append(repr(error))
     return found
-
-
-@contextlib.contextmanager
-def _unparallel(policy: Any) -> Iterator[None]:
-    """Wait for no other process of a `DistributedDataParallel`, as its copy does not."""
-    with contextlib.ExitStack() as stack:
-        for module in modules_in(policy):
-            if isinstance(module, PARALLEL) and "forward" not in vars(module):
-                vars(module)["forward"] = module.module.__call__
-                stack.callback(vars(module).pop, "forward")
-        yield

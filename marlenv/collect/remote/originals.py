@@ -1,4 +1,4 @@
-"""Taking back what a call writes into the user's policy, such as its last output."""
+"""Asking the user's own policy, and taking back what the calls write into it, such as its last output."""
 
 import collections
 import contextlib
@@ -12,19 +12,53 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import InteractionType
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from marlenv.collect.play.reach import is_users, named_globals
-from marlenv.collect.remote.code import is_own
+from marlenv.collect.play.answers import Answer, Question, answer_all, same_conditions
+from marlenv.collect.play.copying import PARALLEL
+from marlenv.collect.play.reach import is_users, modules_in, named_globals
+from marlenv.collect.remote.pickling import is_own
+from marlenv.data.transfer import CPU
 
 Undo = Callable[[], object]
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None), Parameter})
 
 
+def answers_of_original(
+    policy: Any, questions: list[Question], seed: int, exploration: InteractionType, device: torch.device
+) -> list[Answer] | None:
+    """What the user's own policy answers, which leaves it as it was. None if `device` keeps it from answering."""
+    with _undone(policy), _unparallel(policy), same_conditions(seed, exploration, device):
+        if device == CPU:
+            return answer_all(policy, questions, CPU)
+        generator = torch.get_device_module(device)
+        before, found = generator.get_rng_state(device), answer_all(policy, questions, device)
+        has_drawn = not torch.equal(before, generator.get_rng_state(device))  # No seed gives the CPU the same numbers.
+        return None if has_drawn or any(isinstance(one, str) for one in found) else found
+
+
+def device_of(policy: Any, env_device: torch.device) -> torch.device:
+    """Where a policy computes: with its first weights, or else where the env's tensors are."""
+    weights = (one for module in modules_in(policy) for one in (*module.parameters(False), *module.buffers(False)))
+    return next((one.device for one in weights if not one.is_meta), env_device)
+
+
 @contextlib.contextmanager
-def undone(policy: Any) -> Iterator[None]:
+def _unparallel(policy: Any) -> Iterator[None]:
+    """Wait for no other process of a `DistributedDataParallel`, as its copy does not."""
+    with contextlib.ExitStack() as stack:
+        for module in modules_in(policy):
+            if isinstance(module, PARALLEL) and "forward" not in vars(module):
+                vars(module)["forward"] = module.module.__call__
+                stack.callback(vars(module).pop, "forward")
+        yield
+
+
+@contextlib.contextmanager
+def _undone(policy: Any) -> Iterator[None]:
     """Put back the attributes, variables, containers, buffers and generators of a policy. Weights are not kept."""
     met, waiting, steps = {id(policy): policy}, [policy], list[Undo]()
     while waiting:
