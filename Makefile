@@ -24,7 +24,7 @@ demo: $(VENV)/has-demo
 
 RAY_TESTS := test/pool/test_ray.py test/model/test_drawn_runs_on_ray.py
 FAULT_TESTS := test/model/test_drawn_runs.py test/pool/test_faults.py test/pool/test_interrupts.py \
-	test/collect/remote/test_faults_in_workers.py test/collect/remote/test_killed_parent.py test/train/test_broken_off_calls.py \
+	test/collect/workers/test_faults_in_workers.py test/collect/workers/test_killed_parent.py test/train/test_broken_off_calls.py \
 	test/collect/saving/test_interrupted_load.py test/collect/saving/test_resume.py
 
 test: $(VENV)/has-test

@@ -90,7 +90,7 @@ def checking(args, envs=512, steps=32):
     from tensordict.nn import InteractionType
 
     from marlenv.collect.play.modes import witness, witnessed
-    from marlenv.collect.remote.check import Copies, Examiner
+    from marlenv.collect.workers.check import CopyChecker, WorkerCopies
 
     def timed(part, call, *arguments):
         started = time.process_time()
@@ -102,17 +102,17 @@ def checking(args, envs=512, steps=32):
     layers = torch.nn.Sequential(torch.nn.Linear(18, 64), torch.nn.Tanh(), torch.nn.Linear(64, 5))
     policies = {"a Module": {"agent": Sampling(layers)}, "the MLP, which names a module": play.MLP("simple_spread")}
     for name, policy in policies.items():
-        examiner, shares = Examiner(torch.device("cpu"), InteractionType.RANDOM, False, None), []
+        checker, shares = CopyChecker(torch.device("cpu"), InteractionType.RANDOM, False, None), []
         with play.ours("simple_spread", envs // WORKERS, twin=True) as env:
-            workers = [Copies() for _ in range(WORKERS)]
+            workers = [WorkerCopies() for _ in range(WORKERS)]
             for seed in range(5 * args.rounds):
-                spent, parcels, reports = collections.Counter(), [saved for _, saved in examiner.pack([policy])], []
-                exam, judge = timed("check", examiner.set_exam, [policy], seed)
+                spent, parcels, reports = collections.Counter(), [saved for _, saved in checker.pack([policy])], []
+                check, judge = timed("check", checker.start_check, [policy], seed)
                 for copies in workers:
-                    source = marlenv.Collector(env, *copies.load(parcels, exam), frames_per_batch=steps * env.num_envs)
+                    source = marlenv.Collector(env, *copies.load(parcels, check), frames_per_batch=steps * env.num_envs)
                     with copies.watched(), witnessed(functools.partial(timed, "notes", witness.get())):
                         timed("batch", next, iter(source))
-                    reports.append(timed("check", copies.report, exam))
+                    reports.append(timed("check", copies.report, check))
                 timed("check", judge, reports)
                 check = spent["check"] + spent["notes"]
                 shares.append((1e3 * check, 100 * check / (spent["batch"] - spent["notes"])))

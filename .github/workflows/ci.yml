@@ -46,7 +46,7 @@ jobs:
       - run: pip install ".[classic,fast,mpe,torchrl]" hypothesis pytest pytest-timeout
       - name: The core tests
         run: >-
-          pytest -q test/fast/test_tictactoe.py test/project/test_assumptions.py test/collect/remote/test_policy_in_workers.py
+          pytest -q test/fast/test_tictactoe.py test/project/test_assumptions.py test/collect/workers/test_policy_in_workers.py
           test/collect/test_collector.py
           test/collect/env/test_{rollout,vector}.py
           test/collect/play/test_policies.py

@@ -12,12 +12,12 @@ from tensordict import TensorDict
 from marlenv._errors import EnvStateError, MarlEnvError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Actor, PolicyActor
-from marlenv.collect.remote.pending import PendingBatch
 from marlenv.collect.saving.description import describe, other_tasks, require_same_env, require_same_infos
 from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.collect.saving.snapshot import loaded_entries, stored_entries
 from marlenv.collect.saving.trust import own_entries, own_pickle, own_pickles
 from marlenv.collect.usage import Bookmark, games_if_possible, usage_of
+from marlenv.collect.workers.pending import PendingBatch
 from marlenv.data.leaves import Array, Key, Role
 from marlenv.data.tensors import as_bytes, flatten, to_array
 from marlenv.data.transfer import CPU, move

@@ -16,12 +16,12 @@ from marlenv.collect.env.base import EnvBase, driver_of
 from marlenv.collect.play.actor import PolicyLike, make_actor, policies_in
 from marlenv.collect.play.modes import exploring
 from marlenv.collect.play.runner import Runner
-from marlenv.collect.remote.check import Examiner
-from marlenv.collect.remote.copies import require_copyable
-from marlenv.collect.remote.pending import PendingBatch
-from marlenv.collect.remote.pickling import HoldsEnv
-from marlenv.collect.remote.plan import own_forms
 from marlenv.collect.usage import usage_of
+from marlenv.collect.workers.check import CopyChecker
+from marlenv.collect.workers.pending import PendingBatch
+from marlenv.collect.workers.pickling import HoldsEnv
+from marlenv.collect.workers.saved_policy import require_copyable
+from marlenv.collect.workers.shared_memory import own_forms
 from marlenv.data.tensors import to_array
 from marlenv.pool.pool import Pool
 
@@ -75,11 +75,11 @@ class Collector(HoldsEnv):
         )
         with self._driver.pool.claim():
             self._runner = Runner(self._driver, make_actor(self._driver, policy))
-        self._examiner: Examiner | None = None  # Only with the policy in workers.
+        self._checker: CopyChecker | None = None  # Only with the policy in workers.
         if policy_in_workers:
             require_copyable(policies_in(policy))
             board = self._driver.pool.dispatcher.backend.board
-            self._examiner = Examiner(self._driver.device, self._exploration, bool(self._lag), board)
+            self._checker = CopyChecker(self._driver.device, self._exploration, bool(self._lag), board)
             self._forms, self._driver.pool.may_have_pending = own_forms(self._driver.layout, self._steps), True
         # With a lag, the loop holds one batch while it is handed the next and a third is started.
         self._runner.require_room(self._steps, min(3, self._batches or 3) if self._lag else 1)
@@ -175,7 +175,7 @@ class Collector(HoldsEnv):
     def _collect(self) -> TensorDict | Exception | None:
         """Play a batch now."""
         pool, runner = self._driver.pool, self._runner
-        if self._examiner is not None:
+        if self._checker is not None:
             pending = self._start()
             if pool.pending is not None:
                 pool.pending.settle()
@@ -197,7 +197,7 @@ class Collector(HoldsEnv):
 
     def _start(self) -> PendingBatch:
         """Start a batch in the workers. An error in doing so is that batch's own."""
-        assert self._examiner is not None
+        assert self._checker is not None
         progress, pending = self._progress, PendingBatch()
         # Without a lag, a batch that is not handed out at once is dropped, since the weights may change.
         self._progress = replace(progress, moves=None, ahead=(*progress.ahead, pending) if self._lag else ())
@@ -205,7 +205,7 @@ class Collector(HoldsEnv):
             pending.start(
                 self._driver,
                 self._runner.actor,
-                self._examiner,
+                self._checker,
                 self._forms,
                 steps=self._steps,
                 exploration=self._exploration,

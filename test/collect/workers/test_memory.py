@@ -11,7 +11,7 @@ from helpers import assert_same
 from processes import linux_only
 
 from marlenv import Collector, VectorEnv
-from marlenv.collect.remote import segments
+from marlenv.collect.workers import shared_memory
 
 pytestmark = linux_only
 NUM_ENVS, STEPS = 8192, 8
@@ -47,7 +47,7 @@ def test_keeping_one_key_keeps_no_other(env, key, in_workers):
 
 
 def test_kept_batches_are_copied_out_once_mappings_are_scarce(env, monkeypatch):
-    monkeypatch.setattr(segments, "_MOST_MAPPED", count_mappings() + 40)
+    monkeypatch.setattr(shared_memory, "_MOST_MAPPED", count_mappings() + 40)
     batches = batches_of(env)
     kept = [next(batches) for _ in range(10)]
     mappings = count_mappings()

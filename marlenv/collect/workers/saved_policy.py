@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from marlenv._errors import ArgumentTypeError, MarlEnvError
 from marlenv.collect.play.copying import load, save
 from marlenv.collect.play.reach import modules_in
-from marlenv.collect.remote.pickling import DescribingPickler, ImportingPickler, WorkerPickler
+from marlenv.collect.workers.pickling import DescribingPickler, ImportingPickler, WorkerPickler
 from marlenv.data.transfer import CPU
 from marlenv.pool import memfd
 
@@ -89,7 +89,7 @@ class MemoryFile(mmap.mmap):
         return len(found)
 
 
-class Parcel:
+class SavedPolicy:
     """A policy as it was at one moment.
 
     Args:
@@ -97,19 +97,19 @@ class Parcel:
         saved: What `copying.save` wrote.
 
     Attributes:
-        name: No other parcel has it.
+        name: No other has it.
         code: That of the description.
     """
 
     def __init__(self, description: Description, saved: bytes | MemoryFile) -> None:
-        self.name, self.saved, self.with_own_code = "p" + uuid.uuid4().hex, saved, description.with_own_code
+        self.name, self.data, self.with_own_code = "p" + uuid.uuid4().hex, saved, description.with_own_code
         self._structure, self.code = description.structure, description.code
-        entries = zipfile.ZipFile(opened(self.saved)).infolist()  # `torch.save` writes a zip file without compression.
+        entries = zipfile.ZipFile(opened(self.data)).infolist()  # `torch.save` writes a zip file without compression.
         headers = [entry.header_offset for entry in entries if "/data/" in entry.filename]
         self._starts = [start + 30 + sum(struct.unpack_from("<HH", saved, start + 26)) for start in headers]
 
     @classmethod
-    def of(cls, policy: Any, last: "Parcel | None", in_file: bool) -> "Parcel":
+    def of(cls, policy: Any, last: "SavedPolicy | None", in_file: bool) -> "SavedPolicy":
         """That of a policy as it is now, which is the `last` if that still holds it."""
         description = describe(policy)
         if last is not None and isinstance(last.saved, MemoryFile) == in_file and last._fits(description):
@@ -125,7 +125,7 @@ class Parcel:
 
     def copy(self) -> Any:
         """A new copy of the policy, on the CPU."""
-        return load(opened(self.saved), CPU)
+        return load(opened(self.data), CPU)
 
     def holds(self, policy: Any) -> bool:
         """Whether the policy is still as it was. All its bytes are read, since nothing counts writes to `.data`."""
@@ -138,7 +138,7 @@ class Parcel:
         if now.structure != self._structure or len(now.storages) > len(self._starts):
             return False
         return all(
-            self.saved[start + at : start + min(at + _CHUNK, len(values))].startswith(values[at : at + _CHUNK])
+            self.data[start + at : start + min(at + _CHUNK, len(values))].startswith(values[at : at + _CHUNK])
             for values, start in zip(now.values(), self._starts, strict=False)
             for at in range(0, len(values), _CHUNK)
         )
@@ -178,7 +178,7 @@ def describe(policy: Any) -> Description:
 
 
 def require_copyable(policies: list[Any]) -> None:
-    """Refuse at once what `Parcel.of` would. A lazy layer may yet be run before the first batch."""
+    """Refuse at once what `SavedPolicy.of` would. A lazy layer may yet be run before the first batch."""
     for policy in policies:
         if not any(is_lazy(weight) for module in modules_in(policy) for weight in module.parameters(recurse=False)):
             describe(policy)

@@ -14,10 +14,9 @@ from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Builder
 from marlenv.collect.play.modes import witnessed
 from marlenv.collect.play.runner import Runner
-from marlenv.collect.remote.check import Copies, Exam
-from marlenv.collect.remote.plan import Plan, own_forms
-from marlenv.collect.remote.segments import Address, Mappings
-from marlenv.collect.remote.tensors import Form, TensorPickler, raw_rows
+from marlenv.collect.workers.check import CheckRequest, WorkerCopies
+from marlenv.collect.workers.shared_memory import Address, Mappings, Plan, own_forms
+from marlenv.collect.workers.tensors import Form, TensorPickler, raw_rows
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.tensors import flatten
 from marlenv.data.transfer import CPU
@@ -44,7 +43,7 @@ class Orders:
     state_keys: set[Key]
     seed: int
     dtype: torch.dtype
-    exam: Exam
+    check: CheckRequest
     memory: tuple[Plan, Address, set[str]] | None
 
 
@@ -55,7 +54,7 @@ class BatchPart:
     Attributes:
         keys: The form of each key, and its bytes, unless they lie in the shared memory.
         actor: The pickled rows of its actor.
-        report: What the parent's `Examiner` needs to know of the copies.
+        report: What the parent's `CopyChecker` needs to know of the copies.
     """
 
     keys: dict[Key, tuple[Form, Array | None]]
@@ -75,7 +74,7 @@ class WorkerCollector:
         self._pool = Pool.on_host(host, envs, Warner(lambda *warning: self._end.warnings.append(warning)))
         self._pool.supervisor.log = lambda message: self._end.restarts.append(message)
         self._driver = Driver(self._pool, host.tasks.tolist(), CPU)
-        self._mappings, self._copies = Mappings(), Copies()
+        self._mappings, self._copies = Mappings(), WorkerCopies()
         self._prepared: tuple[Runner, Orders] | None = None
 
     def prepare(self, parcels: list[bytes], common: Orders, start: BatchStart, actor_rows: bytes) -> None:
@@ -83,7 +82,7 @@ class WorkerCollector:
         self._prepared = None
         torch.set_default_dtype(common.dtype)
         try:
-            policies = self._copies.load(parcels, common.exam)
+            policies = self._copies.load(parcels, common.check)
         except Exception as error:
             error.add_note("A worker could not load its copy of the policy. What that uses must be importable there.")
             raise
@@ -133,7 +132,7 @@ class WorkerCollector:
         actor = TensorPickler.dumps(runner.actor.memory[:])
         infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
         with witnessed(self._show_life):
-            return BatchPart(keys, actor, driver.state_keys, infos, self._copies.report(orders.exam))
+            return BatchPart(keys, actor, driver.state_keys, infos, self._copies.report(orders.check))
 
     def _show_life(self, *_: object) -> None:
         """Give each of the check's calls the time of a step."""

@@ -1,6 +1,6 @@
 """The check that each batch was played as the original policies would have played it.
 
-A worker's `Copies` keep some of the batch's inputs as questions, and answer them. The parent's `Examiner` puts the same
+`WorkerCopies` keep some of the batch's inputs as questions, and answer them. The parent's `CopyChecker` puts the same
 questions to the originals. With a lag the originals have changed by then, so they answer the last batch's questions as
 the batch starts, and the copies are asked those too.
 """
@@ -21,15 +21,15 @@ from marlenv.collect.play.answers import Answer, Question, answers, difference
 from marlenv.collect.play.copying import load, seal_of
 from marlenv.collect.play.modes import witnessed
 from marlenv.collect.play.policy import parts_of
-from marlenv.collect.remote.copies import Description, MemoryFile, Parcel, digest, opened
-from marlenv.collect.remote.originals import answers_of_original, device_of
-from marlenv.collect.remote.pickling import refusal
-from marlenv.collect.remote.tensors import TensorPickler
+from marlenv.collect.workers.originals import answers_of_original, device_of
+from marlenv.collect.workers.pickling import refusal
+from marlenv.collect.workers.saved_policy import Description, MemoryFile, SavedPolicy, digest, opened
+from marlenv.collect.workers.tensors import TensorPickler
 from marlenv.data.transfer import CPU
 from marlenv.pool.memfd import Board
 
 Part = tuple[int, Any]
-"""A policy's place among the parcels, and a key of its `parts_of`."""
+"""A policy's place among those that were sent, and a key of its `parts_of`."""
 
 _ROWS = 256  # The agents' rows that a batch is checked on,
 _FEWEST_ROWS = 8  # but no question has fewer.
@@ -37,11 +37,11 @@ _IN_TURN = 2  # How many of the policies that passed, and have not changed since
 
 
 @dataclass(frozen=True)
-class Exam:
+class CheckRequest:
     """What the workers are to ask their copies.
 
     Attributes:
-        parcels: The name of each parcel, and its `with_own_code`.
+        names: The name of each saved policy, and its `with_own_code`.
         board: The number of the board on which the first is posted, if memory is shared.
         wanted: The places of the policies to ask.
         excused: The workers that need ask none, by the names in their reports.
@@ -50,7 +50,7 @@ class Exam:
 
     seed: int
     exploration: InteractionType
-    parcels: list[tuple[str, bool]]
+    names: list[tuple[str, bool]]
     board: int | None
     wanted: set[int]
     excused: set[str]
@@ -65,27 +65,27 @@ class _Report:
     changed: int | None = None  # The place of a policy that changed itself.
     played: set[Part] = field(default_factory=set)
     questions: dict[Part, list[Question]] = field(default_factory=dict)  # From this batch.
-    answers: dict[Part, list[Answer]] = field(default_factory=dict)  # To the exam's questions, or else to those.
+    answers: dict[Part, list[Answer]] = field(default_factory=dict)  # To the check's questions, or else to those.
 
 
-class Copies:
+class WorkerCopies:
     """A worker's copies. One is kept for the next batch, unless it changed or its batch failed."""
 
     def __init__(self) -> None:
         self._name = uuid.uuid4().hex
-        self._kept: dict[str, tuple[Parcel, Any]] = {}  # By the name of the parent's parcel.
-        self._loaded: list[tuple[Parcel, Any]] = []
+        self._kept: dict[str, tuple[SavedPolicy, Any]] = {}  # By the name of the parent's `SavedPolicy`.
+        self._loaded: list[tuple[SavedPolicy, Any]] = []
         self._seen: dict[int, dict[bool, Question]] = {}  # By the id of a part: its first call, and a later one.
 
-    def load(self, parcels: list[bytes], exam: Exam) -> list[Any]:
+    def load(self, all_saved: list[bytes], check: CheckRequest) -> list[Any]:
         """The policies for a batch."""
-        kept = {name: self._kept[name] for name, _ in exam.parcels if name in self._kept}
+        kept = {name: self._kept[name] for name, _ in check.names if name in self._kept}
         self._kept, self._loaded = {}, []
-        for sent, (name, with_own_code) in zip(parcels, exam.parcels, strict=True):
+        for sent, (name, with_own_code) in zip(all_saved, check.names, strict=True):
             if name not in kept:
-                saved = sent if sent or exam.board is None else MemoryFile.posted(name, exam.board)
-                policy = load(opened(saved), CPU)
-                kept[name] = Parcel(Description(policy, with_own_code), saved), policy
+                data = sent if sent or check.board is None else MemoryFile.posted(name, check.board)
+                policy = load(opened(data), CPU)
+                kept[name] = SavedPolicy(Description(policy, with_own_code), data), policy
             self._loaded.append(kept[name])
         return [policy for _, policy in self._loaded]
 
@@ -100,16 +100,16 @@ class Copies:
 
         return witnessed(note)
 
-    def report(self, exam: Exam) -> bytes:
-        """Examine the copies that played."""
-        report, given = _Report(self._name), pickle.loads(exam.questions)
+    def report(self, check: CheckRequest) -> bytes:
+        """Check the copies that played."""
+        report, given = _Report(self._name), pickle.loads(check.questions)
         rows = max(_ROWS // max(len(self._seen), 1), _FEWEST_ROWS)
-        for place, (parcel, policy) in enumerate(self._loaded):
+        for place, (saved, policy) in enumerate(self._loaded):
             played = {name: part for name, part in parts_of(policy).items() if id(part) in self._seen}
             report.played |= {(place, name) for name in played}
-            if is_same := not played or parcel.holds(policy):
-                self._kept[exam.parcels[place][0]] = parcel, policy
-                if place not in exam.wanted or self._name in exam.excused:
+            if is_same := not played or saved.holds(policy):
+                self._kept[check.names[place][0]] = saved, policy
+                if place not in check.wanted or self._name in check.excused:
                     continue
             asked = {}
             for name, part in played.items():
@@ -117,37 +117,37 @@ class Copies:
                 whole = [latest] if latest.rows >= rows and all(map(latest.is_like, first)) else [*first, latest]
                 own = [question.thinned(rows // len(whole)) for question in whole]
                 asked[name] = given.get((place, name), own)
-                found = answers(part, asked[name], exam.seed, exam.exploration)
+                found = answers(part, asked[name], check.seed, check.exploration)
                 if any(isinstance(one, str) for one in found):  # It may take only as many rows as it plays with.
                     own, asked[name] = whole, given.get((place, name), whole)
-                    found = answers(part, asked[name], exam.seed, exam.exploration)
+                    found = answers(part, asked[name], check.seed, check.exploration)
                 report.questions[place, name], report.answers[place, name] = own, found
-            if not is_same and not _has_forgotten(parcel, policy, asked, exam):
+            if not is_same and not _has_forgotten(saved, policy, asked, check):
                 report.changed = place
         self._loaded, self._seen = [], {}
         return TensorPickler.dumps(report)
 
 
-def _has_forgotten(parcel: Parcel, played: Any, asked: dict[Any, list[Question]], exam: Exam) -> bool:
+def _has_forgotten(saved: SavedPolicy, played: Any, asked: dict[Any, list[Question]], check: CheckRequest) -> bool:
     """Whether a copy that played a batch is like a new one, once both were `asked`. A last output is forgotten so."""
-    new = parcel.copy()
+    new = saved.copy()
     for name, questions in asked.items():
-        answers(parts_of(new)[name], questions, exam.seed, exam.exploration)
-    found = digest(played, parcel.with_own_code)
-    return found is not None and found == digest(new, parcel.with_own_code)
+        answers(parts_of(new)[name], questions, check.seed, check.exploration)
+    found = digest(played, saved.with_own_code)
+    return found is not None and found == digest(new, saved.with_own_code)
 
 
 @dataclass
 class _Record:
     """What the parent knows of one policy."""
 
-    parcel: Parcel
+    saved: SavedPolicy
     questions: dict[Any, list[Question]]  # The latest, for each of its parts.
     has_passed: bool = False
-    proof: object = None  # What `_proof` gave when the parcel last held the policy.
+    proof: object = None  # What `_proof` gave when what was saved last held the policy.
 
 
-class Examiner:
+class CopyChecker:
     """Packs one collector's policies, and refuses a batch that they would have played otherwise.
 
     Attributes:
@@ -156,7 +156,9 @@ class Examiner:
 
     def __init__(self, env_device: torch.device, exploration: InteractionType, lags: bool, board: Board | None) -> None:
         self._env_device, self._exploration, self._lags, self.must_wait = env_device, exploration, lags, lags
-        self._records: dict[int, _Record] = {}  # By the policy's id. A policy that reuses one does not fit the parcel.
+        self._records: dict[
+            int, _Record
+        ] = {}  # By the policy's id. A policy that reuses one does not fit what was saved.
         self._turn, self._board = 0, board
         self._excused: set[str] = set()
 
@@ -168,20 +170,20 @@ class Examiner:
         records, digests = {}, dict[Any, bytes | None]()
         for policy in {id(policy): policy for policy in policies}.values():
             record = self._records.get(id(policy))
-            if record is None or record.proof is None or record.proof != _proof(policy, record.parcel, digests):
+            if record is None or record.proof is None or record.proof != _proof(policy, record.saved, digests):
                 in_file = self._board is not None and policy is policies[0]
-                parcel = Parcel.of(policy, record.parcel if record else None, in_file)
-                if record is None or record.parcel is not parcel:
-                    record = _Record(parcel, record.questions if record else {})
-                record.proof = _proof(policy, parcel, digests)
+                saved = SavedPolicy.of(policy, record.saved if record else None, in_file)
+                if record is None or record.saved is not saved:
+                    record = _Record(saved, record.questions if record else {})
+                record.proof = _proof(policy, saved, digests)
             records[id(policy)] = record
-        self._records, parcels = records, [records[id(policy)].parcel for policy in policies]
-        if self._board is not None and isinstance(first := parcels[0].saved, MemoryFile):
-            self._board.post([parcels[0].name], [first.descriptor], topic="policy")
-        return [(parcel.name, parcel.saved if isinstance(parcel.saved, bytes) else b"") for parcel in parcels]
+        self._records, all_saved = records, [records[id(policy)].saved for policy in policies]
+        if self._board is not None and isinstance(first := all_saved[0].data, MemoryFile):
+            self._board.post([all_saved[0].name], [first.descriptor], topic="policy")
+        return [(saved.name, saved.data if isinstance(saved.data, bytes) else b"") for saved in all_saved]
 
-    def set_exam(self, policies: list[Any], seed: int) -> tuple[Exam, Callable[[list[bytes]], None]]:
-        """The exam for the policies that were just packed, and what judges the workers' reports on it."""
+    def start_check(self, policies: list[Any], seed: int) -> tuple[CheckRequest, Callable[[list[bytes]], None]]:
+        """The check for the policies that were just packed, and what judges the workers' reports on it."""
         records = [self._records[id(policy)] for policy in policies]
         self._turn += _IN_TURN
         wanted = {0, *((self._turn + step) % len(records) for step in range(_IN_TURN))}
@@ -193,11 +195,11 @@ class Examiner:
             if parts_of(policies[place]).get(name) is not None
         }
         known = {part: self._ask(policies[part[0]], records[part[0]], part, own, seed) for part, own in given.items()}
-        parcels = [(record.parcel.name, record.parcel.with_own_code) for record in records]
+        names = [(record.saved.name, record.saved.with_own_code) for record in records]
         board = self._board.number if self._board else None
         excused = self._excused if len(policies) == 1 else set()  # Any worker may be the only one to play an opponent.
-        exam = Exam(seed, self._exploration, parcels, board, wanted, excused, TensorPickler.dumps(given))
-        return exam, functools.partial(self._judge, policies, records, known, seed)
+        check = CheckRequest(seed, self._exploration, names, board, wanted, excused, TensorPickler.dumps(given))
+        return check, functools.partial(self._judge, policies, records, known, seed)
 
     def _judge(
         self,
@@ -227,7 +229,7 @@ class Examiner:
                 continue
             original, same_device = known.get(part) or self._ask(policy, record, part, questions, seed)
             problem = difference(original, report.answers[part], same_device)
-            if problem and (part in known or record.parcel.holds(policy)):  # Otherwise it was changed meanwhile.
+            if problem and (part in known or record.saved.holds(policy)):  # Otherwise it was changed meanwhile.
                 record.has_passed = False
                 raise refusal(
                     f"answers otherwise in a worker than here{_which(part[0])}: given the same inputs and seeds, "
@@ -246,19 +248,19 @@ class Examiner:
         device = device_of(original, self._env_device)
         if (found := answers_of_original(original, questions, seed, self._exploration, device)) is not None:
             return found, device == CPU
-        copy = parts_of(record.parcel.copy())[part[1]]
+        copy = parts_of(record.saved.copy())[part[1]]
         return answers(copy, questions, seed, self._exploration), True
 
 
-def _proof(policy: Any, parcel: Parcel, digests: dict[Any, bytes | None]) -> object:
+def _proof(policy: Any, saved: SavedPolicy, digests: dict[Any, bytes | None]) -> object:
     """A value that is the same only while a policy is, or None if only its bytes can tell.
 
     A sealed copy can change only through the code that it shares. Most share the same, so `digests` keeps those.
     """
     if (seal := seal_of(policy)) is None:
         return None
-    if (key := (parcel.with_own_code, *map(id, parcel.code))) not in digests:
-        digests[key] = digest(parcel.code, parcel.with_own_code)
+    if (key := (saved.with_own_code, *map(id, saved.code))) not in digests:
+        digests[key] = digest(saved.code, saved.with_own_code)
     return digests[key] and (seal, digests[key])
 
 

@@ -17,7 +17,7 @@ from processes import linux_only
 from torchrl.modules import MultiAgentMLP
 
 from marlenv import Collector, League, PettingZooEnv, VectorEnv
-from marlenv.collect.remote import copies as parcels
+from marlenv.collect.workers import saved_policy
 
 
 @pytest.fixture(scope="module")
@@ -348,8 +348,8 @@ def test_the_check_allows_a_last_output_and_leaves_no_trace(env, lag):
 
 def test_an_opponent_is_sent_again_only_when_it_has_changed(env, monkeypatch):
     (opponents := League(Marker(), learner_teams=[0])).add("other", other := Marker(1))
-    packed, pack = [], parcels.save
-    monkeypatch.setattr(parcels, "save", lambda policy, *how: packed.append(policy) or pack(policy, *how))
+    packed, pack = [], saved_policy.save
+    monkeypatch.setattr(saved_policy, "save", lambda policy, *how: packed.append(policy) or pack(policy, *how))
     batches = iter(collect(env, opponents, steps=4))
     actions = [next(batches)["a", "action"][0, 0, 1].item() for _ in range(2)]
     other.mark.numpy()[...] = 2  # Torch counts no such write.
@@ -362,8 +362,8 @@ def test_a_frozen_copy_is_looked_at_again_only_if_it_could_have_changed(env, mon
         tag = 0
 
     (opponents := League(Tagged(1), learner_teams=[0])).freeze("old")
-    batches, seen, describe = iter(collect(env, opponents, steps=4)), [], parcels.describe
-    monkeypatch.setattr(parcels, "describe", lambda policy: seen.append(policy) or describe(policy))
+    batches, seen, describe = iter(collect(env, opponents, steps=4)), [], saved_policy.describe
+    monkeypatch.setattr(saved_policy, "describe", lambda policy: seen.append(policy) or describe(policy))
 
     def action_and_looks():
         seen.clear()

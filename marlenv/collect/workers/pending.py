@@ -11,11 +11,10 @@ from tensordict.nn import InteractionType
 from marlenv._errors import ArgumentError, TooLargeError, WorkerError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Actor
-from marlenv.collect.remote.check import Examiner
-from marlenv.collect.remote.plan import SMALLEST, Plan
-from marlenv.collect.remote.segments import Segments, are_mappings_scarce
-from marlenv.collect.remote.tensors import Form, TensorPickler
-from marlenv.collect.remote.worker import BatchPart, Orders, WorkerCollector
+from marlenv.collect.workers.check import CopyChecker
+from marlenv.collect.workers.shared_memory import SMALLEST, Plan, Segments, are_mappings_scarce
+from marlenv.collect.workers.tensors import Form, TensorPickler
+from marlenv.collect.workers.worker import BatchPart, Orders, WorkerCollector
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.memory import Lender, fresh
 from marlenv.data.transfer import CPU
@@ -43,7 +42,7 @@ class PendingBatch:
         self,
         driver: Driver,
         actor: Actor,
-        examiner: Examiner,
+        checker: CopyChecker,
         forms: dict[Key, Form],
         *,
         steps: int,
@@ -61,19 +60,19 @@ class PendingBatch:
             pool.drop(driver.everyone.ids)
             actor.begin(None)
         policies, build = actor.for_workers()
-        parcels = examiner.pack(policies)
+        parcels = checker.pack(policies)
         self._plan, memory = Plan(dict(forms), driver.num_envs), None
         if (board := pool.dispatcher.backend.board) is not None and self._plan.size >= SMALLEST:
             segments = _SEGMENTS.setdefault(driver.lender, Segments())
             lent, address = segments.lend(self._plan.sizes, board)
             self._shared, memory = self._plan.rows(lent), (self._plan, address, segments.names)
         seed = int(torch.randint(2**62, (), device=CPU))
-        exam, self._judge = examiner.set_exam(policies, seed)
-        common = Orders(steps, exploration, build, driver.state_keys, seed, torch.get_default_dtype(), exam, memory)
+        check, self._judge = checker.start_check(policies, seed)
+        common = Orders(steps, exploration, build, driver.state_keys, seed, torch.get_default_dtype(), check, memory)
         self._shares = [slice(worker.envs.start, worker.envs.stop) for worker in pool.dispatcher.workers]
         orders = [{"common": common, "actor_rows": TensorPickler.dumps(actor.memory[envs])} for envs in self._shares]
         BatchRequest(pool, WorkerCollector, parcels, orders, self._end).send()
-        if examiner.must_wait and pool.pending is not None:
+        if checker.must_wait and pool.pending is not None:
             pool.pending.settle()
 
     def fail(self, error: Exception, moves: int | None) -> None:
