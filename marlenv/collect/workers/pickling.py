@@ -10,7 +10,9 @@ import marshal
 import random
 import sys
 import types
+import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -164,13 +166,19 @@ def _marshalled(body: CodeType, file: str) -> bytes:
     return marshal.dumps(body)
 
 
-@functools.lru_cache(maxsize=1024)
+def _weakly_cached(ask: Callable[[type], bool]) -> Callable[[type], bool]:
+    """A cache that keeps no class alive. Each batch brings a worker new ones, which may name whole networks."""
+    known = weakref.WeakKeyDictionary[type, bool]()
+    return lambda kind: known[kind] if kind in known else known.setdefault(kind, ask(kind))
+
+
+@_weakly_cached
 def _is_library_class(kind: type) -> bool:
     """Kept, since cloudpickle takes long to find that a class goes by name."""
     return not is_users(kind) and is_importable(kind)
 
 
-@functools.lru_cache(maxsize=1024)
+@_weakly_cached
 def _is_env(kind: type) -> bool:
     names = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
     return issubclass(kind, (*_ENVS, HoldsEnv)) or "torchrl.envs.common.EnvBase" in names
