@@ -77,11 +77,11 @@ class WorkerCopies:
         self._loaded: list[tuple[SavedPolicy, Any]] = []
         self._seen: dict[int, dict[bool, Question]] = {}  # By the id of a part: its first call, and a later one.
 
-    def load(self, all_saved: list[bytes], check: CheckRequest) -> list[Any]:
+    def load(self, parcels: list[bytes], check: CheckRequest) -> list[Any]:
         """The policies for a batch."""
         kept = {name: self._kept[name] for name, _ in check.names if name in self._kept}
         self._kept, self._loaded = {}, []
-        for sent, (name, with_own_code) in zip(all_saved, check.names, strict=True):
+        for sent, (name, with_own_code) in zip(parcels, check.names, strict=True):
             if name not in kept:
                 data = sent if sent or check.board is None else MemoryFile.posted(name, check.board)
                 policy = load(opened(data), CPU)
@@ -144,7 +144,7 @@ class _Record:
     saved: SavedPolicy
     questions: dict[Any, list[Question]]  # The latest, for each of its parts.
     has_passed: bool = False
-    proof: object = None  # What `_proof` gave when what was saved last held the policy.
+    proof: object = None  # What `_proof` gave when the policy was last seen to equal `saved`.
 
 
 class CopyChecker:
@@ -156,9 +156,7 @@ class CopyChecker:
 
     def __init__(self, env_device: torch.device, exploration: InteractionType, lags: bool, board: Board | None) -> None:
         self._env_device, self._exploration, self._lags, self.must_wait = env_device, exploration, lags, lags
-        self._records: dict[
-            int, _Record
-        ] = {}  # By the policy's id. A policy that reuses one does not fit what was saved.
+        self._records: dict[int, _Record] = {}  # By the policy's id. One that reuses an id differs in bytes or seal.
         self._turn, self._board = 0, board
         self._excused: set[str] = set()
 

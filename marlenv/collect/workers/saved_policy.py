@@ -112,7 +112,7 @@ class SavedPolicy:
     def of(cls, policy: Any, last: "SavedPolicy | None", in_file: bool) -> "SavedPolicy":
         """That of a policy as it is now, which is the `last` if that still holds it."""
         description = describe(policy)
-        if last is not None and isinstance(last.saved, MemoryFile) == in_file and last._fits(description):
+        if last is not None and isinstance(last.data, MemoryFile) == in_file and last._fits(description):
             return last
         write = functools.partial(save, policy, WorkerPickler if description.with_own_code else ImportingPickler)
         try:
