@@ -19,7 +19,7 @@ from typing import Any
 _HOMES = {
     "ActionSpec": "interop.torchrl._action_spec",
     "Adapter": "interop.torchrl._adapter",
-    "Backlog": "train.backlog",
+    "Backlog": "train.whole:StepStore",
     "CompositeSpec": "data.specs",
     "Declaration": "envs.batched.declaration",
     "Estimator": "train.advantages",

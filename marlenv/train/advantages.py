@@ -6,11 +6,18 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_flag
-from marlenv.train.deaths import AfterDeath, ask_for_late_rewards, refuse_late_rewards, require_choice, turn_endings
-from marlenv.train.flags import any_of, as_weights, only, spread
+from marlenv.train.flags import any_of, as_weights, spread, zero_unless
 from marlenv.train.order import Order, require_order
 from marlenv.train.steps import GroupSteps, Steps, as_key
-from marlenv.train.turns import Turns, sum_ahead
+from marlenv.train.turns import (
+    AfterDeath,
+    Turns,
+    find_late_rewards,
+    refuse_late_rewards,
+    require_after_death,
+    sum_ahead,
+    turn_endings,
+)
 
 LOSS_MASK = "shifted_valid"  # The one key that TorchRL's losses heed both in their means and in normalize_advantage.
 _RUN_CRITIC = "Run the critic on the batch and on batch['next'] first."
@@ -49,7 +56,7 @@ def gae(
             for one step, and the dead's rewards count unless they are ignored. If the group has no values, the root
             must have one for the whole team.
     """
-    estimator, after_death = Estimator(gamma, lmbda, value_key), require_choice(after_death)
+    estimator, after_death = Estimator(gamma, lmbda, value_key), require_after_death(after_death)
     agents = GroupSteps(Steps(batch), group)
     estimate = _over_steps if require_flag("team", team) else _over_turns
     advantage, target, valid = (
@@ -68,7 +75,7 @@ def _over_turns(agents: GroupSteps, estimator: "Estimator", after_death: AfterDe
     done, terminated = turn_endings(agents, after_death)
     failed = agents.flag("next", "failed")
     turns = Turns.find(agents.openings(), agents.acting("next"), done, failed, agents.is_init(), reward)
-    questions = ask_for_late_rewards(agents, after_death) | {("open",): any_of(turns.left_open())}
+    questions = find_late_rewards(agents, after_death) | {("open",): any_of(turns.left_open())}
     refuse_late_rewards(agents, answers := require_order(agents.steps, questions))
     if answers.get(("open",)):
         raise ArgumentError(
@@ -78,14 +85,14 @@ def _over_turns(agents: GroupSteps, estimator: "Estimator", after_death: AfterDe
         )
     advantage = estimator.advantage(turns, value, next_value, terminated)
     valid = as_weights(turns.closed, advantage)
-    return only(advantage, valid), only(advantage + value, valid), turns.closed[..., None]
+    return zero_unless(advantage, valid), zero_unless(advantage + value, valid), turns.closed[..., None]
 
 
 def _over_steps(agents: GroupSteps, estimator: "Estimator", after_death: AfterDeath) -> tuple[Tensor, Tensor, Tensor]:
     """`_over_turns`, as if every step of an episode were a turn of every agent."""
     reward, value, next_value = estimator.read(agents, or_root=True)
     if after_death == "ignore":
-        reward = only(reward, as_weights(~agents.already("done"), reward))
+        reward = zero_unless(reward, as_weights(~agents.already("done"), reward))
     done, void = agents.flag("next", "done"), agents.flag("next", "failed")
     if not done.is_meta and not (real := Order.read(agents.steps)[0].real).all():
         void = void | torch.from_numpy(~real).to(void.device)[..., None]
@@ -132,4 +139,4 @@ class Estimator:
         links = turns.stops & ~turns.ends & spread((steps_left > margin)[:, None], error.shape[2])
         weights = as_weights(links, error) * (self.gamma * self.lmbda)
         weights += as_weights(~turns.stops, error)
-        return sum_ahead(only(error, as_weights(turns.closed, error)), weights.to(error.dtype))
+        return sum_ahead(zero_unless(error, as_weights(turns.closed, error)), weights.to(error.dtype))

@@ -12,16 +12,17 @@ from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.data.leaves import Key
 from marlenv.data.table import TensorTable
-from marlenv.data.tensors import Tensors, nest
-from marlenv.train.carry import Seam
+from marlenv.data.tensors import Tensors, assign, nest
+from marlenv.train.boundary import BatchBoundary
 from marlenv.train.flags import as_numbers, spread
 from marlenv.train.guard import changes, reads
-from marlenv.train.kept import kept_leaves, last_given, where_given
 from marlenv.train.order import ENV, SEED
-from marlenv.train.steps import GroupSteps, Steps, as_key, pick
+from marlenv.train.steps import NOT_COMPACT, GroupSteps, Steps, as_key, pick
 from marlenv.train.turns import sum_ahead
 
 _BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
+_OUTCOMES = {"observation", "state", "info", "info_mask", "alive", "done", "terminated", "truncated"}
+_GIVEN_WHERE = {"observation": "alive", "action": "mask"}  # On an agent's other steps these hold placeholders.
 
 
 class EpisodeStats:
@@ -72,21 +73,21 @@ class EpisodeStats:
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)
-        seam = Seam.find(self._so_far, steps)
+        boundary = BatchBoundary.find(self._so_far, steps)
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
         kept = self._kept(steps, amounts)
-        amounts[_BEGUN] = seam.beginnings(steps, starts)
+        amounts[_BEGUN] = boundary.beginnings(steps, starts)
 
-        sums = _Sums(starts, seam)
+        sums = _Sums(starts, boundary)
         totals = {key: sums.of(key, amount) for key, amount in amounts.items()}
         latest = {
-            key: last_given(steps, seam, key, value, given, sums.ends)
+            key: _last_given(steps, boundary, key, value, given, sums.ends)
             for key, value in kept.items()
-            if (given := where_given(steps, key)) is not None
+            if (given := _where_given(steps, key)) is not None
         }
         carried = totals | {("next", *key): value for key, value in latest.items()}
-        seam.leave(self._so_far, {key: pick(value, sums.last, 1) for key, value in carried.items()})
+        boundary.leave(self._so_far, {key: pick(value, sums.last, 1) for key, value in carried.items()})
 
         whole = pick(done & ~steps.flag("next", "failed")[..., 0], sums.ends, 2) & (totals.pop(_BEGUN) > 0)
         finished = whole.nonzero()[:, 0]
@@ -107,7 +108,7 @@ class EpisodeStats:
         kept[ENV] = steps.get(*ENV).reshape(steps.shape) if steps.has(*ENV) else rows * (not steps.has("filled"))
         kept[SEED] = steps.get(*SEED).reshape(steps.shape) if steps.has(*SEED) else torch.full_like(rows, -1)
         kept[("truncated",)] = steps.flag("next", "truncated")[..., 0]
-        kept |= kept_leaves(steps, self._keep)
+        kept |= _kept_leaves(steps, self._keep)
         if taken := [key for key in kept if key[:1] in amounts or key[:2] in amounts]:
             raise ArgumentError(f"keep names {taken}, which EpisodeStats writes itself. Rename that in the batch.")
         return kept
@@ -121,8 +122,8 @@ class _Sums:
         last: The part that ends each row.
     """
 
-    def __init__(self, starts: Tensor, seam: Seam) -> None:
-        self._seam, self._goes_on, time = seam, ~starts.flip(1), starts.shape[1]
+    def __init__(self, starts: Tensor, boundary: BatchBoundary) -> None:
+        self._boundary, self._goes_on, time = boundary, ~starts.flip(1), starts.shape[1]
         is_end = torch.cat([starts[:, 1:], torch.ones_like(starts[:, :1])], 1)
         self.ends = is_end.flatten().nonzero()[:, 0]
         self.last = as_numbers(is_end).sum(1).cumsum(0) - 1
@@ -137,12 +138,12 @@ class _Sums:
         so_far = pick(as_numbers(flags).flatten(0, 1).cumsum(0, dtype=torch.int32), self.ends, 1)
         counts = so_far.long()
         counts[1:] -= so_far[:-1]
-        return counts.index_add_(0, self._first, self._seam.resumed(key, pick(counts, self._first, 1)))
+        return counts.index_add_(0, self._first, self._boundary.carried_or_zero(key, pick(counts, self._first, 1)))
 
     def _add(self, key: Key, amount: Tensor) -> Tensor:
         """Unlike counts, these are no differences of a running sum, which would lose digits and spread NaN."""
         backwards = amount.flip(1)
-        backwards[:, -1] += self._seam.resumed(key, amount[:, 0])
+        backwards[:, -1] += self._boundary.carried_or_zero(key, amount[:, 0])
         weights = as_numbers(spread(self._goes_on[..., None], amount.shape[2:].numel()), amount.dtype)
         return pick(sum_ahead(backwards, weights), self._flipped_ends, 2)
 
@@ -158,3 +159,53 @@ def _amounts(steps: Steps) -> Tensors:
             amounts[group, "turns"] = agents.acting()
     amounts[("length",)] = torch.ones(steps.shape, dtype=torch.bool, device=steps.device)
     return amounts
+
+
+def _kept_leaves(steps: Steps, keep: Iterable[Key]) -> Tensors:
+    """The tensors at or under each key of `keep`, from `"next"` where they exist there."""
+    kept: Tensors = {}
+    for key in keep:
+        leaves = steps.leaves(*key) | steps.leaves("next", *key)
+        if not leaves:
+            raise ArgumentError(
+                f"keep names {key}, which is neither in the batch nor under its 'next'. "
+                "Give a list of whole keys, such as keep=[('player', 'info', 'won')]."
+            )
+        for path in ((*key, *rest) for rest in leaves):
+            if path[path[0] in steps.sizes] in _OUTCOMES and not steps.has("next", *path):
+                raise ArgumentError(f"keep names {path}, but 'next' lacks its last value. {NOT_COMPACT}")
+        kept |= {(*key, *rest): value for rest, value in leaves.items()}
+    return kept
+
+
+def _where_given(steps: Steps, key: Key) -> Tensor | None:
+    """The steps on which `key` holds data, as `[envs, time]` or `[envs, time, agents]`. None means all of them."""
+    path = key[key[0] == "next" :]
+    group = path[: path[0] in steps.sizes]
+    name, *rest = path[len(group) :]
+    places: list[Key] = [(*group, _GIVEN_WHERE[name])] if group and name in _GIVEN_WHERE else []
+    if name in ("info", "info_mask"):  # One mask covers all the parts of a value, such as those of a text.
+        places = [("next", *group, "info_mask", *rest[:depth]) for depth in range(len(rest), 0, -1)]
+    flags = next((entry for place in places if isinstance(entry := steps.get(*place), Tensor)), None)
+    return None if flags is None else flags.reshape(*steps.shape, *(steps.sizes[one] for one in group)).bool()
+
+
+def _last_given(steps: Steps, boundary: BatchBoundary, key: Key, value: Tensor, given: Tensor, ends: Tensor) -> Tensor:
+    """For each episode's part of a row, `value` on the last step where it was `given`.
+
+    The parts end at `ends`, which count through the rows. A part without such a step has what earlier batches left
+    under `("next", *key)`, or else what its first input shows.
+    """
+    firsts = torch.cat([ends.new_zeros(1), ends + 1])[:-1]
+    result = pick(steps.leaves(*key[key[0] == "next" :]).get((), value), firsts, 2).to(value.dtype)
+    if (left := boundary.carried_value(("next", *key), value[:, 0])) is not None:
+        rows = boundary.goes_on.nonzero()[:, 0]
+        assign(result, torch.searchsorted(firsts, rows * steps.shape[1]), pick(left, rows, 1))
+
+    size = given.shape[2:].numel()
+    place = torch.arange(1, given.shape[:2].numel() + 1, device=steps.device)
+    latest = pick((given.reshape(-1, size) * place[:, None]).cummax(0).values, ends, 1) - 1
+    part, agent = (latest >= firsts[:, None]).nonzero().T
+    entries = result.view(len(ends) * size, *value.shape[given.ndim :])
+    assign(entries, part * size + agent, pick(value, latest[part, agent] * size + agent, given.ndim))
+    return result

@@ -38,7 +38,7 @@ def any_of(flags: Tensor, *dims: int) -> Tensor:
     return as_numbers(flags).amax(dims).bool()
 
 
-def only(values: Tensor, weights: Tensor) -> Tensor:
+def zero_unless(values: Tensor, weights: Tensor) -> Tensor:
     """`values` where `weights` are positive, and 0 elsewhere, even for NaN."""
     if not values.is_floating_point():
         return values * weights.sign()

@@ -14,13 +14,19 @@ from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, assign, nest
 from marlenv.data.transfer import move
 from marlenv.train.advantages import Estimator
-from marlenv.train.carry import Seam
-from marlenv.train.deaths import AfterDeath, ask_for_late_rewards, refuse_late_rewards, require_choice, turn_endings
+from marlenv.train.boundary import BatchBoundary
 from marlenv.train.flags import any_of
 from marlenv.train.guard import changes, reads
 from marlenv.train.order import ENV, SEED, STEP
 from marlenv.train.steps import GroupSteps, Steps, pick
-from marlenv.train.turns import Turns
+from marlenv.train.turns import (
+    AfterDeath,
+    Turns,
+    find_late_rewards,
+    refuse_late_rewards,
+    require_after_death,
+    turn_endings,
+)
 
 
 class AgentTransitions:
@@ -61,7 +67,7 @@ class AgentTransitions:
             raise ArgumentTypeError(f"group must be the name of a group, not {type(group).__name__}.")
         if (gamma is None) != (lmbda is None):
             raise ArgumentError("Advantages need both gamma and lmbda. Give both, or neither.")
-        self._group, self._after_death = group, require_choice(after_death)
+        self._group, self._after_death = group, require_after_death(after_death)
         self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
         self.reset()
 
@@ -99,11 +105,11 @@ class AgentTransitions:
         """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
         steps = Steps(batch)
         agents = GroupSteps(steps, self._group)
-        seam = Seam.find(self._waiting, steps, ask_for_late_rewards(agents, self._after_death))
-        refuse_late_rewards(agents, seam.also)
+        boundary = BatchBoundary.find(self._waiting, steps, find_late_rewards(agents, self._after_death))
+        refuse_late_rewards(agents, boundary.also)
         done, terminated = turn_endings(agents, self._after_death)
         now, after = _Frames(agents), _Frames(agents, "next")
-        turns, unfinished, credit, kept = self._credit(agents, seam, done, terminated)
+        turns, unfinished, credit, kept = self._credit(agents, boundary, done, terminated)
         after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
         after.own[("truncated",)] = (done & ~terminated)[..., None]
 
@@ -121,26 +127,26 @@ class AgentTransitions:
             self._openings.tensors[unknown] = torch.full(self._openings.shape, -1, device=steps.device)
         waited = (step == 0).nonzero()[:, 0]
         if len(waited):
-            slots = seam.ids[env[waited]] * size + agent[waited]
+            slots = boundary.ids[env[waited]] * size + agent[waited]
             for key in {*now.keys()} - {ENV}:
                 stored = self._openings.tensors.get(key)
                 assign(entries[key], waited, 0 if stored is None else pick(stored, slots, 1))
         entries |= {key: pick(value, place, 3) for key, value in credit.items()}
         entries[("agent",)] = agent.clone()
 
-        if seam.rows is not None:
+        if boundary.rows is not None:
             env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
-            self._openings.replace(seam.ids[env] * size + agent, now.at(env * length + step, agent), 1)
-            seam.leave(self._waiting, _waiting(kept, unfinished))
+            self._openings.replace(boundary.ids[env] * size + agent, now.at(env * length + step, agent), 1)
+            boundary.leave(self._waiting, _waiting(kept, unfinished))
         return nest(entries, place.shape, {}, batch.device)
 
     def _credit(
-        self, agents: GroupSteps, seam: Seam, done: Tensor, terminated: Tensor
+        self, agents: GroupSteps, boundary: BatchBoundary, done: Tensor, terminated: Tensor
     ) -> tuple[Turns, Tensor, Tensors, Tensors]:
         """The turns, behind a step for those that waited. Also which stay open, what they earn, and what to keep."""
 
         def extended(rest: Tensor, waited: str | None = None) -> Tensor:
-            first = torch.zeros_like(rest[:, 0]) if waited is None else seam.resumed((waited,), rest[:, 0])
+            first = torch.zeros_like(rest[:, 0]) if waited is None else boundary.carried_or_zero((waited,), rest[:, 0])
             return torch.cat([first[:, None].to(rest.dtype), rest], 1)
 
         estimator = self._estimator
@@ -158,21 +164,21 @@ class AgentTransitions:
         kept: Tensors = {("reward",): turns.reward}
         if estimator:
             value = kept[("value",)] = extended(values[0], "value")
-            margin = self._widen_margin(seam, turns, unfinished)
+            margin = self._widen_margin(boundary, turns, unfinished)
             advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated), margin)
             credit |= {("advantage",): advantage, ("value_target",): advantage + value}
         return turns, unfinished, credit, kept
 
-    def _widen_margin(self, seam: Seam, turns: Turns, unfinished: Tensor) -> Tensor | int:
+    def _widen_margin(self, boundary: BatchBoundary, turns: Turns, unfinished: Tensor) -> Tensor | int:
         """The `margin` of `Estimator.advantage` for this batch."""
-        if seam.rows is None:
+        if boundary.rows is None:
             return 0  # Whole episodes do not stop where a batch happens to.
-        if seam.order.has_cuts() and any_of(turns.left_open() & ~unfinished):
+        if boundary.order.has_cuts() and any_of(turns.left_open() & ~unfinished):
             raise ArgumentError(
                 "An env is reset within the batch while a turn is open, which would bias the advantages before it. "
                 "Pass the batches or rollouts one at a time, before joining them."
             )
-        wait, before = Turns.longest_wait(unfinished[:, 1:]), 0 if seam.starts_over else self._margin
+        wait, before = Turns.longest_wait(unfinished[:, 1:]), 0 if boundary.starts_over else self._margin
         self._margin = wait.maximum(before.to(wait.device)) if isinstance(before, Tensor) else wait.clamp(min=before)
         return self._margin
 

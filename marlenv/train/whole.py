@@ -1,4 +1,4 @@
-"""`WholeEpisodes`: finished episodes, each from its first step."""
+"""`WholeEpisodes`: finished episodes, each from its first step, and the store of those under way."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from marlenv._errors import ArgumentError, require_count
 from marlenv._limits import require_room
@@ -16,11 +17,10 @@ from marlenv.data.memory import Lender
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, flatten, nest
 from marlenv.data.transfer import CPU, download, upload
-from marlenv.train.backlog import Backlog
-from marlenv.train.carry import Seam
+from marlenv.train.boundary import BatchBoundary
 from marlenv.train.copier import Copier, runs
 from marlenv.train.guard import changes, reads
-from marlenv.train.steps import Steps
+from marlenv.train.steps import Steps, pick
 
 _FILLED = ("filled",)
 _LARGE = 1 << 18  # Bytes from which fresh memory is slow.
@@ -28,7 +28,7 @@ _PLACE_BYTES = 48  # What the indices take for each step of the result, while it
 
 
 class _Parts(NamedTuple):
-    """Some episodes' parts of a batch. `first` counts through its rows, and `earlier` steps lie in the backlog."""
+    """Some episodes' parts of a batch. `first` counts through its rows, and `earlier` steps lie in the store."""
 
     env: Array
     first: Array
@@ -57,48 +57,53 @@ class WholeEpisodes:
 
     def reset(self) -> None:
         """Drop the episodes under way."""
-        self._seams, self._backlog = TensorTable((0,)), Backlog()
+        self._seams, self._store = TensorTable((0,)), StepStore()
 
     @reads
     def state_dict(self) -> dict[str, Any]:
         """A copy of the episodes under way, for `torch.save`."""
-        return stamp("WholeEpisodes", {"seams": self._seams.state_dict(), "steps": self._backlog.state_dict()})
+        return stamp("WholeEpisodes", {"seams": self._seams.state_dict(), "steps": self._store.state_dict()})
 
     @changes
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up the episodes under way in a `state_dict`, in place of those held."""
         fields = unstamp(state, "WholeEpisodes", ["seams", "steps"])
-        self._seams, self._backlog = (
+        self._seams, self._store = (
             TensorTable.from_state_dict(fields["seams"]),
-            Backlog.from_state_dict(fields["steps"]),
+            StepStore.from_state_dict(fields["steps"]),
         )
 
     @changes
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The episodes that end in `batch`, ordered by env and time. There may be none."""
         steps = Steps(batch)
-        seam = Seam.find(self._seams, steps)
+        boundary = BatchBoundary.find(self._seams, steps)
         tensors = {key: steps.by_time(value).flatten(0, 1) for key, value in flatten(batch).items()}
         if any(key[:1] == _FILLED for key in tensors):
             raise ArgumentError("The result has 'filled' of its own. Rename that in the batch.")
-        self._backlog.fit(tensors)
-        ended, under_way, envs = self._parts(steps, seam)
+        self._store.fit(tensors)
+        ended, under_way, envs = self._parts(steps, boundary)
         episodes = self._episodes(ended, tensors, steps)
-        if seam.rows is not None:
-            self._backlog.drop(np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True))
-            self._backlog.extend(under_way.env, under_way.first, under_way.size, tensors)
-        seam.leave(self._seams, {})
+        if boundary.rows is not None:
+            self._store.drop(np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True))
+            self._store.extend(under_way.env, under_way.first, under_way.size, tensors)
+        boundary.leave(self._seams, {})
         return nest(episodes, episodes[_FILLED].shape, steps.sizes, batch.device, [None, "time"])
 
-    def _parts(self, steps: Steps, seam: Seam) -> tuple[_Parts, _Parts, Array]:
+    def _parts(self, steps: Steps, boundary: BatchBoundary) -> tuple[_Parts, _Parts, Array]:
         """The parts of episodes that end whole, those of episodes under way, and the batch's envs."""
         starts, time = steps.starts()[..., 0], steps.shape[1]
-        flags = {"starts": starts, "begins": seam.beginnings(steps, starts), "envs": seam.ids, "goes on": seam.goes_on}
+        flags = {
+            "starts": starts,
+            "begins": boundary.beginnings(steps, starts),
+            "envs": boundary.ids,
+            "goes on": boundary.goes_on,
+        }
         seen = download(flags | {name: steps.flag("next", name) for name in ("done", "failed")})
         first = np.flatnonzero(seen["starts"] | (np.arange(time) == 0))
         size, (row, step) = np.diff(first, append=seen["starts"].size), np.divmod(first, time)
         env, last = seen["envs"][row], first + size - 1
-        earlier = self._backlog.lengths(env) * (seen["goes on"][row] & (step == 0))
+        earlier = self._store.lengths(env) * (seen["goes on"][row] & (step == 0))
         parts, is_whole = _Parts(env, first, size, earlier), seen["begins"].ravel()[first] | (earlier > 0)
         done, failed = seen["done"].ravel()[last], seen["failed"].ravel()[last]
         ended, under_way = (
@@ -123,12 +128,12 @@ class WholeEpisodes:
             "Pass a smaller length, or shorter batches.",
         )
         rows, padding, device = np.arange(shape[0]) * shape[1], shape[1] - sizes, steps.device
-        earlier = Copier(runs(rows, parts.earlier), self._backlog.places(parts.env, parts.earlier), device)
+        earlier = Copier(runs(rows, parts.earlier), self._store.places(parts.env, parts.earlier), device)
         latest = Copier(runs(rows + parts.earlier, parts.size), runs(parts.first, parts.size), device)
         pad, episodes = Copier(runs(rows + sizes, padding), runs(sizes, padding), device), {}
         for key, tensor in tensors.items():
             result = self._empty(key, tensor, shape[0] * shape[1])
-            earlier(result, self._backlog.column(key))
+            earlier(result, self._store.column(key))
             latest(result, tensor)
             if padding.any():
                 # A masked distribution with no legal action gives NaN, which would spread through the gradients.
@@ -147,3 +152,88 @@ class WholeEpisodes:
 def _is_action_mask(key: Key, steps: Steps) -> bool:
     own = key[1:] if key[0] == "next" else key
     return own[0] in steps.sizes and own[1:2] == (MASK,)
+
+
+class StepStore:
+    """Steps in slots, which are used again once their episode is over."""
+
+    def __init__(self) -> None:
+        self._table = TensorTable((0,))
+        self._slots = np.zeros((0, 0), np.intp)  # By env, the slot of each step of its episode.
+        self._lengths = np.zeros(0, np.intp)
+        self._free, self._used = np.zeros(0, np.intp), 0  # A stack of all slots. The free ones lie past `_used`.
+
+    def lengths(self, envs: Array) -> Array:
+        """How many steps it has of each env."""
+        if (more := int(envs.max(initial=-1)) + 1 - len(self._lengths)) > 0:
+            self._lengths, self._slots = np.pad(self._lengths, (0, more)), np.pad(self._slots, ((0, more), (0, 0)))
+        return self._lengths[envs]
+
+    def places(self, envs: Array, counts: Array) -> Array:
+        """The slots of so many first steps of each env, end to end."""
+        return self._slots.reshape(-1)[runs(envs * self._slots.shape[1], counts)]
+
+    def column(self, key: Key) -> Tensor:
+        """One key in all slots."""
+        return self._table.tensors[key]
+
+    def fit(self, steps: Tensors) -> None:
+        """Take on the device and the keys of these steps. Refuse a key that it has in another form."""
+        if not self._used:
+            fitting = {
+                key: one for key, one in self._table.tensors.items() if key in steps and _form(one) == _form(steps[key])
+            }
+            self._table.tensors = fitting
+        for key, kept in self._table.tensors.items():
+            if key in steps and _form(kept) != _form(steps[key]):
+                raise ArgumentError(
+                    f"Earlier batches had {_form(kept)} for a step's {key}, and this one has {_form(steps[key])}. "
+                    "For the batches of another task, call reset() first."
+                )
+        self._table.move_to(next(iter(steps.values())).device)
+        for key, tensor in steps.items():
+            if key not in self._table.tensors:
+                self._table.tensors[key] = tensor.new_zeros((len(self._free), *tensor.shape[1:]))
+
+    def drop(self, envs: Array) -> None:
+        """Free the steps of these envs."""
+        freed = np.sort(self.places(envs, self.lengths(envs)))  # So that later steps lie together again.
+        self._free[self._used - len(freed) : self._used] = freed
+        self._lengths[envs], self._used = 0, self._used - len(freed)
+
+    def extend(self, envs: Array, firsts: Array, counts: Array, steps: Tensors) -> None:
+        """Add to each env so many of `steps`, from its entry of `firsts` on."""
+        before, count = self.lengths(envs), int(counts.sum())
+        if (longest := int((before + counts).max(initial=0))) > self._slots.shape[1]:
+            self._slots = np.pad(self._slots, ((0, 0), (0, max(longest - self._slots.shape[1], self._slots.shape[1]))))
+        if (needed := self._used + count) > len(self._free):
+            self._free = np.append(self._free, np.arange(len(self._free), max(needed, 3 * len(self._free) // 2)))
+            self._table.resize(0, len(self._free))
+        slots = self._free[self._used : needed]
+        some = next(iter(steps.values()))
+        copy = Copier(slots, runs(firsts, counts), some.device)
+        for key, kept in self._table.tensors.items():
+            copy(kept, steps[key] if key in steps else kept.new_zeros((len(some), *kept.shape[1:])))
+        self._slots.reshape(-1)[runs(envs * self._slots.shape[1] + before, counts)] = slots
+        self._lengths[envs], self._used = before + counts, needed
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the steps alone, env after env."""
+        places = self.places(np.arange(len(self._lengths)), self._lengths)
+        table, index = TensorTable(places.shape), torch.from_numpy(places)
+        table.tensors = {key: pick(tensor.to(CPU), index, 1) for key, tensor in self._table.tensors.items()}
+        return {"lengths": self._lengths.tolist(), "table": table.state_dict()}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "StepStore":
+        """A store with a copy of what `state_dict` returned."""
+        store, lengths = cls(), np.array(state["lengths"], np.intp)
+        if lengths.any():
+            steps = TensorTable.from_state_dict(state["table"]).tensors
+            store.fit(steps)
+            store.extend(np.arange(len(lengths)), lengths.cumsum() - lengths, lengths, steps)
+        return store
+
+
+def _form(rows: Tensor) -> str:
+    return f"{rows.dtype} of shape {tuple(rows.shape[1:])}"

@@ -1,4 +1,4 @@
-"""What is carried from one batch to the next, env by env."""
+"""Where one batch ends and the next begins, and what is carried across, env by env."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _ORDER_PARTS = ("under_way", "has", "expected", "first")  # The parts of a table
 
 
 @dataclass(frozen=True)
-class Seam:
+class BatchBoundary:
     """How a batch joins those before it. Each tensor has one entry for each of its rows.
 
     Attributes:
@@ -42,7 +42,7 @@ class Seam:
     also: dict[Key, Array]
 
     @classmethod
-    def find(cls, table: TensorTable, steps: Steps, also: Tensors | None = None) -> "Seam":
+    def find(cls, table: TensorTable, steps: Steps, also: Tensors | None = None) -> "BatchBoundary":
         """Check a batch's order, and compare its start with `table`, which is given room for its envs."""
         # Older states also hold observations, which are of no use.
         table.tensors = {key: one for key, one in table.tensors.items() if key[0] in ("carried", *_ORDER_PARTS)}
@@ -76,7 +76,7 @@ class Seam:
         rows, starts_over = slice(len(ids)) if in_place else envs, bool(under_way.any() and not follows.any())
         return cls(order, envs, rows, goes_on, starts_over, carried, _ending(order, steps), arrays)
 
-    def left(self, key: Key, like: Tensor) -> Tensor | None:
+    def carried_value(self, key: Key, like: Tensor) -> Tensor | None:
         """What was left under `key`, if anything. It counts only where `goes_on`, and `like` has its shape."""
         value = self.carried.get(key)
         if value is not None and value.shape != like.shape:
@@ -86,9 +86,9 @@ class Seam:
             )
         return value
 
-    def resumed(self, key: Key, like: Tensor) -> Tensor:
+    def carried_or_zero(self, key: Key, like: Tensor) -> Tensor:
         """What was left under `key`, and zero where the episode does not go on."""
-        value = self.left(key, like)
+        value = self.carried_value(key, like)
         return torch.zeros_like(like) if value is None else value.masked_fill(per_row(~self.goes_on, value), 0)
 
     def beginnings(self, steps: Steps, starts: Tensor) -> Tensor:
