@@ -88,6 +88,8 @@ _OLD_MODULES = {
     "tensors.table": "TensorTable",
 }
 
+_TOOL_PARTS = ("waiting", "openings", "so_far", "seams", "backlog")
+
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
@@ -162,6 +164,54 @@ def benchmarl_attributes(stored: dict[str, Any], dumps: Callable[[Any], bytes]) 
     if "_recipe" in attributes:
         attributes["_call"] = dumps(_with_old_defaults(pickle.loads(attributes.pop("_recipe"))))
     return attributes
+
+
+def tool_attributes(kind: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """The pickle of a `BatchTool`: its settings, and its state under `"_fields"`, or None for an empty one.
+
+    Up to 0.3 the parts of the state were attributes. A tool that was marked as midway through a call had dropped them.
+    """
+    attributes = dict(stored)
+    if "_fields" in attributes:
+        return attributes
+    parts = {name: attributes.pop(f"_{name}") for name in _TOOL_PARTS if f"_{name}" in attributes}
+    if kind == "AgentTransitions" and "_estimator" not in attributes:
+        _convert_turns_of_0_1(parts)
+    if kind == "EpisodeStats" and "_keep" not in attributes:
+        _convert_stats_of_0_1(parts["so_far"])
+    fields = {"steps" if name == "backlog" else name: part.state_dict() for name, part in parts.items()}
+    fields["margin"] = int(attributes.pop("_margin", 0))
+    attributes["_fields"] = None if attributes.pop("_is_midway", False) else fields
+    defaults = {"AgentTransitions": {"_estimator": None, "_after_death": None}, "EpisodeStats": {"_keep": []}}
+    settings: dict[str, Any] = defaults.get(kind, {})  # type: ignore[assignment]
+    return settings | {name: value for name, value in attributes.items() if name not in ("_lender", "_check_order")}
+
+
+def _convert_turns_of_0_1(parts: dict[str, Any]) -> None:
+    """0.1 kept the openings by env and agent, if it had had a batch, and rewards without a last dimension."""
+    waiting, openings = parts["waiting"], parts["openings"]
+    if openings is None:
+        parts["openings"] = type(waiting)((0,))
+        return
+    openings.shape = (openings.shape[0] * openings.shape[1],)
+    openings.tensors = {key: tensor.flatten(0, 1) for key, tensor in openings.tensors.items()}
+    is_open, reward = waiting.tensors[("open",)], waiting.tensors[("reward",)]
+    waiting.tensors = {("carried", "open"): is_open, ("carried", "reward"): reward[..., None]}
+    waiting.tensors[("under_way",)] = is_open.any(1)
+
+
+def _convert_stats_of_0_1(so_far: Any) -> None:
+    """0.1 kept the sums alone, and counted every episode."""
+    if so_far.tensors:
+        length = so_far.tensors[("length",)][:, 0]
+        sums = so_far.tensors | {("length",): length, ("is_init",): length.sign()}
+        so_far.tensors = {("carried", *key): tensor for key, tensor in sums.items()} | {("under_way",): length > 0}
+
+
+def without_observations(tensors: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+    """What a tool saved of where each env stopped. Formats 1 and 2 also hold observations, which are of no use."""
+    parts = ("carried", "under_way", "has", "expected", "first")
+    return {key: tensor for key, tensor in tensors.items() if key[0] in parts}
 
 
 def outline(value: object) -> str:

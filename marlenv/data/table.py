@@ -34,6 +34,17 @@ class TensorTable:
             assign(self.tensors[key], index, 0)
         self.put(index, values, batch_dims)
 
+    def make_room(self, values: Tensors, batch_dims: int) -> None:
+        """Add the keys of `values` and check their shapes and dtypes, so that `put` cannot refuse them."""
+        for key, value in values.items():
+            self._tensor(key, value, value.shape[batch_dims:])
+
+    def sharing_tensors(self) -> "TensorTable":
+        """Another table with the same tensors. Resizing it, moving it or adding keys leaves this one as it is."""
+        table = TensorTable(self.shape)
+        table.tensors = dict(self.tensors)
+        return table
+
     def get(self, index: Any) -> Tensors:
         """The entries at `index`. They are copies if it holds a list or a tensor."""
         return {key: tensor[index] for key, tensor in self.tensors.items()}

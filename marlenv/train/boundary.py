@@ -1,6 +1,8 @@
 """Where one batch ends and the next begins, and what is carried across, env by env."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +12,11 @@ from marlenv._errors import ArgumentError
 from marlenv.data.leaves import Array, Key
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row
+from marlenv.migrate import without_observations
 from marlenv.train.order import ENV, SEED, STEP, TRAJECTORY, Order, differs
 from marlenv.train.steps import Steps, pick
 
 _UNDER_WAY = ("under_way",)
-_ORDER_PARTS = ("under_way", "has", "expected", "first")  # The parts of a table that say where each env stopped.
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class BatchBoundary:
     """How a batch joins those before it. Each tensor has one entry for each of its rows.
 
     Attributes:
+        table: By env, where it stopped and what was carried, with room for this batch's envs.
         order: Where the batch's own steps belong.
         ids: The env. Without `"env_id"`, the row's place.
         rows: Where the envs are in the table. None if the batch stands alone, as padded or flattened episodes do.
@@ -32,6 +35,7 @@ class BatchBoundary:
         also: The tensors that were to come to the CPU with the order.
     """
 
+    table: TensorTable
     order: Order
     ids: Tensor
     rows: Tensor | slice | None
@@ -43,22 +47,21 @@ class BatchBoundary:
 
     @classmethod
     def find(cls, table: TensorTable, steps: Steps, also: Tensors | None = None) -> "BatchBoundary":
-        """Check a batch's order, and compare its start with `table`, which is given room for its envs."""
-        # Older states also hold observations, which are of no use.
-        table.tensors = {key: one for key, one in table.tensors.items() if key[0] in ("carried", *_ORDER_PARTS)}
+        """Check a batch's order, and compare its start with `table`, which is not changed."""
         stops = {key: one for key, one in table.tensors.items() if key[0] != "carried"}
         order, arrays = Order.read(steps, stops | (also or {}))
         left = {key: arrays.pop(key) for key in stops}
         places, envs = np.arange(steps.shape[0]), torch.arange(steps.shape[0], device=steps.device)
         ids = order.found[ENV][:, 0] if ENV in order.found else places
         if _stands_alone(order, steps, ids):
-            return cls(order, envs, None, torch.zeros_like(envs, dtype=torch.bool), False, {}, {}, arrays)
+            return cls(table, order, envs, None, torch.zeros_like(envs, dtype=torch.bool), False, {}, {}, arrays)
 
         if (more := int(ids.max()) + 1 - table.shape[0]) > 0:
             left = {key: np.pad(array, (0, more)) for key, array in left.items()}
         left = {key: array[ids] for key, array in left.items()}
         under_way = left.get(_UNDER_WAY, np.zeros(len(ids), bool))
         follows = _follows(order, left, under_way, ids) & ~order.is_init[:, 0]
+        table = table.sharing_tensors()
         table.move_to(steps.device)
         table.resize(0, table.shape[0] + max(more, 0))
 
@@ -72,9 +75,13 @@ class BatchBoundary:
             goes_on = pick(table.tensors[_UNDER_WAY], envs, 1) & ~steps.is_init()[:, 0, 0]
         else:
             goes_on = torch.from_numpy(follows).to(steps.device)
-        carried = {key[1:]: pick(tensor, envs, 1) for key, tensor in table.tensors.items() if key[0] == "carried"}
+        carried = {
+            key[1:]: tensor[: len(ids)] if in_place else pick(tensor, envs, 1)
+            for key, tensor in table.tensors.items()
+            if key[0] == "carried"
+        }
         rows, starts_over = slice(len(ids)) if in_place else envs, bool(under_way.any() and not follows.any())
-        return cls(order, envs, rows, goes_on, starts_over, carried, _ending(order, steps), arrays)
+        return cls(table, order, envs, rows, goes_on, starts_over, carried, _ending(order, steps), arrays)
 
     def carried_value(self, key: Key, like: Tensor) -> Tensor | None:
         """What was left under `key`, if anything. It counts only where `goes_on`, and `like` has its shape."""
@@ -99,10 +106,21 @@ class BatchBoundary:
             return steps.is_init()[..., 0]
         return torch.cat([~self.goes_on[:, None], starts[:, 1:]], 1)
 
-    def leave(self, table: TensorTable, values: Tensors) -> None:
-        """Keep `values`, which have one entry for each row, for the next batch."""
-        if self.rows is not None:
-            table.replace(self.rows, {("carried", *key): value for key, value in values.items()} | self.ending, 1)
+    def next_table(self, values: Tensors) -> TensorTable:
+        """The table for the next batch, which carries `values`. They have one entry for each row."""
+        if self.rows is None:
+            return self.table
+        table = TensorTable(self.table.shape)
+        table.tensors = {key: tensor.clone() for key, tensor in self.table.tensors.items()}
+        table.replace(self.rows, {("carried", *key): value for key, value in values.items()} | self.ending, 1)
+        return table
+
+
+def load_boundary_table(saved: Mapping[str, Any]) -> TensorTable:
+    """The table that `BatchBoundary.find` takes, from its `state_dict`."""
+    table = TensorTable.from_state_dict(saved)
+    table.tensors = without_observations(table.tensors)
+    return table
 
 
 def _stands_alone(order: Order, steps: Steps, ids: Array) -> bool:

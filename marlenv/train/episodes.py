@@ -9,15 +9,14 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.data.leaves import Key
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, assign, nest
-from marlenv.train.boundary import BatchBoundary
+from marlenv.train.boundary import BatchBoundary, load_boundary_table
 from marlenv.train.flags import as_numbers, spread
-from marlenv.train.guard import changes, reads
 from marlenv.train.order import ENV, SEED
 from marlenv.train.steps import NOT_COMPACT, GroupSteps, Steps, as_key, pick
+from marlenv.train.tool import BatchTool, Writes
 from marlenv.train.turns import sum_ahead
 
 _BEGUN = ("is_init",)  # Summed like a reward, it is 1 for an episode whose start was seen. No group has this name.
@@ -25,7 +24,7 @@ _OUTCOMES = {"observation", "state", "info", "info_mask", "alive", "done", "term
 _GIVEN_WHERE = {"observation": "alive", "action": "mask"}  # On an agent's other steps these hold placeholders.
 
 
-class EpisodeStats:
+class EpisodeStats(BatchTool[TensorTable]):
     """Turns consecutive batches into a flat TensorDict with one entry for each finished episode.
 
     | key | shape | meaning |
@@ -49,31 +48,26 @@ class EpisodeStats:
             took. Any other key is read on the episode's last step.
     """
 
+    _KIND, _FIELDS = "EpisodeStats", ("so_far",)
+
     def __init__(self, *, keep: Iterable[NestedKey] = ()) -> None:
         if isinstance(keep, str) or not isinstance(keep, Iterable):
             raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
         self._keep = [as_key("Each key in keep", key) for key in keep]
-        self.reset()
+        super().__init__()
 
-    def reset(self) -> None:
-        """Drop the episodes under way."""
-        self._so_far = TensorTable((0,))
+    def _empty_state(self) -> TensorTable:
+        return TensorTable((0,))
 
-    @reads
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the episodes under way, for `torch.save`."""
-        return stamp("EpisodeStats", {"so_far": self._so_far.state_dict()})
+    def _to_fields(self, state: TensorTable) -> dict[str, Any]:
+        return {"so_far": state.state_dict()}
 
-    @changes
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up the episodes under way in a `state_dict`, in place of those held."""
-        self._so_far = TensorTable.from_state_dict(unstamp(state, "EpisodeStats", ["so_far"])["so_far"])
+    def _from_fields(self, fields: Mapping[str, Any]) -> TensorTable:
+        return load_boundary_table(fields["so_far"])
 
-    @changes
-    def __call__(self, batch: TensorDictBase) -> TensorDict:
-        """The episodes that end in `batch`, ordered by env and time. There may be none."""
+    def _process(self, state: TensorTable, batch: TensorDictBase) -> tuple[TensorDict, TensorTable, Writes]:
         steps = Steps(batch)
-        boundary = BatchBoundary.find(self._so_far, steps)
+        boundary = BatchBoundary.find(state, steps)
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
         kept = self._kept(steps, amounts)
@@ -87,14 +81,14 @@ class EpisodeStats:
             if (given := _where_given(steps, key)) is not None
         }
         carried = totals | {("next", *key): value for key, value in latest.items()}
-        boundary.leave(self._so_far, {key: pick(value, sums.last, 1) for key, value in carried.items()})
+        so_far = boundary.next_table({key: pick(value, sums.last, 1) for key, value in carried.items()})
 
         whole = pick(done & ~steps.flag("next", "failed")[..., 0], sums.ends, 2) & (totals.pop(_BEGUN) > 0)
         finished = whole.nonzero()[:, 0]
         ends = pick(sums.ends, finished, 1)
         episodes = {key: pick(value, finished, 1) for key, value in (totals | latest).items()}
         episodes |= {key: pick(value, ends, 2) for key, value in kept.items() if key not in latest}
-        return nest(episodes, ends.shape, steps.sizes, batch.device)
+        return nest(episodes, ends.shape, steps.sizes, batch.device), so_far, ()
 
     def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
         """The keys that are passed on and not summed, each `[envs, time, ...]`."""

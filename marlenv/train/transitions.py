@@ -1,7 +1,8 @@
 """`AgentTransitions`: one entry for each turn, across batches."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -9,16 +10,14 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, assign, nest
-from marlenv.data.transfer import move
 from marlenv.train.advantages import Estimator
-from marlenv.train.boundary import BatchBoundary
+from marlenv.train.boundary import BatchBoundary, load_boundary_table
 from marlenv.train.flags import any_of
-from marlenv.train.guard import changes, reads
 from marlenv.train.order import ENV, SEED, STEP
 from marlenv.train.steps import GroupSteps, Steps, pick
+from marlenv.train.tool import BatchTool, Writes
 from marlenv.train.turns import (
     AfterDeath,
     Turns,
@@ -29,8 +28,24 @@ from marlenv.train.turns import (
 )
 
 
-class AgentTransitions:
+class _OpenTurns(NamedTuple):
+    """The state of `AgentTransitions`.
+
+    Attributes:
+        waiting: By env: which agents' turns are open, and their rewards and values.
+        openings: By env and agent in one index: the step that opened the turn.
+        margin: The longest that a turn has been open at the end of the batch in which it opened.
+    """
+
+    waiting: TensorTable
+    openings: TensorTable
+    margin: Tensor | int
+
+
+class AgentTransitions(BatchTool[_OpenTurns]):
     """Turns consecutive batches into a flat TensorDict with one entry for each closed turn.
+
+    The entries are ordered by env, opening step and agent.
 
     An entry has the agent's own keys on the step where it acted, that step's `"episode_seed"`, `"episode_step"` and
     `"env_id"`, and `"agent"`, its index in the group. Under `"next"` are its keys after the turn closed, with the
@@ -50,9 +65,7 @@ class AgentTransitions:
             out. `"credit"` keeps a terminated agent's last turn open until the episode ends or the agent comes back.
     """
 
-    # For the pickles of releases that lacked these.
-    _after_death: AfterDeath = None
-    _margin: Tensor | int = 0
+    _KIND, _FIELDS = "AgentTransitions", ("group", "value_key", "waiting", "openings")
 
     def __init__(
         self,
@@ -69,25 +82,21 @@ class AgentTransitions:
             raise ArgumentError("Advantages need both gamma and lmbda. Give both, or neither.")
         self._group, self._after_death = group, require_after_death(after_death)
         self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
-        self.reset()
+        super().__init__()
 
-    def reset(self) -> None:
-        """Drop the open turns."""
-        self._waiting = TensorTable((0,))  # By env: which agents' turns are open, and their rewards and values.
-        self._openings = TensorTable((0,))  # By env and agent in one index: the step that opened the turn.
-        self._margin = 0  # The longest that a turn has been open at the end of the batch in which it opened.
+    def _empty_state(self) -> _OpenTurns:
+        return _OpenTurns(TensorTable((0,)), TensorTable((0,)), 0)
 
-    @reads
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the open turns, for `torch.save`."""
-        tables = {"waiting": self._waiting.state_dict(), "openings": self._openings.state_dict()}
+    def _to_fields(self, state: _OpenTurns) -> dict[str, Any]:
+        tables = {"waiting": state.waiting.state_dict(), "openings": state.openings.state_dict()}
         settings = {"group": self._group, "value_key": self._value_name(), "after_death": self._after_death or ""}
-        return stamp("AgentTransitions", {**settings, **tables, "margin": int(self._margin)})
+        return {**settings, **tables, "margin": int(state.margin)}
 
-    @changes
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up the open turns of a `state_dict` for the same group, in place of those held."""
-        fields = unstamp(state, "AgentTransitions", ("group", "value_key", "waiting", "openings"))
+    def _from_fields(self, fields: Mapping[str, Any]) -> _OpenTurns:
+        openings = TensorTable.from_state_dict(fields["openings"])
+        return _OpenTurns(load_boundary_table(fields["waiting"]), openings, fields.get("margin", 0))
+
+    def _require_settings(self, fields: Mapping[str, Any]) -> None:
         if fields["group"] != self._group:
             raise ArgumentError(f"The state is for group {fields['group']!r}, not {self._group!r}. Load it there.")
         if self._value_name() not in ("", fields["value_key"]):
@@ -97,19 +106,15 @@ class AgentTransitions:
             )
         if fields.get("after_death") == "credit" and self._after_death != "credit":
             raise ArgumentError("The state may hold open turns of dead agents. Load it with after_death='credit'.")
-        self._waiting, self._openings = [TensorTable.from_state_dict(fields[name]) for name in ("waiting", "openings")]
-        self._margin = fields.get("margin", 0)
 
-    @changes
-    def __call__(self, batch: TensorDictBase) -> TensorDict:
-        """The turns that close in `batch`, ordered by env, opening step and agent. There may be none."""
+    def _process(self, state: _OpenTurns, batch: TensorDictBase) -> tuple[TensorDict, _OpenTurns, Writes]:
         steps = Steps(batch)
         agents = GroupSteps(steps, self._group)
-        boundary = BatchBoundary.find(self._waiting, steps, find_late_rewards(agents, self._after_death))
+        boundary = BatchBoundary.find(state.waiting, steps, find_late_rewards(agents, self._after_death))
         refuse_late_rewards(agents, boundary.also)
         done, terminated = turn_endings(agents, self._after_death)
         now, after = _Frames(agents), _Frames(agents, "next")
-        turns, unfinished, credit, kept = self._credit(agents, boundary, done, terminated)
+        turns, unfinished, credit, kept, margin = self._credit(agents, boundary, done, terminated, state.margin)
         after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
         after.own[("truncated",)] = (done & ~terminated)[..., None]
 
@@ -121,29 +126,36 @@ class AgentTransitions:
         closing = after.at(env * length + pick(turns.last_step(), place, 3) - 1, agent)
         entries |= {("next", *key): value for key, value in closing.items()}
 
-        self._openings.tensors = move(self._openings.tensors, steps.device)
-        self._openings.resize(0, self._waiting.shape[0] * size)
-        for unknown in {STEP, SEED} & {*now.keys()} - self._openings.tensors.keys():  # As for an older state's turns.
-            self._openings.tensors[unknown] = torch.full(self._openings.shape, -1, device=steps.device)
+        openings = state.openings.sharing_tensors()
+        openings.move_to(steps.device)
+        openings.resize(0, boundary.table.shape[0] * size)
+        for unknown in {STEP, SEED} & {*now.keys()} - openings.tensors.keys():  # As for an older state's turns.
+            openings.tensors[unknown] = torch.full(openings.shape, -1, device=steps.device)
         waited = (step == 0).nonzero()[:, 0]
         if len(waited):
             slots = boundary.ids[env[waited]] * size + agent[waited]
             for key in {*now.keys()} - {ENV}:
-                stored = self._openings.tensors.get(key)
+                stored = openings.tensors.get(key)
                 assign(entries[key], waited, 0 if stored is None else pick(stored, slots, 1))
         entries |= {key: pick(value, place, 3) for key, value in credit.items()}
         entries[("agent",)] = agent.clone()
 
-        if boundary.rows is not None:
-            env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
-            self._openings.replace(boundary.ids[env] * size + agent, now.at(env * length + step, agent), 1)
-            boundary.leave(self._waiting, _waiting(kept, unfinished))
-        return nest(entries, place.shape, {}, batch.device)
+        result = nest(entries, place.shape, {}, batch.device)
+        if boundary.rows is None:
+            return result, state, ()
+        env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
+        opened = now.at(env * length + step, agent)
+        openings.make_room(opened, 1)
+        write = functools.partial(openings.replace, boundary.ids[env] * size + agent, opened, 1)
+        return result, _OpenTurns(boundary.next_table(_waiting(kept, unfinished)), openings, margin), [write]
 
     def _credit(
-        self, agents: GroupSteps, boundary: BatchBoundary, done: Tensor, terminated: Tensor
-    ) -> tuple[Turns, Tensor, Tensors, Tensors]:
-        """The turns, behind a step for those that waited. Also which stay open, what they earn, and what to keep."""
+        self, agents: GroupSteps, boundary: BatchBoundary, done: Tensor, terminated: Tensor, margin: Tensor | int
+    ) -> tuple[Turns, Tensor, Tensors, Tensors, Tensor | int]:
+        """The turns, behind a step for those that waited.
+
+        Also returns which stay open, what they earn, what to keep, and the new margin.
+        """
 
         def extended(rest: Tensor, waited: str | None = None) -> Tensor:
             first = torch.zeros_like(rest[:, 0]) if waited is None else boundary.carried_or_zero((waited,), rest[:, 0])
@@ -164,12 +176,13 @@ class AgentTransitions:
         kept: Tensors = {("reward",): turns.reward}
         if estimator:
             value = kept[("value",)] = extended(values[0], "value")
-            margin = self._widen_margin(boundary, turns, unfinished)
+            margin = self._widen_margin(margin, boundary, turns, unfinished)
             advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated), margin)
             credit |= {("advantage",): advantage, ("value_target",): advantage + value}
-        return turns, unfinished, credit, kept
+        return turns, unfinished, credit, kept, margin
 
-    def _widen_margin(self, boundary: BatchBoundary, turns: Turns, unfinished: Tensor) -> Tensor | int:
+    @staticmethod
+    def _widen_margin(margin: Tensor | int, boundary: BatchBoundary, turns: Turns, unfinished: Tensor) -> Tensor | int:
         """The `margin` of `Estimator.advantage` for this batch."""
         if boundary.rows is None:
             return 0  # Whole episodes do not stop where a batch happens to.
@@ -178,9 +191,8 @@ class AgentTransitions:
                 "An env is reset within the batch while a turn is open, which would bias the advantages before it. "
                 "Pass the batches or rollouts one at a time, before joining them."
             )
-        wait, before = Turns.longest_wait(unfinished[:, 1:]), 0 if boundary.starts_over else self._margin
-        self._margin = wait.maximum(before.to(wait.device)) if isinstance(before, Tensor) else wait.clamp(min=before)
-        return self._margin
+        wait, before = Turns.longest_wait(unfinished[:, 1:]), 0 if boundary.starts_over else margin
+        return wait.maximum(before.to(wait.device)) if isinstance(before, Tensor) else wait.clamp(min=before)
 
     def _value_name(self) -> str:
         return "/".join(self._estimator.value_key) if self._estimator else ""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import lzma
 import pickle
 import pickletools
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from gymnasium.spaces import Discrete
 from helpers import run_python
+from released import STORED
 from tensordict.nn import TensorDictModule
 
 import marlenv
@@ -110,6 +112,12 @@ def test_an_old_module_is_gone_and_has_only_what_was_stored():
     assert not hasattr(importlib.import_module("marlenv.env.vector"), "Collector")
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("marlenv.env.never")
+
+
+def test_the_tools_of_0_1_go_on_with_their_open_turns_and_episodes():
+    for tool, batch, then in pickle.loads(lzma.decompress((STORED / "tools_0.1.pickle.xz").read_bytes())):
+        assert len(then) > 2
+        assert (tool(batch).select(*then.keys(True, True)) == then).all()
 
 
 def test_an_error_comes_back_as_it_was():

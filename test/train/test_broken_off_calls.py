@@ -54,7 +54,7 @@ def loaded(make, state):
 
 
 @every_tool
-def test_a_state_taken_on_any_line_of_a_call_is_whole_or_empty(make, batches):
+def test_a_state_taken_on_any_line_of_a_call_is_from_before_or_after_it(make, batches):
     tool, states, lines = fed(make, batches[:1]), [], itertools.count()
 
     def handler(frame, event, _):
@@ -70,11 +70,13 @@ def test_a_state_taken_on_any_line_of_a_call_is_whole_or_empty(make, batches):
         sys.settrace(before)
     count = which(make, batches)
     assert count(tool) == 2
-    assert 0 in [count(loaded(make, state)) for state in states]
+    counts = [count(loaded(make, state)) for state in states]
+    assert counts[0] == 1
+    assert counts == sorted(counts)
 
 
 @every_tool
-def test_after_ctrl_c_on_any_line_the_work_under_way_is_whole_or_dropped(make, batches):
+def test_after_ctrl_c_on_any_line_the_work_under_way_is_as_before_or_after_the_call(make, batches):
     count, ready = which(make, batches), fed(make, batches[:1])
     for line in itertools.count(0, 7):
         tool = copy.deepcopy(ready)
@@ -83,7 +85,9 @@ def test_after_ctrl_c_on_any_line_the_work_under_way_is_whole_or_dropped(make, b
                 tool(batches[1])
             break
         except KeyboardInterrupt:
-            assert count(loaded(make, tool.state_dict())) == count(tool)
+            if tool.state_dict()["checksum"] == ready.state_dict()["checksum"]:
+                tool(batches[1])
+            assert count(tool) == 2
     assert line > 100
 
 
@@ -100,7 +104,7 @@ def test_a_state_from_another_thread_waits_for_the_call(make, batches):
     tool, states = fed(make, batches[:1]), []
 
     def look_in(frame, event, _):
-        if frame.f_code.co_name == "leave":
+        if frame.f_code.co_name == "next_table":
             states.append(threads.submit(tool.state_dict))
             with pytest.raises(TimeoutError):
                 states[0].result(0.1)
