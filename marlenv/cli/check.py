@@ -5,8 +5,8 @@ import warnings
 from typing import Any
 
 from marlenv._errors import EnvDataError, MarlEnvError, WorkerError, require_count
-from marlenv.cli.check_plain import Inspection
 from marlenv.cli.findings import Findings, describe
+from marlenv.cli.pettingzoo import Inspection
 from marlenv.data.options import Options
 from marlenv.envs.batched.env import BatchedEnv
 from marlenv.envs.tasks import recipes
@@ -51,7 +51,7 @@ def _inspect(task: str, settings: dict[str, Any], seeds: list[int], findings: Fi
     recipe = recipes.resolve(task, parallel, recipes.task_arguments(settings.pop("task_kwargs", None), settings))
     env = recipe.make()
     if isinstance(env, BatchedEnv):
-        from marlenv.cli.check_batched import inspect_batched  # It imports torch, which the other kind does without.
+        from marlenv.cli.batched import inspect_batched  # It imports torch, which the other kind does without.
 
         inspect_batched(recipe, env, options, seeds, findings)
     else:

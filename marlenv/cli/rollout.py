@@ -1,14 +1,15 @@
-"""`marlenv rollout`."""
+"""`marlenv rollout`, and its video."""
 
 import time
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tqdm import tqdm
 
-from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.cli.video import Video
+from marlenv._errors import ArgumentError, ArgumentTypeError, MissingPackageError
 from marlenv.collect.env.base import driver_of
 from marlenv.collect.env.single import PettingZooEnv
 from marlenv.collect.env.vector import VectorEnv
@@ -17,6 +18,7 @@ from marlenv.train.episodes import EpisodeStats
 
 _SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.
 _PATIENCE = 1.0  # Seconds before the progress bar appears, and between its updates.
+_LONGEST_SIDE = 600  # Pixels. Frames wait in memory, so larger ones are thinned.
 
 
 def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None, num_envs: int) -> None:
@@ -80,3 +82,32 @@ def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bo
         env.close()
         raise ArgumentError(f"--video needs a task that takes render_mode=, and {task!r} does not.")
     return env
+
+
+class Video:
+    """Frames on their way to a file. What would keep it from being written is refused at once."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            import imageio.v3
+        except ImportError as error:
+            raise MissingPackageError.of("--video", error, "imageio") from error
+        self._write = imageio.v3.imwrite
+        self._path = Path(path)
+        self._frames: list[Any] = []
+        if self._path.suffix.lower() != ".gif":
+            raise ArgumentError(f"--video writes GIFs, so {path!r} must end in .gif.")
+        if not self._path.parent.is_dir():
+            raise ArgumentError(f"There is no folder {self._path.parent} for the video. Create it first.")
+
+    def add(self, frame: Any) -> None:
+        """Keep one rendered frame."""
+        if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
+            raise ArgumentError("--video needs an env whose render() gives an image with render_mode='rgb_array'.")
+        stride = -(-max(frame.shape[:2]) // _LONGEST_SIDE)
+        self._frames.append(frame[::stride, ::stride].astype(np.uint8))
+
+    def save(self, frames_per_second: float) -> None:
+        """Write the file."""
+        self._write(self._path, self._frames, duration=max(20, 1000 / frames_per_second), loop=0)
+        print(f"Wrote {len(self._frames)} frames to {self._path}.")

@@ -1,6 +1,7 @@
 """What an env is, in words, so that what was saved in one is not loaded into another."""
 
 import functools
+import inspect
 import re
 import weakref
 import zlib
@@ -12,8 +13,8 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.collect.driver import Driver
-from marlenv.collect.saving.defaults import defaults_of
 from marlenv.data.leaves import Role
+from marlenv.envs.tasks.mends import receiver_of, registry_spec
 from marlenv.envs.tasks.recipes import Task
 
 _RULES = ("categorical_actions", "use_mask", "use_action_mask", "done_on_any", "observe", "max_episode_steps")
@@ -137,3 +138,22 @@ def _spelled(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return _shortened(_spelled(value.tolist()), "an array", 100)
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
+
+
+def defaults_of(task: Task) -> dict[Any, Any]:
+    """The default of each argument of a task, by name and by position. What a user's `**kwargs` take has none."""
+    factory = task.factory.func if isinstance(task.factory, functools.partial) else task.factory
+    try:
+        parameters = inspect.signature(receiver_of(factory)).parameters.values()
+    except (TypeError, ValueError):  # A compiled class may have no signature.
+        return {}
+    known = [(place, one) for place, one in enumerate(parameters) if one.default is not one.empty]
+    by_place = {place: one.default for place, one in known if one.kind is not one.KEYWORD_ONLY}
+    return {**{one.name: one.default for _, one in known}, **by_place, **_preset(factory)}
+
+
+def _preset(factory: Any) -> dict[str, Any]:
+    """The arguments that PettingZoo's registry gives a task unless the user does."""
+    if (spec := registry_spec(factory)) is None:
+        return {}
+    return {**spec.kwargs, **({} if spec.max_cycles is None else {"max_cycles": spec.max_cycles})}

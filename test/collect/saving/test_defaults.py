@@ -9,7 +9,7 @@ from mpe2 import simple_spread_v4
 
 from marlenv import Collector, PettingZooEnv, Snapshot, VectorEnv
 from marlenv.collect.env.base import driver_of
-from marlenv.collect.saving.defaults import defaults_of
+from marlenv.collect.saving.description import defaults_of
 
 
 def board(size=4, rules=(1, {"size": 4}), name="a, size: 5", pay=1.0):
