@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from marlenv.cli.checker import Trace, checksums, first_difference, global_generators
-from marlenv.cli.findings import EpisodeNotes, Findings, frame_faults
+from marlenv.cli.checker import Checker, Trace, first_difference, global_generators
+from marlenv.cli.findings import Findings
 from marlenv.collect.env.base import driver_of
 from marlenv.collect.env.vector import VectorEnv
 from marlenv.data.leaves import Array
@@ -20,7 +20,6 @@ from marlenv.data.selection import Selection
 from marlenv.data.values import Misfit, cast
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
 from marlenv.envs.batched.sim import named_arrays
-from marlenv.envs.tasks.recipes import Task
 
 _EPISODES = 2  # For each env, so that one of them starts among other envs' games in progress.
 _GENERATORS = np.random.Generator | np.random.RandomState | random.Random
@@ -30,90 +29,90 @@ _OWN_STREAMS = (
 )
 
 
-def inspect_batched(task: Task, env: BatchedEnv, options: Options, seeds: list[int], findings: Findings) -> None:
-    """Play the seeds side by side in `env`, under watch, and then each alone, to see that the games are the same."""
-    declaration = declaration_of(env)
-    declaration.survey(options)
-    while len(seeds) in (1, len(declaration.agents)):  # As many envs as agents would hide a swap of the two.
-        seeds = [*seeds, seeds[-1] + 1]
-    stated = replace(options, return_state=declaration.state_space is not None)
-    other_seeds = [seed + len(seeds) for seed in seeds]
-    with _games(env, stated, seeds, findings) as together, _games(task.make(), stated, other_seeds, findings) as double:
-        double.play(1)
-        ArrayMonitor(env, double.env, findings)
-        traces = together.play(_EPISODES, inspect=True)
-    if stated != options:  # The env must also do without a `state` to write to.
-        with _games(task.make(), options, seeds[:1], findings) as stateless:
-            stateless.play(1)
-    if findings.faults.keys().isdisjoint({"generator", "outside", ("rows", "reset"), ("rows", "step")}):
-        for seed, trace in zip(seeds, traces, strict=True):
-            _play_alone(task, stated, seed, trace, findings)
+class BatchedChecker(Checker):
+    """Plays the seeds side by side, with a monitor on the env's arrays, and repeats each of them alone."""
 
+    def _play_first(self, env: Any) -> list[Trace]:
+        declaration, given = declaration_of(env), self.options
+        declaration.survey(given)
+        while len(self.seeds) in (1, len(declaration.agents)):  # As many envs as agents would hide a swap of the two.
+            self.seeds = [*self.seeds, self.seeds[-1] + 1]
+        self.options = replace(given, return_state=declaration.state_space is not None)
+        other_seeds = [seed + len(self.seeds) for seed in self.seeds]
+        with (
+            self._games(env, self.options, self.seeds) as together,
+            self._games(self.task.make(), self.options, other_seeds) as double,
+        ):
+            double.play(1)
+            ArrayMonitor(env, double.env, self.findings)
+            with self.inspecting(together.layout):
+                traces = together.play(_EPISODES)
+        if self.options != given:  # The env must also do without a `state` to write to.
+            with self._games(self.task.make(), given, self.seeds[:1]) as stateless:
+                stateless.play(1)
+        return traces
 
-def _play_alone(task: Task, options: Options, seed: int, among_others: Trace, findings: Findings) -> None:
-    with _games(task.make(), options, [seed], findings) as alone:
-        (fresh,), (used,) = alone.play(_EPISODES), alone.play(1)
-    if difference := first_difference(fresh, used):
-        findings.add_fault(
-            "seed",
-            f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. Draw with "
-            "self.random or self.integers alone, and have reset write every array that the last episode changed.",
-        )
-    elif difference := first_difference(fresh, among_others):
-        findings.add_fault(
-            "neighbours",
-            f"An env's data depends on the other envs: the game with seed {seed} differs in {difference} when it is "
-            "played alone. Look for a sum, maximum or `if` over all of ids, a use of num_envs or of an id as a value, "
-            "and code that expects ids in order.",
-        )
+    def _repeat(self, traces: list[Trace]) -> None:
+        if self.findings.faults.keys().isdisjoint({"generator", "outside", ("rows", "reset"), ("rows", "step")}):
+            for seed, trace in zip(self.seeds, traces, strict=True):
+                self._play_alone(seed, trace)
 
+    def _play_alone(self, seed: int, among_others: Trace) -> None:
+        with self._games(self.task.make(), self.options, [seed]) as alone:
+            (fresh,), (used,) = alone.play(_EPISODES), alone.play(1)
+        if difference := first_difference(fresh, used):
+            self.findings.add_fault(
+                "seed",
+                f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. Draw with "
+                "self.random or self.integers alone, and have reset write every array that the last episode changed.",
+            )
+        elif difference := first_difference(fresh, among_others):
+            self.findings.add_fault(
+                "neighbours",
+                f"An env's data depends on the other envs: the game with seed {seed} differs in {difference} when it is "
+                "played alone. Look for a sum, maximum or `if` over all of ids, a use of num_envs or of an id as a value, "
+                "and code that expects ids in order.",
+            )
 
-@contextlib.contextmanager
-def _games(env: Any, options: Options, seeds: list[int], findings: Findings) -> Iterator["_Games"]:
-    with findings.closing(VectorEnv(lambda: env, len(seeds), **vars(options))) as venv:
-        yield _Games(env, venv, seeds, findings)
+    @contextlib.contextmanager
+    def _games(self, env: Any, options: Options, seeds: list[int]) -> Iterator["_Games"]:
+        with self.findings.closing(VectorEnv(lambda: env, len(seeds), **vars(options))) as venv:
+            yield _Games(self, env, venv, seeds)
 
 
 class _Games:
     """One game for each seed, in the rows of `env`."""
 
-    def __init__(self, env: Any, venv: VectorEnv, seeds: list[int], findings: Findings) -> None:
-        self.env, self._venv, self._seeds, self._findings = env, venv, seeds, findings
+    def __init__(self, checker: Checker, env: Any, venv: VectorEnv, seeds: list[int]) -> None:
+        self._checker, self.env, self._venv, self._seeds = checker, env, venv, seeds
         self._driver = driver_of(self._venv)
-        self._driver.pool.warner.warn = findings.add_fault  # type: ignore[method-assign]
+        self.layout = self._driver.layout
+        self._driver.pool.warner.warn = checker.findings.add_fault  # type: ignore[method-assign]
 
-    def play(self, episodes: int, *, inspect: bool = False) -> list[Trace]:
+    def play(self, episodes: int) -> list[Trace]:
         """Play so many episodes in each env. Every other call is for only some of the envs, in a drawn order."""
         driver, count, rng = self._driver, len(self._seeds), np.random.default_rng(0)
         traces: list[Trace] = [[] for _ in self._seeds]
         left, in_part = np.full(count, episodes), False
-        oddities = EpisodeNotes(driver.layout, self._findings) if inspect else None
         self._venv.reset(seed=self._seeds)
-        self._record(np.arange(count), traces, oddities)
+        self._record(np.arange(count), traces)
         while len(ids := rng.permutation(np.flatnonzero(left))):
             ids = ids[: rng.integers(len(ids)) + 1] if (in_part := not in_part) else ids
             selection = Selection.of(ids)
             self._venv.step(self._venv.rand_action(driver.nest(driver.inputs(selection), selection.batch_size)))
-            self._findings.steps += len(ids)
-            self._record(ids, traces, oddities)
+            self._checker.findings.steps += len(ids)
+            self._record(ids, traces)
             if len(ended := ids[driver.arrays[("done",)][ids, 0]]):
                 left[ended] -= 1
                 self._venv.reset(ids=ended.tolist())
-                self._record(ended, traces, oddities)
-        if oddities:
-            oddities.conclude()
+                self._record(ended, traces)
         return traces
 
-    def _record(self, ids: Array, traces: list[Trace], oddities: EpisodeNotes | None) -> None:
-        layout = self._driver.layout
+    def _record(self, ids: Array, traces: list[Trace]) -> None:
         for row in ids:
             views = {key: array[row, ...] for key, array in self._driver.arrays.items()}
-            if oddities:
-                when = f"At step {len(traces[row])} with seed {self._seeds[row]}"
-                oddities.add(row, views, self._asked(row), when)
-                for topic, message in frame_faults(layout, views):
-                    self._findings.add_fault(topic, f"{when}: {message}")
-            traces[row].append(checksums(layout, views))
+            asked = functools.partial(self._asked, row)
+            self._checker.record(traces[row], self.layout, views, game=row, seed=self._seeds[row], asked=asked)
 
     def _asked(self, row: int) -> list[Agent]:
         """The agents that the env wants an action from, if they are alive."""

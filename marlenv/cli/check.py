@@ -5,8 +5,9 @@ import warnings
 from typing import Any
 
 from marlenv._errors import EnvDataError, MarlEnvError, WorkerError, require_count
+from marlenv.cli.checker import Checker
 from marlenv.cli.findings import Findings, describe
-from marlenv.cli.pettingzoo import Inspection
+from marlenv.cli.pettingzoo import PettingZooChecker
 from marlenv.data.options import Options
 from marlenv.envs.batched.env import BatchedEnv
 from marlenv.envs.tasks import recipes
@@ -50,9 +51,9 @@ def _inspect(task: str, settings: dict[str, Any], seeds: list[int], findings: Fi
     parallel, options = settings.pop("parallel"), Options.take_from(settings)
     recipe = recipes.resolve(task, parallel, recipes.task_arguments(settings.pop("task_kwargs", None), settings))
     env = recipe.make()
+    kind: type[Checker] = PettingZooChecker
     if isinstance(env, BatchedEnv):
-        from marlenv.cli.batched import inspect_batched  # It imports torch, which the other kind does without.
+        from marlenv.cli.batched import BatchedChecker  # It imports torch, which the other kind does without.
 
-        inspect_batched(recipe, env, options, seeds, findings)
-    else:
-        Inspection(recipe, env, options, seeds, findings).run()
+        kind = BatchedChecker
+    kind(recipe, options, seeds, findings).run(env)

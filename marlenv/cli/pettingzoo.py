@@ -3,17 +3,17 @@
 import copy
 import functools
 import inspect
-import itertools
+import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.utils import EzPickle
 
 from marlenv._warnings import Warner
-from marlenv.cli.checker import Trace, checksums, first_difference, global_generators
-from marlenv.cli.findings import EpisodeNotes, Findings, frame_faults, stray_faults
+from marlenv.cli.checker import Checker, Trace, first_difference, global_generators
+from marlenv.cli.findings import Findings, stray_faults
 from marlenv.data import info_keys
 from marlenv.data.chance.seeds import GlobalGenerators
 from marlenv.data.layout import Layout
@@ -32,97 +32,83 @@ _SHORTEST_SIDE = 8  # Of an image that is not made of bytes. Smaller arrays are 
 _OPTIONS = Options(MarlGroupMapType.ONE_GROUP_PER_AGENT, observe="acting", info_spaces=False, max_length=256)
 
 
-class Inspection:
-    """Plays the same seeded episodes to look at each frame, then on a used env and on a new one, to see them repeat.
+class PettingZooChecker(Checker):
+    """Repeats the episodes on the used env, after other pasts, and then on a new one."""
 
-    Args:
-        env: The first env to play.
-    """
-
-    def __init__(self, task: Task, env: Any, options: Options, seeds: list[int], findings: Findings) -> None:
-        self._task, self._env, self._options, self._findings = task, env, options, findings
-        self._seeds: list[int | None] = (
-            [*seeds] if options.reseed else [*seeds, None]
-        )  # That one goes on from the one before.
+    def __init__(self, task: Task, options: Options, seeds: list[int], findings: Findings) -> None:
+        super().__init__(task, options, seeds, findings)
+        # An episode without a seed goes on from the one before.
+        self._seeds: list[int | None] = [*seeds] if options.reseed else [*seeds, None]
+        self._generators_before = global_generators()
         self._others: Found = {}
         self._infos: dict[Key, list[Any]] = {}
 
-    def run(self) -> None:
-        """Add to the findings."""
-        untouched = global_generators()
-        with self._findings.closing(self._env) as env:
-            first = self._traces(env, inspect=True)
-        with self._findings.closing(self._task.make()) as env:
-            second = self._traces(env, inspect=False)
-        if global_generators() != untouched:
-            self._findings.add_note(
+    def _play_first(self, env: Any) -> list[Trace]:
+        with self.findings.closing(env):
+            player = self._player(env)
+            player.sim.watch_spaces()
+            player.sim.keep_other_infos(self._others)
+            player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
+            with self.inspecting(player.layout):
+                traces = [self._episode(player, seed) for seed in self._seeds]
+            self._check_reset(player, traces[0])
+            self._check_leftovers(player, traces)
+            _check_images(env, player.layout, self.findings)
+        return traces
+
+    def _repeat(self, traces: list[Trace]) -> None:
+        with self.findings.closing(self.task.make()) as env:
+            player = self._player(env)
+            player.sim.watch_infos(lambda infos: self._keep_infos(infos, player.layout.env_spec.agents))
+            again = [self._episode(player, seed) for seed in self._seeds]
+        if global_generators() != self._generators_before:
+            self.findings.add_note(
                 "generator",
                 "The env uses a global random generator, so its copies in one process disturb each other, and seeded "
                 "data depends on num_workers. Give it its own: np.random.default_rng(seed).",
             )
         self._advise_on_infos()
-        for seed, one, other in zip(self._seeds, first, second, strict=True):
+        for seed, one, other in zip(self._seeds, traces, again, strict=True):
             difference = first_difference(one, other)
             if difference and seed is None:
-                self._findings.add_note(
+                self.findings.add_note(
                     "reseed",
                     "A reset without a seed forgets the env's generator, so with reseed=False only a run's first "
                     "episode repeats. Keep the generator when `seed` is None, or leave that option out.",
                 )
             elif difference:
-                self._findings.faults["seed"] = (
+                self.findings.faults["seed"] = (
                     f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. "
                     "In reset, make a generator from `seed` when it is not None, and draw everything from that."
                 )
                 break
-        if "seed" in self._findings.faults:  # Then no episode repeats, whatever came before it.
-            self._findings.faults.pop("leftovers", None)
+        if "seed" in self.findings.faults:  # Then no episode repeats, whatever came before it.
+            self.findings.faults.pop("leftovers", None)
 
-    def _traces(self, env: Any, *, inspect: bool) -> list[Trace]:
-        survey = survey_by_trial(env, self._options)
-        player = RandomPlayer(env, Layout(survey, self._options), Warner(self._findings.add_fault))
-        if inspect:
-            player.sim.watch_spaces()
-            player.sim.keep_other_infos(self._others)
-            player.sim.watch_observations(functools.partial(self._inspect_observation, player.layout))
-        else:
-            player.sim.watch_infos(lambda infos: self._keep_infos(infos, survey.env_spec.agents))
-        oddities = EpisodeNotes(player.layout, self._findings) if inspect else None
-        traces = [list(self._frames(player, seed, oddities)) for seed in self._seeds]
-        if oddities:
-            oddities.conclude()
-            self._check_reset(player, traces[0])
-            self._check_leftovers(player, traces)
-            _check_images(env, player.layout, self._findings)
-        return traces
+    def _player(self, env: Any) -> RandomPlayer:
+        layout = Layout(survey_by_trial(env, self.options), self.options)
+        return RandomPlayer(env, layout, Warner(self.findings.add_fault))
 
-    def _frames(
-        self, player: RandomPlayer, seed: int | None, oddities: EpisodeNotes | None = None
-    ) -> Iterator[dict[Key, int]]:
-        """Play an episode. With `oddities`, look at each frame too."""
+    def _episode(self, player: RandomPlayer, seed: int | None, most_frames: float = math.inf) -> Trace:
+        """Play an episode, or its beginning."""
+        trace: Trace = []
         player.reset(seed)
-        step, ended = 0, False
+        ended = False
         while True:
-            if oddities:
-                when = f"At step {step} with seed {seed}"
-                oddities.add(0, player.views, player.sim.asked(), when)
-                for topic, message in frame_faults(player.layout, player.views):
-                    self._findings.add_fault(topic, f"{when}: {message}")
-            yield checksums(player.layout, player.views)
-            if ended:
-                return
-            step, ended = step + 1, player.step()
-            self._findings.steps += 1
+            self.record(trace, player.layout, player.views, game=0, seed=seed, asked=player.sim.asked)
+            if ended or len(trace) >= most_frames:
+                return trace
+            ended = player.step()
+            self.findings.steps += 1
 
     def _inspect_observation(self, layout: Layout, agent: Any, observation: Any) -> None:
         what = f"The observation of {agent!r}"
         for topic, message in stray_faults(layout.observation_spaces[agent], observation, what):
-            self._findings.add_fault(topic, message)
+            self.findings.add_fault(topic, message)
 
     def _check_reset(self, player: RandomPlayer, first: Trace) -> None:
-        player.reset(self._seeds[0])
-        if difference := first_difference(first[:1], [checksums(player.layout, player.views)]):
-            self._findings.faults["seed"] = (
+        if difference := first_difference(first, self._episode(player, self._seeds[0], 1)):
+            self.findings.faults["seed"] = (
                 f"Seeds do not repeat: a second reset with seed {self._seeds[0]} differs in {difference}. Either reset "
                 "does not seed the env's generator, or something outlives reset. Seed it there, and leave nothing over "
                 "from the last episode."
@@ -133,9 +119,9 @@ class Inspection:
         for count, (seed, trace) in enumerate(zip(self._seeds, traces, strict=True), 2):
             if seed is None:
                 return
-            list(itertools.islice(self._frames(player, seed), count))
-            if difference := first_difference(trace, list(self._frames(player, seed))):
-                self._findings.faults["leftovers"] = (
+            self._episode(player, seed, count)
+            if difference := first_difference(trace, self._episode(player, seed)):
+                self.findings.faults["leftovers"] = (
                     f"Something outlives reset: the episode with seed {seed} differs in {difference} when other "
                     "episodes come before it. A snapshot replays one episode, so snapshots of this env cannot be "
                     "trusted. Have reset set every counter and list that play changes."
@@ -157,7 +143,7 @@ class Inspection:
     def _advise_on_infos(self) -> None:
         keepable = {key: values for key, values in self._infos.items() if info_keys.declaration({key: values})}
         if keepable:
-            self._findings.add_note(
+            self.findings.add_note(
                 "infos",
                 "Some info keys come late, change their form or hold text, so they are only in env.other_infos(). "
                 "To have them in the tensors, declare them, here or in PettingZooEnv, with Box and Text from "
@@ -168,7 +154,7 @@ class Inspection:
         for key in self._other_keys():
             if key not in kept:
                 what = f"Info {key[0] if len(key) == 1 else key!r}" if key else "An info that is no dict"
-                self._findings.add_note(("info", key), f"{what} cannot be stored as a tensor. See env.other_infos().")
+                self.findings.add_note(("info", key), f"{what} cannot be stored as a tensor. See env.other_infos().")
 
 
 def _check_images(env: Any, layout: Layout, findings: Findings) -> None:
