@@ -15,10 +15,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Each stored name that is not public, with today's module and, after a colon, today's name if that is another.
+# Each stored name that `marlenv` lacks, with today's module and, after a colon, today's name if that is another.
 _HOMES = {
     "ActionSpec": "interop.torchrl._action_spec",
-    "Adapter": "interop.torchrl._adapter",
+    "Adapter": "interop.torchrl._env:TorchRLEnv",
     "Backlog": "train.whole:StepStore",
     "CompositeSpec": "data.specs",
     "Declaration": "envs.batched.declaration",
@@ -35,14 +35,16 @@ _HOMES = {
     "Spec": "data.specs",
     "Store": "data.table:TensorTable",
     "TensorTable": "data.table",
+    "TorchRLEnv": "interop.torchrl._env",
     "TournamentResult": "train.league.tournaments",
     "Wrapper": "collect.play.copying",
     "_cached": "_pickling",
     "_do_nothing": "envs.tasks.recipes",
     "_make_env": "interop.benchmarl",
     "_original": "collect.play.copying",
-    "_remade": "interop.torchrl._adapter",
+    "_remade": "interop.torchrl._env",
     "_unpack": "envs.pettingzoo.infos",
+    "to_torchrl": "interop.torchrl._env",
     "unpacked": "collect.play.copying",
     "with_settings": "collect.env.pickling",
 }
@@ -61,6 +63,7 @@ _OLD_MODULES = {
     "env.store": "Store",
     "env.table": "TensorTable",
     "env.vector": "VectorEnv",
+    "interop.torchrl._adapter": "Adapter _remade to_torchrl",
     "layout.info_keys": "Slot",
     "layout.leaves": "Leaf Role",
     "layout.options": "MarlGroupMapType",

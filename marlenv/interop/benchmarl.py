@@ -21,8 +21,8 @@ from marlenv.collect.env.base import driver_of
 from marlenv.collect.env.vector import VectorEnv
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import MASK, Leaf, Role
-from marlenv.interop.torchrl._adapter import Adapter
-from marlenv.interop.torchrl._forms import Forms, as_features, as_float
+from marlenv.interop.torchrl._env import TorchRLEnv
+from marlenv.interop.torchrl._views import LeafViews, as_features, as_float
 from marlenv.migrate import benchmarl_attributes
 
 __all__ = ["PettingZooTask"]
@@ -116,10 +116,10 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
         return "marlenv"
 
 
-def _make_env(call: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> Adapter:
+def _make_env(call: bytes, num_envs: int, seed: int | None, device: torch.device | str) -> TorchRLEnv:
     env = pickle.loads(call)(num_envs, seed=seed, device=device)
     layout = driver_of(env).layout
-    views: Forms = {}
+    views: LeafViews = {}
     for key, leaf in layout.inputs.items():
         nested_info = leaf.role is Role.INFO and len(key) > 2 + (leaf.group is not None)  # Its logger cannot take one.
         if leaf.role in (Role.OBSERVATION, Role.STATE):
@@ -130,7 +130,7 @@ def _make_env(call: bytes, num_envs: int, seed: int | None, device: torch.device
         key: Leaf.of("box", leaf.shape, np.float32, leaf.low, leaf.high) if leaf.dtype.kind == "f" else leaf
         for key, leaf in layout.actions.items()
     }
-    return Adapter(env, views, actions, group_flags_are_done=False)
+    return TorchRLEnv(env, views, actions, group_flags_are_done=False)
 
 
 _make_env.__module__ = "marlenv.migrate"  # Where pickles look for it.

@@ -5,14 +5,14 @@ from typing import Any
 from gymnasium.utils import EzPickle
 
 from marlenv._errors import EnvStateError
-from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
+from marlenv.interop.gymnasium._game import BaseAgentEnv, Game, Outcome
 from marlenv.interop.gymnasium._opponents import Opponents
 from marlenv.migrate import agent_env_attributes
 
 _LONGEST_WAIT = 100_000  # Steps of the game within one of the agent's. More would look like a hang.
 
 
-class AgentEnv(PlayerEnv, EzPickle):
+class AgentEnv(BaseAgentEnv, EzPickle):
     """A `gymnasium.Env` for one agent of a game. A step plays on to its next turn, or to the end of the game.
 
     Its spaces are the agent's own, less any `"action_mask"`, which `action_masks()` gives instead.

@@ -24,7 +24,7 @@ Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
 class Game:
-    """A `PettingZooEnv` and a `Player` for each of its agents.
+    """A `PettingZooEnv` and a `GameAgent` for each of its agents.
 
     Attributes:
         infos: Each agent's info on the latest step, as the env gave it. None if the row holds all that is kept.
@@ -39,7 +39,7 @@ class Game:
             self.infos = {}
             block.sim(0).watch_whole_infos(functools.partial(_keep_info, self.infos))
         self.players = {
-            agent: Player(self, group, index)
+            agent: GameAgent(self, group, index)
             for group, members in self.driver.layout.groups.items()
             for index, agent in enumerate(members)
         }
@@ -69,7 +69,7 @@ class Game:
             self.infos.clear()
 
 
-class Player:
+class GameAgent:
     """One agent's share of the game's row.
 
     Attributes:
@@ -154,7 +154,7 @@ class Player:
         return as_dicts(given | scalars) if given else {}
 
 
-class PlayerEnv(gymnasium.Env[Any, Any]):
+class BaseAgentEnv(gymnasium.Env[Any, Any]):
     """What both kinds of Gymnasium env share."""
 
     def __init__(self, game: Game, agent: Agent) -> None:

@@ -10,7 +10,7 @@ import gymnasium
 
 from marlenv._errors import EnvStateError
 from marlenv.data.options import Agent
-from marlenv.interop.gymnasium._game import Game, Outcome, PlayerEnv
+from marlenv.interop.gymnasium._game import BaseAgentEnv, Game, Outcome
 
 _HEARTBEAT = 0.2  # Seconds between looks at whether the other seats' threads are alive.
 _HANDOVER = 2.0  # Seconds that a seat whose thread has ended gets to find a new one.
@@ -29,7 +29,7 @@ def agent_envs(task: Any, **options: Any) -> dict[Any, gymnasium.Env[Any, Any]]:
         task: As for `PettingZooEnv`.
         **options: As for `PettingZooEnv`.
     """
-    return dict(_Table(Game(task, options)).seats)
+    return dict(_SharedGame(Game(task, options)).seats)
 
 
 agent_envs.__module__ = "marlenv.interop.gymnasium"  # Where pickles look for it.
@@ -39,7 +39,7 @@ def _first(values: tuple[Any, ...]) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-class _Table:
+class _SharedGame:
     """Runs the game in whichever thread completes a turn. Everything happens under `lock`."""
 
     def __init__(self, game: Game) -> None:
@@ -107,7 +107,7 @@ class _Table:
         self.lock.notify_all()
 
 
-class _ThreadEnv(PlayerEnv):
+class _ThreadEnv(BaseAgentEnv):
     """One agent's env.
 
     Attributes:
@@ -117,9 +117,9 @@ class _ThreadEnv(PlayerEnv):
         answers: What its calls are to return. The game may be cut before it reads the first.
     """
 
-    def __init__(self, table: _Table, agent: Agent) -> None:
-        super().__init__(table.game, agent)
-        self._table, self.agent = table, agent
+    def __init__(self, shared: _SharedGame, agent: Agent) -> None:
+        super().__init__(shared.game, agent)
+        self._shared, self.agent = shared, agent
         self.in_game = self.is_awaited = self.closed = False
         self.reset_arguments: tuple[Any, Any] | None = None
         self.answers: deque[Any] = deque()
@@ -129,38 +129,38 @@ class _ThreadEnv(PlayerEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Wait for the next game, and the agent's first turn in it. The first seat's seed counts."""
         super().reset(seed=seed)
-        with self._table.lock:
+        with self._shared.lock:
             if self.in_game:
-                self._table.abandon()
+                self._shared.abandon()
             self.answers.clear()
             self.reset_arguments, self._playing = (seed, options), False
-            opening: tuple[Any, dict[str, Any]] = self._table.wait(self)
+            opening: tuple[Any, dict[str, Any]] = self._shared.wait(self)
             self._playing = True
             return opening
 
     def step(self, action: Any) -> Outcome:
         """Act, and wait until the agent acts again or the game ends."""
-        with self._table.lock:
+        with self._shared.lock:
             self._require_playing()
             if self.in_game and not self.closed:
                 self._player.put(action)
                 self.is_awaited = False
-            outcome: Outcome = self._table.wait(self)
+            outcome: Outcome = self._shared.wait(self)
             self._playing = not (outcome[2] or outcome[3])
             return outcome
 
     def render(self) -> Any:
         """What the game's `render` returns."""
-        with self._table.lock:
+        with self._shared.lock:
             return self._game.env.render()
 
     def close(self) -> None:
         """Leave the game. The last seat to leave closes it."""
-        with self._table.lock:
+        with self._shared.lock:
             self.closed = True
-            if all(seat.closed for seat in self._table.seats.values()):
+            if all(seat.closed for seat in self._shared.seats.values()):
                 self._game.env.close()
-            self._table.lock.notify_all()
+            self._shared.lock.notify_all()
 
     def start(self) -> tuple[Any, Any]:
         """Sit down for a new game. Returns the seed and options asked for."""

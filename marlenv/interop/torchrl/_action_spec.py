@@ -37,14 +37,14 @@ class ActionSpec(Composite):  # type: ignore[misc]
     __module__ = "marlenv.migrate"  # Where pickles look for it.
 
     follows_masks = False
-    _origin: "_Origin | None" = None
+    _origin: "_SourceEnv | None" = None
     _matched: tuple[Specs, dict[Key, Key]] = {}, {}
 
     @classmethod
     def of(cls, plain: Composite, driver: Driver) -> "ActionSpec":
         """`plain`, tied to the env whose actions it describes."""
         spec = cls(dict(plain.items()), shape=plain.shape, device=plain.device)
-        return _Origin(driver, _leaves(spec)).tie(spec)
+        return _SourceEnv(driver, _leaves(spec)).tie(spec)
 
     def expire_masks(self) -> None:
         """Take the last step's masks off this spec and its clones, as the env is about to move.
@@ -99,7 +99,7 @@ class ActionSpec(Composite):  # type: ignore[misc]
 
     __hash__ = Composite.__hash__
 
-    def _sources(self, origin: "_Origin", specs: Specs) -> dict[Key, Key]:
+    def _sources(self, origin: "_SourceEnv", specs: Specs) -> dict[Key, Key]:
         """`origin.sources`, worked out again only when a leaf was replaced. Comparing specs is slow."""
         known = self._matched[0]
         if known.keys() != specs.keys() or any(known[key] is not spec for key, spec in specs.items()):
@@ -110,7 +110,7 @@ class ActionSpec(Composite):  # type: ignore[misc]
         return self._origin.tie(spec) if self._origin else spec
 
 
-class _Origin:
+class _SourceEnv:
     """The env behind a spec, and the leaves of its action spec before any transform."""
 
     def __init__(self, driver: Driver, specs: Specs) -> None:

@@ -17,8 +17,8 @@ from marlenv.data.tensors import Tensors
 from marlenv.envs.batched.env import BatchedEnv, declaration_of
 from marlenv.envs.pettingzoo.wrappers import is_parallel
 from marlenv.envs.tasks import catalog, recipes
-from marlenv.interop.torchrl._adapter import Adapter
-from marlenv.interop.torchrl._forms import Forms, as_features, as_float
+from marlenv.interop.torchrl._env import TorchRLEnv
+from marlenv.interop.torchrl._views import LeafViews, as_features, as_float
 
 
 class _TaskNames:
@@ -28,7 +28,7 @@ class _TaskNames:
         return [entry.full_name for entry in catalog.entries()]
 
 
-class PettingZooWrapper(Adapter):
+class PettingZooWrapper(TorchRLEnv):
     """Stands in for `torchrl.envs.PettingZooWrapper`. Names it lacks are read from the env.
 
     Args:
@@ -176,9 +176,9 @@ def _make(task: Any, parallel: bool, arguments: dict[str, Any]) -> Any:
     return _make(task, parallel, {name: value for name, value in arguments.items() if name != "frame_skip"})
 
 
-def _their_views(layout: Layout, has_action_mask: dict[str, bool]) -> Forms:
+def _their_views(layout: Layout, has_action_mask: dict[str, bool]) -> LeafViews:
     """The leaves that TorchRL's wrapper has, in its forms."""
-    views: Forms = {}
+    views: LeafViews = {}
     for key, leaf in layout.inputs.items():
         if leaf.role in (Role.OBSERVATION, Role.STATE):
             views[key] = as_features(leaf)

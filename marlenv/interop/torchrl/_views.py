@@ -1,4 +1,4 @@
-"""Other forms in which to show a leaf to TorchRL."""
+"""Views of a leaf: the shapes and dtypes in which it is shown to TorchRL."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,13 @@ import torch
 
 from marlenv.data.leaves import Key, Leaf
 
-Form = tuple[Leaf, Callable[[torch.Tensor], torch.Tensor] | None]
+LeafView = tuple[Leaf, Callable[[torch.Tensor], torch.Tensor] | None]
 """A leaf as it is shown, and the function that makes it from the env's own, unless they are the same."""
 
-Forms = dict[Key, Form]
+LeafViews = dict[Key, LeafView]
 
 
-def as_features(leaf: Leaf) -> Form:
+def as_features(leaf: Leaf) -> LeafView:
     """An observation as TorchRL encodes it: discrete ones one-hot, and scalars with a dimension.
 
     The parts of an uneven MultiDiscrete lie end to end.
@@ -33,7 +33,7 @@ def as_features(leaf: Leaf) -> Form:
     return leaf, None
 
 
-def as_float(view: Form) -> Form:
+def as_float(view: LeafView) -> LeafView:
     """A view in float32, without bounds."""
     leaf, convert = view
     if leaf.dtype == np.float32:

@@ -17,8 +17,8 @@ from marlenv.data.specs import leaf_on
 from marlenv.data.tensors import Tensors, nest, per_row, to_array, usable_device
 from marlenv.data.transfer import CPU, move
 from marlenv.interop.torchrl._action_spec import ActionSpec, on_cpu
-from marlenv.interop.torchrl._forms import Forms
 from marlenv.interop.torchrl._specs import composite
+from marlenv.interop.torchrl._views import LeafViews
 
 
 def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
@@ -32,7 +32,7 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
     """
     if not isinstance(env, EnvBase):
         raise ArgumentTypeError(f"to_torchrl takes a marlenv PettingZooEnv or VectorEnv, not {type(env).__name__}.")
-    return Adapter(
+    return TorchRLEnv(
         env, {key: (leaf, None) for key, leaf in driver_of(env).layout.inputs.items()}, group_flags_are_done=False
     )
 
@@ -40,7 +40,7 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
 to_torchrl.__module__ = "marlenv.interop.torchrl"  # Where pickles look for it.
 
 
-class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
+class TorchRLEnv(torchrl.envs.EnvBase):  # type: ignore[misc]
     """Shows TorchRL some of an env's leaves, each as its view says, and `actions` in place of its own."""
 
     __module__ = "marlenv.migrate"  # Where pickles look for it.
@@ -49,11 +49,11 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
     rand_action = torchrl.envs.EnvBase.rand_action
 
     def __init__(
-        self, env: EnvBase, views: Forms, actions: Leaves | None = None, *, group_flags_are_done: bool
+        self, env: EnvBase, views: LeafViews, actions: Leaves | None = None, *, group_flags_are_done: bool
     ) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size, allow_done_after_reset=group_flags_are_done)
         self._source, self._driver = env, driver_of(env)
-        self._remake = functools.partial(Adapter, env, views, actions, group_flags_are_done=group_flags_are_done)
+        self._remake = functools.partial(TorchRLEnv, env, views, actions, group_flags_are_done=group_flags_are_done)
         self.group_map = env.group_map
         driver, layout = self._driver, self._driver.layout
         leaves = {key: leaf for key, (leaf, _) in views.items()}
@@ -196,7 +196,7 @@ class Adapter(torchrl.envs.EnvBase):  # type: ignore[misc]
         return Selection.of(to_array(mask).reshape(-1).nonzero()[0])
 
 
-def _remade(remake: Callable[[], Adapter], device: torch.device) -> Any:
+def _remade(remake: Callable[[], TorchRLEnv], device: torch.device) -> Any:
     return remake().to(device)
 
 
