@@ -63,15 +63,16 @@ class BatchedChecker(Checker):
         if difference := first_difference(fresh, used):
             self.findings.add_fault(
                 "seed",
-                f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. Draw with "
-                "self.random or self.integers alone, and have reset write every array that the last episode changed.",
+                f"Seeds do not repeat: two runs with seed {seed} and the same actions differ in {difference}. Draw "
+                "with self.random or self.integers alone, and have reset write every array that the last episode "
+                "changed.",
             )
         elif difference := first_difference(fresh, among_others):
             self.findings.add_fault(
                 "neighbours",
-                f"An env's data depends on the other envs: the game with seed {seed} differs in {difference} when it is "
-                "played alone. Look for a sum, maximum or `if` over all of ids, a use of num_envs or of an id as a value, "
-                "and code that expects ids in order.",
+                f"An env's data depends on the other envs: the game with seed {seed} differs in {difference} when it "
+                "is played alone. Look for a sum, maximum or `if` over all of ids, a use of num_envs or of an id as a "
+                "value, and code that expects ids in order.",
             )
 
     @contextlib.contextmanager
