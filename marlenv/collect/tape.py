@@ -4,13 +4,13 @@ Each step records the frame that the policy saw. Its `"next"` is the frame of th
 piece at the end. Where an episode ended, its final frame is then written over that.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
 
 from marlenv.collect.driver import Driver
-from marlenv.collect.stage import Finals, Stage
 from marlenv.data.frames import rows_as_bytes
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.memory import Lender, fresh
@@ -20,12 +20,10 @@ from marlenv.data.tensors import Tensors
 from marlenv.pool.settings import places_in
 
 _FIRST_PIECE = 1 << 16  # Bytes to start with, when the tape grows.
-# A leaf is written straight to its place if it fills a cache line for one env, and a page for all.
-_CACHE_LINE, _PAGE = 64, 4096
 
 
 class Tape:
-    """`[num_envs, time, ...]` arrays of every key. Large leaves go straight there, and small ones through a `Stage`.
+    """`[num_envs, time, ...]` arrays of every key.
 
     Args:
         length: The most steps that there will be.
@@ -44,44 +42,39 @@ class Tape:
         into: Arrays | None = None,
     ) -> None:
         self._driver, self._length, self._in_step = driver, length, in_step
-        layout, num_envs, buffers = driver.layout, driver.num_envs, driver.pool.buffers
+        layout, num_envs = driver.layout, driver.num_envs
         self._leaves = layout.inputs | layout.actions | layout.rewards
-        least = max(_CACHE_LINE, _PAGE / num_envs) if in_step else 1
-        direct = [key for key, leaf in self._leaves.items() if leaf.nbytes >= least]
-        self._current = {key: rows_as_bytes(buffers.current.arrays[key]) for key in direct}
-        self._final = {key: rows_as_bytes(buffers.final.arrays[key]) for key in direct if key not in layout.actions}
+        self._current = {key: rows_as_bytes(driver.arrays[key]) for key, leaf in self._leaves.items() if leaf.nbytes}
         self._into = into or {}
         self._pieces: list[Arrays] = []
-        self._finals: list[Finals] = []
+        # Some envs, the step on which they ended an episode, and the frames that it ended on.
+        self._finals: list[tuple[Array, Any, Arrays]] = []
         self._start = self._end = 0  # The steps that the latest piece holds.
         self._extras = TensorTable((num_envs, 0)) if in_step else ArrivalTable((num_envs, length))
         self._borrows = not grows and num_envs * length * (layout.row_size + layout.frame_size) in Lender.SIZES
         first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
-        self._stage = Stage(buffers, self._leaves.keys() - direct, first)
         self._add_piece(first)
 
     def record(self, selection: Selection, step: Any, extras: Tensors) -> None:
         """Record what the envs show, their actions, and what else the policy wrote."""
         index = slice(None) if self._in_step else selection.ids
         if self._in_step:
-            if step == self._end or self._stage.count == self._stage.room:
-                self._finals += self._stage.empty(self._pieces[-1], step - self._start)
             if step == self._end:
                 self._add_piece(min(max(self._end - self._start, step // 4), self._length - step))
-            self._stage.add()
-        for target, current in self._direct:
-            target[index, step - self._start] = current[index]
+            column = step - self._start
+            for target, current in self._copies:
+                target[column] = current
+        else:
+            for target, current in self._copies:
+                target[step, index] = current[index]
         if extras:
             self._extras.put((index if selection.batch_size else 0, step), extras, len(selection.batch_size))
 
     def record_finals(self, selection: Selection, step: Any, restarted: Array) -> None:
         """Record the final frames of the envs that a step `restarted`."""
-        if self._in_step:
-            self._stage.add_finals(restarted, step)
-        else:
+        if not self._in_step:
             step = step[places_in(selection.ids, restarted)]
-        if self._final:
-            self._finals.append((restarted, step, {key: final[restarted] for key, final in self._final.items()}))
+        self._finals.append((restarted, step, {key: final[restarted] for key, final in self._final.items()}))
 
     def finish(self, length: int) -> TensorDict:
         """The first `length` steps. The envs must be where those steps left them."""
@@ -93,23 +86,26 @@ class Tape:
             size = following[0, 0].size
             following.reshape(-1)[: following.size - size] = frames.reshape(-1)[size:]
             following[:, -1] = driver.arrays[key]
-        flat = {
-            key: rows_as_bytes(arrays[("next", *key)], 2).reshape(-1) for key in driver.outcome_keys if self._finals
-        }
-        for envs, steps, frames_by_key in self._finals:
-            places = envs * length + steps
-            for key in frames_by_key.keys() & flat.keys():
-                flat[key][places] = frames_by_key[key]
+        if self._finals:
+            places = np.concatenate([envs * length + steps for envs, steps, _ in self._finals])
+            for key in self._final:
+                ended = np.concatenate([frames.pop(key) for _, _, frames in self._finals])
+                rows_as_bytes(arrays[("next", *key)], 2).reshape(-1)[places] = ended
         self._extras.resize(1, length)
         env = driver.everyone.index
         tensors = driver.to_tensors({key: array[env] for key, array in arrays.items()})
         return driver.nest_steps(tensors | self._extras.get(env), length)
 
+    @functools.cached_property
+    def _final(self) -> Arrays:
+        """The envs' final frames, of the leaves that go under `"next"`."""
+        final = self._driver.pool.buffers.final.arrays
+        return {key: rows_as_bytes(final[key]) for key in self._driver.outcome_keys if final[key].size}
+
     def _join(self, length: int) -> Arrays:
         """The frames of the first `length` steps, in one piece."""
         arrays = self._pieces[-1]
-        self._finals += self._stage.empty(arrays, length - self._start)
-        del self._direct, self._stage  # The rest needs the room.
+        del self._copies  # It would keep the last piece alive.
         if len(self._pieces) > 1 or length < self._end:
             for key in list(arrays):  # Key by key, so that the pieces are freed as they are joined.
                 arrays[key] = arrays[key][:, : length - self._start]
@@ -130,4 +126,5 @@ class Tape:
         rewards = self._driver.layout.rewards
         piece = {key: self._empty(("next", *key) if key in rewards else key, key, length) for key in self._leaves}
         self._pieces.append(piece)
-        self._direct = [(rows_as_bytes(piece[key], 2), current) for key, current in self._current.items()]
+        # Each leaf's place in the piece, as `[time, num_envs]`, and where the envs have it now.
+        self._copies = [(rows_as_bytes(piece[key], 2).swapaxes(0, 1), now) for key, now in self._current.items()]

@@ -2,15 +2,13 @@
 
 import copy
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from marlenv.data.layout import Layout, aligned
-from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.leaves import Array, Arrays
 
 NO_IDS: Array = np.zeros(0, np.intp)
 
@@ -29,40 +27,21 @@ class Frames:
     def __init__(self, layout: Layout, num_envs: int, buffer: Array) -> None:
         self.layout, self.rows = layout, buffer.reshape(num_envs, layout.row_size)
         self.arrays: Arrays = layout.views(self.rows)
-        self._by_leaf = layout.env_spec.batched
-        self._starts: dict[Key, int] = {}  # Of each leaf in `buffer`, if they lie there one after the other.
+        by_leaf = layout.env_spec.batched
         start = 0
-        for key, leaf in layout.leaves.items() if self._by_leaf else ():
+        for key, leaf in layout.leaves.items() if by_leaf else ():
             own = buffer[start : start + leaf.nbytes * num_envs]
-            self.arrays[key], self._starts[key] = layout.view(key, own.reshape(num_envs, leaf.nbytes), 0), start
+            self.arrays[key] = layout.view(key, own.reshape(num_envs, leaf.nbytes), 0)
             start += aligned(len(own))
-        whole = [array for array in self.arrays.values() if array.size] if self._by_leaf else [self.rows]
+        whole = [array for array in self.arrays.values() if array.size] if by_leaf else [self.rows]
         self._whole = list(map(rows_as_bytes, whole))
 
     def part(self, envs: range) -> "Frames":
         """A run of these envs, in the same memory."""
         part, rows = copy.copy(self), slice(envs.start, envs.stop)
         part.rows, part._whole = self.rows[rows], [items[rows] for items in self._whole]
-        part._starts = self._starts if len(envs) == len(self.rows) else {}
         part.arrays = {key: array[rows] for key, array in self.arrays.items()}
         return part
-
-    def spans(self, keys: Iterable[Key]) -> Iterator[tuple[Array, dict[Key, tuple[int, int]]]]:
-        """These leaves as runs that lie side by side, and so can be copied in one piece.
-
-        Each is a vector, with the start and the stride in bytes that each of its leaves has in a copy of that.
-        """
-        leaves, offsets = self.layout.leaves, self.layout.offsets
-        wanted = {key for key in keys if leaves[key].nbytes}
-        for run in (list(run) for found, run in itertools.groupby(leaves, wanted.__contains__) if found):
-            if not self._by_leaf:
-                items = rows_as_bytes(self.rows[:, offsets[run[0]] : offsets[run[-1]] + leaves[run[-1]].nbytes])
-                yield items, {key: (offsets[key] - offsets[run[0]], items.itemsize) for key in run}
-            elif starts := self._starts:
-                raw = self.rows.reshape(-1)[starts[run[0]] : starts[run[-1]] + self.arrays[run[-1]].nbytes]
-                yield raw, {key: (starts[key] - starts[run[0]], leaves[key].nbytes) for key in run}
-            else:
-                yield from ((rows_as_bytes(self.arrays[key]), {key: (0, leaves[key].nbytes)}) for key in run)
 
     def copy_from(self, other: "Frames", ids: Array) -> None:
         """Give these envs the bytes that they have in `other`."""

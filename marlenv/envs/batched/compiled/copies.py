@@ -50,27 +50,6 @@ def copy_rows(table: Array, ids: Array, is_all: bool) -> None:
                 _move_few(target + env * target_step, source + env * source_step, size)
 
 
-def copy_items(target: Array, source: Array) -> None:
-    """`np.copyto` for matrices of items. NumPy calls a function for each item of an odd size."""
-    if source.dtype.kind == "V":
-        _copy_items(target[..., None].view(np.uint8), source[..., None].view(np.uint8))
-    else:
-        target[...] = source
-
-
-@kernel
-def _copy_items(target: Array, source: Array) -> None:
-    rows, columns, size = source.shape
-    for row in range(rows):
-        to, at = (
-            np.int64(target.ctypes.data) + row * target.strides[0],
-            np.int64(source.ctypes.data) + row * source.strides[0],
-        )
-        for _ in range(columns):
-            _move_few(to, at, size)
-            to, at = to + target.strides[1], at + source.strides[1]
-
-
 @kernel
 def _move_few(target: Any, source: Any, size: int) -> None:
     """A copy of a constant size is one instruction, and two that overlap cover any size up to twice that."""
