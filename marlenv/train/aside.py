@@ -11,7 +11,7 @@ from torch.nn import Module
 from marlenv._errors import EnvStateError, MarlEnvError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import PolicyLike, policies_in
-from marlenv.collect.play.reach import modules_in
+from marlenv.collect.play.introspection import modules_in
 from marlenv.collect.play.stateful import KeptKeys
 from marlenv.collect.usage import Bookmark, games_if_possible, usage_of
 from marlenv.data.chance.seeds import draw_seed

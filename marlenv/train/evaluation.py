@@ -16,8 +16,7 @@ from marlenv._errors import WorkerError, require_count
 from marlenv.collect.collector import Collector
 from marlenv.collect.env.base import EnvBase, driver_of
 from marlenv.collect.play.actor import ActorMaker, PolicyLike, make_actor, policies_in
-from marlenv.collect.play.generators import OwnGenerators
-from marlenv.collect.play.modes import scoring
+from marlenv.collect.play.modes import OwnGenerators, scoring
 from marlenv.collect.usage import usage_of
 from marlenv.data.leaves import Array
 from marlenv.data.tensors import to_array

@@ -14,7 +14,7 @@ from gymnasium.spaces import Discrete
 from helpers import assert_same, refused, run_python
 
 from marlenv import BatchedEnv, League, PettingZooEnv, VectorEnv, WorkerError, evaluate, tournament
-from marlenv.train.league.ratings import ratings
+from marlenv.train.league.tournaments import ratings
 
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
 ELO = 400 / math.log(10)

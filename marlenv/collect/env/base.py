@@ -11,7 +11,7 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, EnvDataError, requ
 from marlenv.collect.driver import Driver
 from marlenv.collect.env import dicts
 from marlenv.collect.env.pickling import pickled_as, with_settings
-from marlenv.collect.play import recurrent
+from marlenv.collect.play import memory
 from marlenv.collect.play.actor import PolicyLike, make_actor
 from marlenv.collect.play.runner import Runner
 from marlenv.collect.saving.snapshot import Snapshot, entries_for, take_snapshot
@@ -298,7 +298,7 @@ class EnvBase:
         if not driver.state_keys and not any(node is not None and "next" in node.keys() for node in nodes):
             return selection, {}
         given = flatten(tensordict, strict=False)
-        state = recurrent.advance(driver, given, given, driver.read(driver.acting_keys, selection))
+        state = memory.advance(driver, given, given, driver.read(driver.acting_keys, selection))
         return selection, {key: value.clone() for key, value in move(state, driver.device).items()}
 
     def _ids_and_actions(self, tensordict: TensorDictBase) -> TensorDict:
@@ -319,7 +319,7 @@ class EnvBase:
         driver, size = self._driver, selection.batch_size
         frames = [driver.outcomes(selection, restarted), driver.copy(driver.layout.inputs, selection)]
         outcome, inputs = upload_all(frames, driver.device)
-        inputs |= recurrent.forget(state, inputs[("is_init",)])
+        inputs |= memory.forget(state, inputs[("is_init",)])
         return driver.nest(outcome | state, size), driver.nest(inputs, size)
 
 

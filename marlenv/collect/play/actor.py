@@ -10,8 +10,8 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.collect.driver import Driver
+from marlenv.collect.play.memory import Memory, advance, state_key
 from marlenv.collect.play.policy import BoundPolicy, Policy, bind, parts_of
-from marlenv.collect.play.recurrent import Memory, advance, state_key
 from marlenv.data.leaves import Array, Key, under
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors

@@ -8,8 +8,8 @@ import numpy as np
 
 from marlenv._errors import ActionError, ArgumentError
 from marlenv.collect.driver import Driver
+from marlenv.collect.play.memory import Memory
 from marlenv.collect.play.policy import BoundPolicy, bind
-from marlenv.collect.play.recurrent import Memory
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays, Key, under
 from marlenv.data.tensors import Tensors

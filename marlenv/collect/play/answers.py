@@ -11,8 +11,7 @@ import torch
 from tensordict.nn import InteractionType
 from torch import Tensor
 
-from marlenv.collect.play.generators import OwnGenerators
-from marlenv.collect.play.modes import exploring
+from marlenv.collect.play.modes import OwnGenerators, exploring
 from marlenv.collect.play.policy import BoundPolicy
 from marlenv.data.tensors import Tensors
 from marlenv.data.transfer import CPU, move

@@ -10,8 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch.nn import Module, ModuleDict
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv.collect.play.introspection import modules_in
 from marlenv.collect.play.modes import is_scoring, witness
-from marlenv.collect.play.reach import modules_in
 from marlenv.collect.play.stateful import KeptKeys
 from marlenv.data.leaves import Array, Key
 from marlenv.data.tensors import Tensors, flatten, nest, require_tensordict, to_array

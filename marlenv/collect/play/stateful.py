@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
-from marlenv.collect.play.place import Place, in_mid_episode
+from marlenv.collect.play.memory import Place, in_mid_episode
 from marlenv.data.leaves import Key
 from marlenv.data.tensors import Tensors, as_path, per_row
 from marlenv.pool.pool import Pool

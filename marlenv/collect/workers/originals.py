@@ -18,7 +18,7 @@ from torch.nn import Module, Parameter
 
 from marlenv.collect.play.answers import Answer, Question, answer_all, same_conditions
 from marlenv.collect.play.copying import PARALLEL
-from marlenv.collect.play.reach import is_users, modules_in, named_globals
+from marlenv.collect.play.introspection import is_users, modules_in, named_globals
 from marlenv.collect.workers.pickling import is_own
 from marlenv.data.transfer import CPU
 

@@ -30,7 +30,7 @@ from marlenv._pickling import is_importable
 from marlenv.collect.driver import Driver
 from marlenv.collect.env.base import EnvBase
 from marlenv.collect.play.copying import PolicyPickler, uncompiled
-from marlenv.collect.play.reach import is_users, modules_in, named_globals
+from marlenv.collect.play.introspection import is_users, modules_in, named_globals
 from marlenv.data.transfer import CPU
 from marlenv.envs.batched.env import BatchedEnv
 

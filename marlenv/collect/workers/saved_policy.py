@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from marlenv._errors import ArgumentTypeError, MarlEnvError
 from marlenv.collect.play.copying import load, save
-from marlenv.collect.play.reach import modules_in
+from marlenv.collect.play.introspection import modules_in
 from marlenv.collect.workers.pickling import DescribingPickler, ImportingPickler, WorkerPickler
 from marlenv.data.transfer import CPU
 from marlenv.pool import memfd

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from marlenv.collect.play.agents import Call, Controller, gather, send
-from marlenv.collect.play.generators import OwnGenerators
-from marlenv.collect.play.modes import exploring
+from marlenv.collect.play.memory import Memory
+from marlenv.collect.play.modes import OwnGenerators, exploring
 from marlenv.collect.play.policy import parts_of
-from marlenv.collect.play.recurrent import Memory
 from marlenv.data.chance import seeds
 from marlenv.data.options import Agent
 from marlenv.data.transfer import download

@@ -13,17 +13,15 @@ from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Actor, Builder
 from marlenv.collect.play.agents import Call, Controller, send
-from marlenv.collect.play.place import Place, in_mid_episode
-from marlenv.collect.play.recurrent import Memory
+from marlenv.collect.play.memory import Memory, Place, in_mid_episode
 from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row, to_array
 from marlenv.data.transfer import download, index_on
 from marlenv.train.league import trials
-from marlenv.train.league.lineups import Lineups, Rules
-from marlenv.train.league.members import LEARNER, Member, playing_parts
-from marlenv.train.league.register import Register, Roll
+from marlenv.train.league.lineups import LEARNER, Lineups, Rules
+from marlenv.train.league.members import Member, Register, Roll, playing_parts
 from marlenv.train.league.routing import IS_LEARNER, POLICY, GroupRouter
 
 

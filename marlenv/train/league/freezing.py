@@ -1,21 +1,54 @@
-"""Copies of the learner that later training leaves alone, and how they are saved."""
+"""Copies of the learner that later training leaves alone."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType
+import io
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError
-from marlenv.collect.play.copying import copy_of
-from marlenv.collect.play.reach import is_users
-from marlenv.train.league import loose
-from marlenv.train.league.contents import Contents
+from marlenv.collect.play.copying import PolicyPickler, copy_of
+from marlenv.collect.play.introspection import is_users
+from marlenv.train.league import module_state
 
 MAKE_IT_A_PART = "Make the network a submodule of the learner, as in `self.network = network`, and use it through self."
+
+
+class Contents:
+    """What an object holds, with what its closures hold. Classes and what is pickled by name are not entered."""
+
+    def __init__(self, thing: object) -> None:
+        finder = _Finder(io.BytesIO(), protocol=5)
+        finder.found, finder.waiting = {}, [thing]
+        while finder.waiting:
+            finder.dump(finder.waiting.pop())
+        self.modules = [one for one in finder.found.values() if isinstance(one, Module)]
+        self.tensors = [one for one in finder.found.values() if isinstance(one, Tensor)]
+        self.functions = [one for one in finder.found.values() if isinstance(one, FunctionType)]
+
+
+class _Finder(PolicyPickler):
+    found: dict[int, Any]
+    waiting: list[object]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, FunctionType):
+            self.found[id(value)] = value
+        if not isinstance(value, Module | Tensor | type | ModuleType | np.ndarray | torch.Generator):
+            return None
+        if id(value) not in self.found:
+            self.found[id(value)] = value
+            if isinstance(value, torch.jit.ScriptModule):
+                self.waiting.append([*value.children(), *value.parameters(), *value.buffers()])
+            elif isinstance(value, Module):
+                reduced = self.reducer_override(value)
+                self.waiting.append((value.__reduce_ex__(5) if reduced is NotImplemented else reduced)[1:3])
+        return 0
 
 
 def frozen_copy(policy: Any, modules_of: Callable[[Any], list[Module]]) -> Any:
@@ -33,7 +66,9 @@ def frozen_copy(policy: Any, modules_of: Callable[[Any], list[Module]]) -> Any:
     learners = {*map(id, theirs.tensors)}
     if any(id(tensor) in learners for tensor in own.tensors):
         raise ArgumentError(f"A frozen copy would share a tensor with the learner, and follow it. {MAKE_IT_A_PART}")
-    saved = {id(tensor) for module in modules_of(frozen) for tensor in loose.all_saved(module)}
+    saved = {
+        id(tensor) for module in modules_of(frozen) for tensor in Contents(module_state.saved_values(module)).tensors
+    }
     if any(_is_weight(tensor) and id(tensor) not in saved for tensor in own.tensors):
         raise ArgumentError(
             "The learner has weights in a place that a league cannot save, such as a set or an object with __slots__. "
@@ -61,29 +96,8 @@ def settle(frozen: Any, *, keep_modes: bool) -> None:
             module.eval()
 
 
-def saved_weights(module: Module) -> dict[str, Any]:
-    """A copy of its `state_dict` on the CPU, without the weights that have no values."""
-    weights = module.state_dict()  # Changed in place, since it carries the versions of its layers.
-    for key, value in list(weights.items()):
-        if loose.is_blank(value):
-            del weights[key]
-        else:
-            weights[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-    return weights
-
-
-def load(module: Module, weights: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
-    """Give a copy of the learner what `saved_weights` and `loose.save` gave, or raise `RuntimeError`."""
-    blank = {key: value for key, value in module.state_dict().items() if loose.is_blank(value) and key not in weights}
-    complete = copy.copy(weights)
-    complete.update(blank)  # type: ignore[attr-defined]
-    loose.fill(module, attributes)  # First, since a tensor may be a view of a weight now that was none then.
-    module.load_state_dict(complete)
-    loose.load(module, attributes)
-
-
 def _is_weight(tensor: Tensor) -> bool:
-    return not loose.is_blank(tensor) and (isinstance(tensor, Parameter) or tensor.requires_grad)
+    return not module_state.is_blank(tensor) and (isinstance(tensor, Parameter) or tensor.requires_grad)
 
 
 def _shared_code(contents: Contents) -> Iterator[tuple[str, list[Any]]]:
@@ -92,7 +106,7 @@ def _shared_code(contents: Contents) -> Iterator[tuple[str, list[Any]]]:
     Of a class's methods only `forward` is sure to play. What the others use shows in the copy's trial.
     """
     for function in contents.functions:
-        if is_users(function) and not loose.is_copied(function):
+        if is_users(function) and not module_state.is_copied(function):
             yield f"The function {function.__name__}", [_nameless(function)]
     for kind in {base for module in contents.modules for base in type(module).__mro__ if is_users(base)}:
         parts: list[Any] = [value for value in vars(kind).values() if isinstance(value, Module | Tensor)]

@@ -12,9 +12,8 @@ from marlenv.collect.play.actor import ActorMaker
 from marlenv.collect.play.copying import unseal
 from marlenv.data.chance.seeds import fresh_seeds
 from marlenv.train.league.actor import LeagueActor
-from marlenv.train.league.lineups import Rules, Teams, as_teams
-from marlenv.train.league.members import LEARNER, Member, MemberPolicy, checked_weight
-from marlenv.train.league.register import Register, Roll
+from marlenv.train.league.lineups import LEARNER, Rules, Teams, as_teams
+from marlenv.train.league.members import Member, MemberPolicy, Register, Roll, checked_weight
 
 
 class League(ActorMaker):

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
-from marlenv.collect.play.recurrent import Memory
+from marlenv.collect.play.memory import Memory
 from marlenv.data.chance import pcg
 from marlenv.data.chance.seeds import LINEUPS
 from marlenv.data.groups import Groups
 from marlenv.data.leaves import Array
-from marlenv.train.league.members import LEARNER
 
 Teams = Sequence[Sequence[Any]]
+
+LEARNER = 0
+"""The learner's index in `League.names`."""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,26 @@
-"""The members of a league, and how they are saved."""
+"""The members of a league, and how they are saved. The `League` changes them, and its actors read them."""
 
 import math
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch.nn import Module
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
+from marlenv._locks import Lock
 from marlenv.collect.play.copying import packed, seal, unpacked
 from marlenv.collect.play.policy import Policy, parts_of
-from marlenv.train.league import freezing, loose
-from marlenv.train.league.contents import Contents
+from marlenv.collect.saving.format import stamp, unstamp
+from marlenv.data.leaves import Array
+from marlenv.train.league import freezing, module_state
+from marlenv.train.league.freezing import Contents
+from marlenv.train.league.lineups import LEARNER, Rules
 
 MemberPolicy = Policy | Mapping[str, Policy | None] | None
-
-LEARNER = 0
-"""The learner's index in `League.names`."""
 
 
 @dataclass(eq=False)
@@ -34,7 +38,7 @@ class Member:
         parts_of(self.policy, f"The policy of {self.name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.frozen and any(map(loose.is_copied, Contents(self.policy).functions)):
+        if self.frozen and any(map(module_state.is_copied, Contents(self.policy).functions)):
             return vars(self) | {"policy": _Packed(self.policy)}
         return vars(self)
 
@@ -55,8 +59,8 @@ class Member:
         """Its weight as an opponent and, if it is frozen, a copy of its networks' values on the CPU."""
         state = {"weight": self.weight, "groups": list(playing_parts(self.policy)), "modules": None}
         if self.frozen:
-            state["modules"] = list(map(freezing.saved_weights, _modules(self.policy)))
-            state["attributes"] = list(map(loose.save, _modules(self.policy)))
+            state["modules"] = list(map(module_state.saved_weights, _modules(self.policy)))
+            state["attributes"] = list(map(module_state.saved_attributes, _modules(self.policy)))
             state["has_own_mode"] = True  # Up to version 0.3, a copy was in whatever mode the learner had.
         return state
 
@@ -77,7 +81,7 @@ class Member:
         attributes = state.get("attributes", [{}] * len(modules))  # Format 1 has none.
         try:
             for group, weights, own in zip(state["groups"], state["modules"], attributes, strict=True):
-                freezing.load(modules[group], weights, own)
+                module_state.load(modules[group], weights, own)
         except RuntimeError as error:
             raise ArgumentError(f"The weights of {name!r} do not fit the learner. {fix} {error}") from error
         freezing.settle(member.policy, keep_modes="has_own_mode" in state)
@@ -112,3 +116,80 @@ def checked_weight(name: str, weight: Any) -> float:
     if not finite or weight < 0:
         raise ArgumentError(f"The weight of {name!r} must be finite and at least 0, not {weight}.")
     return float(weight)
+
+
+@dataclass(frozen=True, eq=False)
+class Roll:
+    """A league at one moment. A change makes a new one.
+
+    Attributes:
+        names: Every name that was given, removed ones too.
+        members: Those that are in the league, by their index in `names`.
+    """
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
+    names: tuple[str, ...]
+    members: Mapping[int, Member]
+
+    @cached_property
+    def weights(self) -> Array:
+        """How likely each name is to be drawn as an opponent."""
+        return np.array([self.members[at].weight if at in self.members else 0.0 for at in range(len(self.names))])
+
+    @property
+    def opponents(self) -> dict[str, Member]:
+        """All members but the learner."""
+        return {member.name: member for index, member in self.members.items() if index != LEARNER}
+
+    def with_member(self, member: Member) -> "Roll":
+        """This roll with one more name."""
+        return Roll((*self.names, member.name), {**self.members, len(self.names): member})
+
+
+class Register:
+    """A league's rules, its roll, and the seed of its lineups."""
+
+    __module__ = "marlenv.migrate"  # Where pickles look for it.
+
+    def __init__(self, rules: Rules, roll: Roll, seed: int, runs: int = 0) -> None:
+        self.rules, self.roll, self.seed, self.runs = rules, roll, seed, runs
+        self.lock = Lock()  # Held by whoever makes a new roll from the old.
+        self._followers: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Register, (self.rules, self.roll, self.seed, self.runs)
+
+    def on_change(self, method: Callable[[], None]) -> None:
+        """Call `method` after each change, for as long as its object lives."""
+        with self.lock.claim():
+            self._followers = [*(one for one in self._followers if one()), weakref.WeakMethod(method)]
+
+    def change(self, roll: Roll) -> None:
+        """Make `roll` the league's."""
+        self.roll = roll
+        for follow in filter(None, [follower() for follower in self._followers]):
+            follow()
+
+    def next_run(self) -> tuple[int, int]:
+        """The seed, and a number that no earlier rollout or `Collector` had."""
+        with self.lock.claim():
+            self.runs += 1
+            return self.seed, self.runs
+
+    def state_dict(self, roll: Roll) -> dict[str, Any]:
+        """What `League.state_dict` gives for a roll."""
+        opponents = {name: member.state_dict() for name, member in roll.opponents.items()}
+        return stamp("League", {"names": [*roll.names], "pool": opponents, "seed": str(self.seed), "runs": self.runs})
+
+    def load_state_dict(self, state: Mapping[str, Any], added: Mapping[str, Member]) -> None:
+        """Go back to a state. `added` has the policies that it does not hold."""
+        fields = unstamp(state, "League", ["names", "pool", "seed", "runs"])
+        names, learner = tuple(fields["names"]), self.roll.members[LEARNER]
+        opponents = {
+            names.index(name): Member.restored(name, saved, learner.policy, added)
+            for name, saved in fields["pool"].items()
+        }
+        with self.lock.claim():
+            self.seed, self.runs = int(fields["seed"]), fields["runs"]
+            self.change(Roll(names, {LEARNER: learner} | opponents))

@@ -8,11 +8,11 @@ import torch
 
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.agents import AGENTS, ENVS, STATE, Call, Controller, gather
-from marlenv.collect.play.recurrent import Memory
+from marlenv.collect.play.memory import Memory
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors, assign
-from marlenv.train.league.members import LEARNER
+from marlenv.train.league.lineups import LEARNER
 
 POLICY, IS_LEARNER = ("league", "policy"), ("league", "learner")
 

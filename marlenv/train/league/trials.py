@@ -23,7 +23,7 @@ from marlenv.collect.play.agents import Call
 from marlenv.collect.play.copying import copy_of
 from marlenv.collect.play.policy import BoundPolicy
 from marlenv.data.tensors import Tensors, as_bytes
-from marlenv.train.league import freezing, loose
+from marlenv.train.league import freezing, module_state
 from marlenv.train.league.members import Member, playing_parts
 
 _ROWS = 32
@@ -151,8 +151,10 @@ def _agree(one: Tensors, other: Tensors) -> bool:
 
 def _digests(part: Module, without: frozenset[str] = frozenset()) -> dict[str, bytes]:
     """A digest of each value that a league saves of a part, and of where its weights are."""
-    values = {f"{path}/{key}": one for path, held in loose.save(part).items() for key, one in held.items()}
-    values |= freezing.saved_weights(part) | {"": [weight.device for weight in part.parameters()]}
+    values = {
+        f"{path}/{key}": one for path, held in module_state.saved_attributes(part).items() for key, one in held.items()
+    }
+    values |= module_state.saved_weights(part) | {"": [weight.device for weight in part.parameters()]}
     return {path: _digest(value) for path, value in values.items() if path not in without}
 
 

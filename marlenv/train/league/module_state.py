@@ -1,6 +1,10 @@
-"""The values of a Module that its `state_dict` leaves out, such as a temperature or its training mode."""
+"""Saving and loading a frozen Module: its weights, and its attributes.
+
+The attributes are the values that its `state_dict` leaves out, such as a temperature or its training mode.
+"""
 
 import contextlib
+import copy
 import enum
 import functools
 import logging
@@ -18,8 +22,7 @@ from torch.distributions import Distribution
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from marlenv.collect.play.reach import is_users
-from marlenv.train.league.contents import Contents
+from marlenv.collect.play.introspection import is_users
 
 _SCALARS = (bool, int, float, str, type(None))
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "dict": dict}
@@ -28,13 +31,34 @@ _NOT_ENTERED = (ModuleType, enum.Enum, logging.Logger, torch.optim.Optimizer)  #
 _LIBRARY = "/(library)"  # In a path, it marks another library's object, whose caches may come and go.
 
 
-def save(module: Module) -> dict[str, Any]:
-    """Those values in a form for `torch.save`, by the path to what holds them and their key there."""
+def saved_attributes(module: Module) -> dict[str, Any]:
+    """Its attributes in a form for `torch.save`, by the path to what holds them and their key there."""
     return {path: {key: _stored(holder[key]) for key in keys} for path, holder, keys in _holders(module) if keys}
 
 
-def fill(module: Module, saved: Mapping[str, Any]) -> None:
-    """Copy the tensors that `save` gave into those of `module` that fit, so that views stay views."""
+def saved_weights(module: Module) -> dict[str, Any]:
+    """A copy of its `state_dict` on the CPU, without the weights that have no values."""
+    weights = module.state_dict()  # Changed in place, since it carries the versions of its layers.
+    for key, value in list(weights.items()):
+        if is_blank(value):
+            del weights[key]
+        else:
+            weights[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    return weights
+
+
+def load(module: Module, weights: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
+    """Give a copy of the learner what `saved_weights` and `saved_attributes` gave, or raise `RuntimeError`."""
+    blank = {key: value for key, value in module.state_dict().items() if is_blank(value) and key not in weights}
+    complete = copy.copy(weights)
+    complete.update(blank)  # type: ignore[attr-defined]
+    _fill_tensors(module, attributes)  # First, since a tensor may be a view of a weight now that was none then.
+    module.load_state_dict(complete)
+    _load_attributes(module, attributes)
+
+
+def _fill_tensors(module: Module, saved: Mapping[str, Any]) -> None:
+    """Copy the tensors that `saved_attributes` gave into those of `module` that fit, so that views stay views."""
     for path, holder, keys in _holders(module):
         for key, stored in saved.get(path, {}).items():
             if key in keys and _fits(holder[key], stored):
@@ -42,8 +66,8 @@ def fill(module: Module, saved: Mapping[str, Any]) -> None:
                     holder[key].detach().copy_(stored[1])
 
 
-def load(module: Module, saved: Mapping[str, Any]) -> None:
-    """Put back what `save` gave. It raises `RuntimeError` if some has no place, or if a weight was not saved."""
+def _load_attributes(module: Module, saved: Mapping[str, Any]) -> None:
+    """Put back the saved attributes. It raises `RuntimeError` if some has no place, or if a weight was not saved."""
     devices = (weight.device for weight in module.parameters() if not weight.is_meta)
     device, left = next(devices, torch.device("cpu")), dict(saved)
     for path, holder, keys in _holders(module):
@@ -63,10 +87,10 @@ def load(module: Module, saved: Mapping[str, Any]) -> None:
         )
 
 
-def all_saved(module: Module) -> list[Tensor]:
-    """The tensors among those values, and those that the `state_dict` has."""
-    values = [holder[key] for _, holder, keys in _holders(module) for key in keys]
-    return [*Contents(values).tensors, *module.parameters(), *module.state_dict(keep_vars=True).values()]
+def saved_values(module: Module) -> list[Any]:
+    """The attributes and weights that would be saved, as the Module holds them."""
+    attributes = [holder[key] for _, holder, keys in _holders(module) for key in keys]
+    return [*attributes, *module.parameters(), *module.state_dict(keep_vars=True).values()]
 
 
 def is_blank(value: Any) -> bool:

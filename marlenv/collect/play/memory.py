@@ -4,6 +4,7 @@ Most of it is recurrent state: what a policy writes as `("next", k)` comes back 
 """
 
 import functools
+import weakref
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -12,11 +13,13 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.collect.driver import Driver
-from marlenv.data.frames import NO_IDS
-from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.frames import NO_IDS, rows_as_bytes
+from marlenv.data.layout import EPISODE_SEED, EPISODE_STEP
+from marlenv.data.leaves import Array, Arrays, Key, Role
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row
 from marlenv.data.transfer import move
+from marlenv.pool.pool import Pool
 
 
 class Memory:
@@ -165,3 +168,28 @@ def advance(driver: Driver, written: Tensors, before: Tensors, masks: Tensors, f
 def forget(state: Tensors, is_init: torch.Tensor) -> Tensors:
     """A copy of `state` that is zero for the envs that were reset."""
     return {key: value.masked_fill(per_row(is_init[..., 0], value), 0) for key, value in state.items()}
+
+
+class Place:
+    """The step of the episode that each env of a pool is at now."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._moves = weakref.ref(pool), pool.moves
+        keys = EPISODE_SEED, EPISODE_STEP, *pool.layout.with_role(Role.OBSERVATION)
+        self._shown = {key: pool.buffers.current.arrays[key].copy() for key in keys}
+
+    def holds(self, pool: Pool) -> Array:
+        """Whether each env of `pool` is at this place: nothing has moved it, or it was restored to it."""
+        if self._pool() is not pool:
+            return np.zeros(pool.num_envs, bool)
+        same: Array = (self._shown[EPISODE_SEED] != -1) | (pool.moves == self._moves)  # Many episodes have seed -1.
+        for key, shown in self._shown.items():  # Only observations tell apart two ways to play from one seed.
+            if shown.size:
+                same &= rows_as_bytes(shown) == rows_as_bytes(pool.buffers.current.arrays[key])
+        return same
+
+
+def in_mid_episode(pool: Pool) -> Array:
+    """Whether each env has taken a step of an episode that goes on."""
+    under_way: Array = pool.ready & ~pool.buffers.current.arrays[("is_init",)][:, 0]
+    return under_way
