@@ -23,13 +23,15 @@ _HOMES = {
     "CompositeSpec": "data.specs",
     "Declaration": "envs.batched.declaration",
     "Estimator": "train.advantages",
+    "LeagueMembers": "train.league.members",
+    "LeagueState": "train.league.members",
     "Leaf": "data.leaves",
     "Lender": "data.memory",
     "Member": "train.league.members",
     "OtherInfo": "envs.pettingzoo.infos",
-    "Register": "train.league.members",
+    "Register": "train.league.members:LeagueState",
     "Role": "data.leaves",
-    "Roll": "train.league.members",
+    "Roll": "train.league.members:LeagueMembers",
     "Rules": "train.league.lineups",
     "Slot": "data.info_keys",
     "Spec": "data.specs",
@@ -215,6 +217,23 @@ def without_observations(tensors: dict[tuple[str, ...], Any]) -> dict[tuple[str,
     """What a tool saved of where each env stopped. Formats 1 and 2 also hold observations, which are of no use."""
     parts = ("carried", "under_way", "has", "expected", "first")
     return {key: tensor for key, tensor in tensors.items() if key[0] in parts}
+
+
+def league_attributes(stored: dict[str, Any]) -> dict[str, Any]:
+    """A `League`'s pickle. Its `_state` was `_register` in 0.3, and five attributes of its own before that."""
+    attributes = dict(stored)
+    if "_register" in attributes:
+        attributes["_state"] = attributes.pop("_register")
+    elif "_names" in attributes and "_members" in attributes:
+        names, members, rules, seed, runs = map(attributes.pop, ("_names", "_members", "_rules", "_seed", "_runs"))
+        current = __getattr__("LeagueMembers")(tuple(names), members)
+        attributes["_state"] = __getattr__("LeagueState")(rules, current, seed, runs)
+    return attributes
+
+
+def frozen_member_state(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of a frozen opponent. Format 1 has no attributes, and up to 0.3 a copy had the learner's mode."""
+    return {"attributes": [{}] * len(stored["modules"]), "has_own_mode": False, **stored}
 
 
 def outline(value: object) -> str:

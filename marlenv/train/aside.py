@@ -12,7 +12,7 @@ from marlenv._errors import EnvStateError, MarlEnvError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import PolicyLike, policies_in
 from marlenv.collect.play.introspection import modules_in
-from marlenv.collect.play.stateful import KeptKeys
+from marlenv.collect.play.stateful import StatefulModules
 from marlenv.collect.usage import Bookmark, games_if_possible, usage_of
 from marlenv.data.chance.seeds import draw_seed
 
@@ -71,7 +71,7 @@ def _bookmark_for(collectors: list[Any], driver: Driver, policies: list[PolicyLi
     pool, usage = driver.pool, usage_of(driver)
     unfinished = [collector._policy for collector in collectors if not collector._is_finished()]
     trained = {id(module) for module in _modules(unfinished)}
-    if (module := KeptKeys(one for one in _modules(policies) if id(one) in trained).by_row) is not None:
+    if (module := StatefulModules(one for one in _modules(policies) if id(one) in trained).transformer) is not None:
         raise EnvStateError(
             f"A {type(module).__name__} keeps the episodes of this env's Collector inside itself, and an evaluation "
             "would overwrite them. Evaluate a copy.deepcopy of the policy."

@@ -121,10 +121,10 @@ class PolicyActor(Actor):
         if None in parts and len(parts) > 1:
             raise ArgumentError(f"There is a policy for [None], but the groups are {list(driver.group_sizes)}.")
         for (_, one), (_, other) in itertools.combinations(
-            [part for part in self._policies.items() if part[1].kept.by_row], 2
+            [part for part in self._policies.items() if part[1].stateful.transformer], 2
         ):
-            if one.kept.by_row is other.kept.by_row:
-                one.rows_move = "if it serves several groups"
+            if one.stateful.transformer is other.stateful.transformer:
+                one.rows_change_where = "if it serves several groups"
         self._input_keys = [key for key in driver.layout.inputs if None in self._policies or key[0] in self._policies]
         self._group_keys: dict[str, dict[Key, Key]] = {  # Where the inputs of each group's policy are among all.
             group: {key: (group, *key) for key in driver.group_inputs[group]} | {_IS_INIT: ("", group, *_IS_INIT)}
@@ -135,7 +135,7 @@ class PolicyActor(Actor):
         self._some_random = len(self._action_keys) < len(driver.layout.actions)
         self.memory.detach()
         # The policies that keep state inside themselves are checked on a run's first step.
-        self._unchecked = {group for group, part in self._policies.items() if part.kept.by_row}
+        self._unchecked = {group for group, part in self._policies.items() if part.stateful.transformer}
 
     def act(self, selection: Selection) -> Tensors:
         driver = self._driver
@@ -143,7 +143,7 @@ class PolicyActor(Actor):
             driver.load_random_actions(selection)
         if not self._policies:
             return {}
-        marks = {one: self._policies[one].kept.cache_mark() for one in self._unchecked} if self._unchecked else None
+        marks = {one: self._policies[one].stateful.step_mark() for one in self._unchecked} if self._unchecked else None
         arrays = driver.copy(self._input_keys, selection)
         for group in self._group_keys:
             is_init = driver.arrays[_IS_INIT][selection.index]
@@ -163,7 +163,7 @@ class PolicyActor(Actor):
         if marks:
             self._unchecked = set()
             for group, mark in marks.items():
-                self._policies[group].kept.require_episodes(driver.pool, mark)
+                self._policies[group].stateful.require_episodes(driver.pool, mark)
         driver.load_actions(actions, selection, self._action_keys)
         return extras
 
@@ -172,7 +172,7 @@ class PolicyActor(Actor):
 
     def pause(self) -> None:
         for policy in self._policies.values():
-            policy.kept.pause(self._driver.pool)
+            policy.stateful.pause(self._driver.pool)
 
     def state_dict(self) -> dict[str, Any]:
         index = self._driver.everyone.index
@@ -198,7 +198,7 @@ class PolicyActor(Actor):
         driver, memory, root = self._driver, self.memory, () if group is None else (group,)
         index = selection.index
         if selection is not driver.everyone:
-            policy.rows_move = "with asynchronous=True"
+            policy.rows_change_where = "with asynchronous=True"
             index = sent.get(_IDS, index)
         before: Tensors = {}
         for scope in memory.states.get(_POLICY, ()) if group is None else root:
@@ -226,9 +226,9 @@ class PolicyActor(Actor):
             return written, extras
 
         masks = under(sent, "") if _IDS in sent else upload(driver.copy(driver.acting_keys, selection), policy.device)
-        following = advance(driver, others, before, masks, policy.kept if group is None else ())
+        following = advance(driver, others, before, masks, policy.stateful if group is None else ())
         for key, value in following.items():
-            if key not in extras or key[len(root) :] not in policy.kept:
+            if key not in extras or key[len(root) :] not in policy.stateful:
                 # Record the state that the policy was given, even if it wrote over it.
                 extras[key] = before[key] if key in before else torch.zeros_like(value)
             extras[("next", *key)] = value
@@ -253,5 +253,5 @@ class PolicyActor(Actor):
 def _policy_actor(driver: Driver, policies: list[Any]) -> Actor:
     actor = PolicyActor(driver, policies[0])
     for policy in actor._policies.values():
-        policy.rows_move = "with policy_in_workers=True, where each batch has a new copy,"
+        policy.rows_change_where = "with policy_in_workers=True, where each batch has a new copy,"
     return actor

@@ -21,7 +21,7 @@ ENVS, AGENTS = ("", "envs"), ("", "agents")
 STATE = "state"
 
 
-class Controller:
+class AgentPolicy:
     """A policy, in any of its forms, that plays single agents in one env.
 
     Args:
@@ -38,7 +38,7 @@ class Controller:
         """Look at the policy again."""
         parts = bind(self.policy, self._names, self._driver.device, self.name)
         for part in filter(None, parts.values()):
-            part.rows_move = "in a league, a tournament or an AgentEnv"
+            part.rows_change_where = "in a league, a tournament or an AgentEnv"
         self._parts = parts
         return parts
 

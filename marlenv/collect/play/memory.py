@@ -170,16 +170,16 @@ def forget(state: Tensors, is_init: torch.Tensor) -> Tensors:
     return {key: value.masked_fill(per_row(is_init[..., 0], value), 0) for key, value in state.items()}
 
 
-class Place:
-    """The step of the episode that each env of a pool is at now."""
+class Position:
+    """The episode and step that each env of a pool is at now. It tells whether state that is not in the data holds."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool, self._moves = weakref.ref(pool), pool.moves
         keys = EPISODE_SEED, EPISODE_STEP, *pool.layout.with_role(Role.OBSERVATION)
         self._shown = {key: pool.buffers.current.arrays[key].copy() for key in keys}
 
-    def holds(self, pool: Pool) -> Array:
-        """Whether each env of `pool` is at this place: nothing has moved it, or it was restored to it."""
+    def matches(self, pool: Pool) -> Array:
+        """Whether each env of `pool` is at this position: nothing has moved it, or it was restored to it."""
         if self._pool() is not pool:
             return np.zeros(pool.num_envs, bool)
         same: Array = (self._shown[EPISODE_SEED] != -1) | (pool.moves == self._moves)  # Many episodes have seed -1.

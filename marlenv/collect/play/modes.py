@@ -17,8 +17,8 @@ from marlenv.data.transfer import CPU
 _THIS_THREAD = {"thread_local": True} if "thread_local" in inspect.signature(set_interaction_type).parameters else {}
 
 is_scoring = contextvars.ContextVar("is_scoring", default=False)
-witness = contextvars.ContextVar[Callable[..., None] | None]("witness", default=None)
-"""What is shown each call of a policy beforehand: the policy, and the arguments of its `BoundPolicy`."""
+call_hook = contextvars.ContextVar[Callable[..., None] | None]("call_hook", default=None)
+"""A function that is called before each call of a policy, with it and the arguments of its `BoundPolicy`."""
 
 
 def exploring(kind: InteractionType | None = None) -> contextlib.AbstractContextManager[Any]:
@@ -30,13 +30,13 @@ def exploring(kind: InteractionType | None = None) -> contextlib.AbstractContext
 
 
 @contextlib.contextmanager
-def witnessed(note: Callable[..., None]) -> Iterator[None]:
-    """Make `note` the `witness`."""
-    token = witness.set(note)
+def before_each_call(note: Callable[..., None]) -> Iterator[None]:
+    """Make `note` the `call_hook`."""
+    token = call_hook.set(note)
     try:
         yield
     finally:
-        witness.reset(token)
+        call_hook.reset(token)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from torch.nn import Module, ModuleDict
 
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv.collect.play.introspection import modules_in
-from marlenv.collect.play.modes import is_scoring, witness
-from marlenv.collect.play.stateful import KeptKeys
+from marlenv.collect.play.modes import call_hook, is_scoring
+from marlenv.collect.play.stateful import StatefulModules
 from marlenv.data.leaves import Array, Key
 from marlenv.data.tensors import Tensors, flatten, nest, require_tensordict, to_array
 from marlenv.data.transfer import CPU, has_float64, move
@@ -45,8 +45,8 @@ class BoundPolicy:
 
     Attributes:
         device: Where it takes its inputs and keeps its state: a Module's is that of its weights.
-        rows_move: Where it plays, if a row is another agent there from call to call.
-        kept: The keys that are its state, although it writes them outside `"next"`.
+        rows_change_where: Where it plays, if a row is another agent there from call to call.
+        stateful: Its modules that keep state outside `"next"`.
     """
 
     def __init__(self, policy: Policy, env_device: torch.device) -> None:
@@ -55,21 +55,21 @@ class BoundPolicy:
         self.device = next((tensor.device for tensor in weights), env_device)
         self._narrows = self.device != env_device and not has_float64(env_device)  # It must get what the specs say.
         self._looks = 0
-        self.kept = KeptKeys(modules_in(policy))
-        self.rows_move: str | None = None
+        self.stateful = StatefulModules(modules_in(policy))
+        self.rows_change_where: str | None = None
         self._touched: Tensors = {}
 
     def __call__(
         self, inputs: Tensors, state: Tensors, batch_size: Sequence[int], group_sizes: Mapping[str, int]
     ) -> Tensors:
-        """What the policy returns beside its `inputs`, with each kept key under `"next"` too."""
-        if (note := witness.get()) is not None:
+        """What the policy returns beside its `inputs`, with each key of `stateful` under `"next"` too."""
+        if (note := call_hook.get()) is not None:
             note(self._policy, inputs, state, batch_size, group_sizes)
         given = inputs | state
         if self._narrows:
             given |= {key: value.float() for key, value in inputs.items() if value.dtype is torch.float64}
-        if self.kept.has_starts:
-            self.kept.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
+        if self.stateful.has_starts:
+            self.stateful.start(given, lambda key: len(batch_size) + (key[0] in group_sizes))
         output = self._run(nest(given, batch_size, group_sizes, self.device))
         if type(output) is not TensorDict:
             require_tensordict(output, "What a policy returns")
@@ -80,8 +80,8 @@ class BoundPolicy:
                 value is not given[key] or untracked or value._version
             ):
                 self._touched[key] = value
-        kept = self.kept.following(written)
-        return kept | written if kept else written
+        following = self.stateful.following(written)
+        return following | written if following else written
 
     def require_same_inputs(self, shown: Callable[[Key], Array | None], recorded: Collection[Key]) -> None:
         """Refuse to record keys beside the actions if the last call gave an input other values than it was `shown`.
@@ -104,17 +104,20 @@ class BoundPolicy:
             )
 
     def _run(self, given: TensorDictBase) -> Any:
-        kept, mark = self.kept, self.kept.cache_mark()
+        stateful, mark = self.stateful, self.stateful.step_mark()
         try:
-            output = self._policy(given.reshape(-1)).reshape(given.shape) if kept.needs_flat else self._policy(given)
+            output = (
+                self._policy(given.reshape(-1)).reshape(given.shape) if stateful.needs_flat else self._policy(given)
+            )
         except Exception as error:
-            kept.explain(error)
+            stateful.explain(error)
             raise
-        if self.rows_move and kept.cache_mark() is not mark:
+        if self.rows_change_where and stateful.step_mark() is not mark:
             raise ArgumentError(
-                f"{type(kept.by_row).__name__} keeps its state by the row of its input, and {self.rows_move} a row is "
-                "another agent from call to call. Use it for one group or the whole env in a rollout or a plain "
-                "Collector, or use a module that writes its state under 'next', such as GRUModule."
+                f"{type(stateful.transformer).__name__} keeps its state by the row of its input, and "
+                f"{self.rows_change_where} a row is another agent from call to call. Use it for one group or the whole "
+                "env in a rollout or a plain Collector, or use a module that writes its state under 'next', such as "
+                "GRUModule."
             )
         return output
 

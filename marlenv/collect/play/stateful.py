@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from marlenv._errors import ArgumentError, EnvStateError, MarlEnvError
-from marlenv.collect.play.memory import Place, in_mid_episode
+from marlenv.collect.play.memory import Position, in_mid_episode
 from marlenv.data.leaves import Key
 from marlenv.data.tensors import Tensors, as_path, per_row
 from marlenv.pool.pool import Pool
@@ -21,15 +21,15 @@ from marlenv.pool.pool import Pool
 _NOISE = {"_ou_prev_noise", "_ou_steps"}  # OrnsteinUhlenbeckProcessModule reads these without declaring it.
 _NEED_PRIMERS = {"LowLevelController", "RSSMStateEstimatorV3"}
 
-# For each module that keeps its state inside itself, its `cache_mark` and the envs' place when its last run ended.
-_LEFT: weakref.WeakKeyDictionary[Module, tuple[object, Place]] = weakref.WeakKeyDictionary()
+# For each module that keeps its state inside itself, its `step_mark` and the envs' position when its last run ended.
+_LEFT: weakref.WeakKeyDictionary[Module, tuple[object, Position]] = weakref.WeakKeyDictionary()
 
 
-class KeptKeys:
-    """The keys of one policy that come back to it as it wrote them.
+class StatefulModules:
+    """The modules of one policy that keep state outside `"next"`. It contains each key that they read back.
 
     Attributes:
-        by_row: A module that keeps its state inside itself, by the row of its input, if there is one.
+        transformer: A Transformer, which keeps its state inside itself, by the row of its input, if there is one.
         has_starts: Whether `start` has anything to do.
         needs_flat: The policy takes no more than one batch dimension.
     """
@@ -39,7 +39,7 @@ class KeptKeys:
         self._needy: set[str] = set()
         self._draws: dict[Key, Callable[[Tensor], Tensor]] = {}
         self._counters: list[Key] = []
-        self.by_row: Module | None = None
+        self.transformer: Module | None = None
         for module in modules:
             self._add(module)
         self.has_starts = bool(self._draws or self._counters)
@@ -59,7 +59,7 @@ class KeptKeys:
             inputs[("is_init",)] = is_init | (inputs[key] == 0 if key in inputs else True)
 
     def following(self, written: Tensors) -> Tensors:
-        """The kept keys among those `written`, under `"next"`."""
+        """The state keys among those `written`, under `"next"`."""
         kept = {key: value for key, value in written.items() if key in self._keys or key[-1] in _NOISE}
         if not kept:
             return kept
@@ -67,28 +67,28 @@ class KeptKeys:
             kept[key] = kept[key].masked_fill(kept[key] == 0, -0.0)
         return {("next", *key): value for key, value in kept.items()}
 
-    def cache_mark(self) -> object:
-        """What is another object after each step that `by_row` takes."""
-        return self.by_row and vars(self.by_row).get("_positions")
+    def step_mark(self) -> object:
+        """A value that changes whenever the Transformer takes a step."""
+        return self.transformer and vars(self.transformer).get("_positions")
 
     def pause(self, pool: Pool) -> None:
-        """Note which episodes `by_row` holds, at the end of a run."""
-        if self.by_row is not None:
-            _LEFT[self.by_row] = self.cache_mark(), Place(pool)
+        """Note which episodes the Transformer holds, at the end of a run."""
+        if self.transformer is not None:
+            _LEFT[self.transformer] = self.step_mark(), Position(pool)
 
     def require_episodes(self, pool: Pool, mark: object) -> None:
-        """Refuse the first step of a run if `by_row` took it without the episodes so far. It had `mark` before."""
-        if self.by_row is None or self.cache_mark() is mark:  # It may be a critic's, and never play.
+        """Refuse a run's first step if the Transformer, which had `mark`, took it without the episodes so far."""
+        if self.transformer is None or self.step_mark() is mark:  # It may be a critic's, and never play.
             return
-        lost, (left, place) = in_mid_episode(pool), _LEFT.get(self.by_row, (None, None))
-        if place is not None and left is mark:
-            lost &= ~place.holds(pool)
+        lost, (left, position) = in_mid_episode(pool), _LEFT.get(self.transformer, (None, None))
+        if position is not None and left is mark:
+            lost &= ~position.matches(pool)
         if lost.any():
             raise EnvStateError(
-                f"A {type(self.by_row).__name__} keeps its episodes inside itself, and does not hold those under way: "
-                "it has played elsewhere, or the games were loaded or moved without it. To go on with new episodes, "
-                "loop over the collector again, or leave tensordict= out of rollout. To avoid this, give each use a "
-                "copy.deepcopy of its own, and load a collector's state with games=False."
+                f"A {type(self.transformer).__name__} keeps its episodes inside itself, and does not hold those under "
+                "way: it has played elsewhere, or the games were loaded or moved without it. To go on with new "
+                "episodes, loop over the collector again, or leave tensordict= out of rollout. To avoid this, give "
+                "each use a copy.deepcopy of its own, and load a collector's state with games=False."
             )
 
     def explain(self, error: Exception) -> None:
@@ -103,7 +103,7 @@ class KeptKeys:
         kinds = _kinds(module)
         self._needy |= kinds & _NEED_PRIMERS
         if "TransformerModule" in kinds:
-            self.by_row = module
+            self.transformer = module
         elif "ConsistentDropoutModule" in kinds:
             self._draws[as_path(module.in_keys[1])] = lambda mask: module.consistent_dropout.make_mask(input=mask)
         elif "MultiStepActorWrapper" in kinds:

@@ -19,7 +19,7 @@ from tensordict.nn import InteractionType
 
 from marlenv.collect.play.answers import Answer, Question, answers, difference
 from marlenv.collect.play.copying import load, seal_of
-from marlenv.collect.play.modes import witnessed
+from marlenv.collect.play.modes import before_each_call
 from marlenv.collect.play.policy import parts_of
 from marlenv.collect.workers.originals import answers_of_original, device_of
 from marlenv.collect.workers.pickling import refusal
@@ -98,7 +98,7 @@ class WorkerCopies:
             if (count := calls[id(part)]) in (1, 2, 4) or count % 10 == 0:
                 self._seen.setdefault(id(part), {})[count > 1] = Question(*arguments).copy()
 
-        return witnessed(note)
+        return before_each_call(note)
 
     def report(self, check: CheckRequest) -> bytes:
         """Check the copies that played."""

@@ -12,7 +12,7 @@ from marlenv._errors import WorkerError
 from marlenv._warnings import Warner
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Builder
-from marlenv.collect.play.modes import witnessed
+from marlenv.collect.play.modes import before_each_call
 from marlenv.collect.play.runner import Runner
 from marlenv.collect.workers.check import CheckRequest, WorkerCopies
 from marlenv.collect.workers.shared_memory import Address, Mappings, Plan, own_forms
@@ -131,7 +131,7 @@ class WorkerCollector:
             keys[key] = form, None if forms.get(key) == form else raw_rows(tensor)
         actor = TensorPickler.dumps(runner.actor.memory[:])
         infos = OtherInfos(shifted(driver.pool.other_infos, envs=self._envs.start))
-        with witnessed(self._show_life):
+        with before_each_call(self._show_life):
             return BatchPart(keys, actor, driver.state_keys, infos, self._copies.report(orders.check))
 
     def _show_life(self, *_: object) -> None:

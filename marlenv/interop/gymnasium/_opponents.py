@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marlenv.collect.play.agents import Call, Controller, gather, send
+from marlenv.collect.play.agents import AgentPolicy, Call, gather, send
 from marlenv.collect.play.memory import Memory
 from marlenv.collect.play.modes import OwnGenerators, exploring
 from marlenv.collect.play.policy import parts_of
@@ -25,8 +25,8 @@ class Opponents:
         self._driver, self._policies = game.driver, policies
         names = {one: (agent, str(agent), one.group) for agent, one in game.players.items() if agent != learner}
         known = dict.fromkeys(name for own in names.values() for name in own)
-        controller = Controller(policies, _NAME, game.driver, known)
-        self._seats = [(player, policy) for player in names if (policy := controller.part_for(*names[player]))]
+        opponents = AgentPolicy(policies, _NAME, game.driver, known)
+        self._seats = [(player, policy) for player in names if (policy := opponents.part_for(*names[player]))]
         self._memory = Memory(game.driver)  # Each seat's state is kept under its place in the list.
         self._generators: OwnGenerators | None = None
 

@@ -12,8 +12,8 @@ import torch
 from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Actor, Builder
-from marlenv.collect.play.agents import Call, Controller, send
-from marlenv.collect.play.memory import Memory, Place, in_mid_episode
+from marlenv.collect.play.agents import AgentPolicy, Call, send
+from marlenv.collect.play.memory import Memory, Position, in_mid_episode
 from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
 from marlenv.data.table import TensorTable
@@ -21,7 +21,7 @@ from marlenv.data.tensors import Tensors, per_row, to_array
 from marlenv.data.transfer import download, index_on
 from marlenv.train.league import trials
 from marlenv.train.league.lineups import LEARNER, Lineups, Rules
-from marlenv.train.league.members import Member, Register, Roll, playing_parts
+from marlenv.train.league.members import LeagueMembers, LeagueState, Member, playing_parts
 from marlenv.train.league.routing import IS_LEARNER, POLICY, GroupRouter
 
 
@@ -32,26 +32,27 @@ class LeagueActor(Actor):
     how a rollout that goes on in mid-episode finds the opponents' state, which is not recorded.
     """
 
-    def __init__(self, register: Register, driver: Driver) -> None:
-        self._register, self._lock = register, driver.pool.lock
+    def __init__(self, state: LeagueState, driver: Driver) -> None:
+        self._state, self._lock = state, driver.pool.lock
         self._driver = cast(Driver, weakref.proxy(driver))  # The league must not keep an env alive.
         self._start_afresh()
-        register.on_change(self._follow_if_idle)
+        state.on_change(self._update_members_if_idle)
 
     def _start_afresh(self) -> None:
         """Hold no games. All that it held is replaced and not changed, so that `set_aside` can put it back."""
-        driver, self._roll = self._driver, Roll((), {})
+        driver = self._driver
+        self._seen = LeagueMembers((), {})  # The members of the league when it last looked.
         self.memory = Memory(driver)
-        self._lineups = Lineups(self._register.rules, driver.layout.groups, driver.num_envs, self.memory)
+        self._lineups = Lineups(self._state.rules, driver.layout.groups, driver.num_envs, self.memory)
         # The envs whose episodes have steps that the league did not see.
         self._missed = self.memory.arrays[("missed",)] = np.zeros(driver.num_envs, bool)
         self._routers = {group: GroupRouter(driver, group, self.memory) for group in driver.group_sizes}
         self._members: dict[int, Member] = {}  # With those that have left the league, but have games to finish.
-        self._controllers: dict[int, Controller] = {}
+        self._policies: dict[int, AgentPolicy] = {}
         self._seed: int | None = None
-        self._left: Place | None = None  # Where the opponents' state is from.
+        self._paused_at: Position | None = None  # Where the opponents' state is from.
         self._untried: set[int] = set()  # The frozen members that may have had no trial.
-        self._follow()
+        self._update_members()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -61,7 +62,7 @@ class LeagueActor(Actor):
             yield
         finally:
             vars(self).update(held)
-        self._follow_if_idle()
+        self._update_members_if_idle()
 
     def seed(self, seed: int) -> None:
         self._seed = seed
@@ -77,7 +78,7 @@ class LeagueActor(Actor):
                     f"The lineups in tensordict= have the policies {sorted(strangers)} for group {group!r}, which "
                     "this league does not hold. Go on from this env's latest input, or start with a reset."
                 )
-        known = goes_on & ~lineups.waiting & (self._left is not None and self._left.holds(driver.pool))
+        known = goes_on & ~lineups.waiting & (self._paused_at is not None and self._paused_at.matches(driver.pool))
         for group, own in policies.items():
             known &= (own == lineups.policies[group]).all(1)
         missed = goes_on & ~known
@@ -87,37 +88,37 @@ class LeagueActor(Actor):
         lineups.waiting[...] = ~goes_on
         self._missed[...] = missed
         self.memory.restart(ids[~known])
-        lineups.seed(*(self._register.next_run() if self._seed is None else (self._seed, 0)))
+        lineups.seed(*(self._state.next_run() if self._seed is None else (self._seed, 0)))
         self._seed = None
-        self._release()
+        self._drop_retired()
         self._draw(ids[driver.pool.ready])
         self._take_learner_state(given)
 
     def refresh(self) -> None:
         if not self._is_in_workers():
-            self._follow()
-        for controller in self._controllers.values():
-            controller.bind()
+            self._update_members()
+        for policy in self._policies.values():
+            policy.bind()
         self.memory.detach()
         # All are copies of one learner, so what has changed outside one has changed outside all.
         if tried := [member for member in self._members.values() if trials.has_answer(member)]:
             trials.repeat(tried[0], self._driver.device)
 
     def act(self, selection: Selection) -> Tensors:
-        self._follow()
+        self._update_members()
         self.memory.zero_restarted()
         driver, ids = self._driver, selection.ids
         # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
         self._draw(ids)
         lineups = {group: policies.take(ids, 0) for group, policies in self._lineups.policies.items()}
         shares = {
-            group: router.share_out(ids, lineups[group], self._controllers) for group, router in self._routers.items()
+            group: router.make_calls(ids, lineups[group], self._policies) for group, router in self._routers.items()
         }
         calls = [call for own, _ in shares.values() for call in own]
         send(calls)
-        self._left = None
+        self._paused_at = None
         if self._untried:
-            self._try(calls)
+            self._run_trials(calls)
         rows_on = functools.cache(functools.partial(index_on, selection.index))
         before = self._learner_state(rows_on)
         learning = torch.is_grad_enabled()
@@ -150,20 +151,20 @@ class LeagueActor(Actor):
         return extras
 
     def restart(self, ids: Array) -> None:
-        self._clear(ids)
-        self._release()
+        self._end_lineups(ids)
+        self._drop_retired()
 
     def pause(self) -> None:
-        self._follow()
-        self._release()
-        self._note_place()
+        self._update_members()
+        self._drop_retired()
+        self._note_position()
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow()
+        self._update_members()
         lineups, memory = self._lineups, self.memory
         memory.zero_restarted()
         return {
-            "league": self._register.state_dict(self._roll),
+            "league": self._state.state_dict(self._seen),
             "lineups": {group: torch.from_numpy(policies.copy()) for group, policies in lineups.policies.items()},
             "waiting": torch.from_numpy(lineups.waiting.copy()),
             "generators": torch.from_numpy(lineups.generators.view(np.int64).copy()),
@@ -180,28 +181,28 @@ class LeagueActor(Actor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "league" not in state:
             raise ArgumentError("The state is that of a Collector without a League. Give this one the same policy.")
-        self._follow()
+        self._update_members()
         lineups, learner = self._lineups, self._members[LEARNER].policy
         held = {member.name: member for member in self._members.values()}
         retired = {
             index: Member.restored(state["league"]["names"][index], saved, learner, held)
             for index, saved in state["retired"].items()
         }
-        self._register.load_state_dict(state["league"], held)
-        roll = self._register.roll
-        members = {**roll.members, **retired}
-        controllers = {index: self._controller_for(member) for index, member in members.items()}
+        self._state.load_state_dict(state["league"], held)
+        current = self._state.current
+        members = {**current.members, **retired}
+        policies = {index: self._agent_policy(member) for index, member in members.items()}
         states: dict[int, dict[str | None, TensorTable]] = {}
         for index in members:
             for group, saved in state["states"][index].items():
                 if (table := TensorTable.from_state_dict(saved)).tensors:
                     states.setdefault(index, {})[group] = table
         self.memory.zero_restarted()
-        # All at once, so that Ctrl-C cannot leave a roll whose members have no seats.
-        self._roll, self._members, self._controllers, self.memory.states = roll, members, controllers, states
+        # All at once, so that Ctrl-C cannot leave a member without its policy.
+        self._seen, self._members, self._policies, self.memory.states = current, members, policies, states
         self._untried = {index for index, member in members.items() if member.frozen}
         self._missed[...] = False
-        self._note_place()
+        self._note_position()
         for group, policies in lineups.policies.items():
             policies[...] = to_array(state["lineups"][group])
             self.memory.blanks[group] = dict(state["blanks"][group])
@@ -212,11 +213,11 @@ class LeagueActor(Actor):
     def for_workers(self) -> tuple[list[Any], Builder]:
         if self._untried and len(ids := np.flatnonzero(self._driver.pool.ready & ~self._lineups.waiting)):
             for group, router in self._routers.items():
-                calls, _ = router.share_out(ids, self._lineups.policies[group][ids], self._controllers)
+                calls, _ = router.make_calls(ids, self._lineups.policies[group][ids], self._policies)
                 send(calls := [call for call in calls if call.number in self._untried])
-                self._try(calls)
+                self._run_trials(calls)
         build = functools.partial(
-            _league_actor, self._register.rules, self._roll.names, self._roll.weights, [*self._members]
+            _league_actor, self._state.rules, self._seen.names, self._seen.weights, [*self._members]
         )
         return [member.policy for member in self._members.values()], build
 
@@ -224,43 +225,43 @@ class LeagueActor(Actor):
         """Whether workers are playing a batch. Then they have the true lineups, and changes wait for `pause`."""
         return self._driver.is_open and self._driver.pool.pending is not None
 
-    def _note_place(self) -> None:
-        self._left = Place(self._driver.pool) if self._remembering() else None
+    def _note_position(self) -> None:
+        self._paused_at = Position(self._driver.pool) if self._recurrent_opponents() else None
 
-    def _follow_if_idle(self) -> None:
+    def _update_members_if_idle(self) -> None:
         """Free a removed member at once. If another thread is playing, that does so on its next step."""
         with self._lock.attempt() as is_idle:
             if is_idle and not self._is_in_workers():
-                self._follow()
+                self._update_members()
 
-    def _follow(self) -> None:
-        """Catch up with a change to the league."""
-        if (roll := self._register.roll) is self._roll:
+    def _update_members(self) -> None:
+        """Take up any change to the league's members."""
+        if (current := self._state.current) is self._seen:
             return
         for index, member in list(self._members.items()):
-            if roll.names[index : index + 1] != (member.name,):  # A loaded state has no such name there.
-                self._clear(np.flatnonzero(self._lineups.envs_of(index)))
-                self._unseat(index)
-        for index, member in roll.members.items():
-            self._seat(index, member)
-        self._roll = roll
-        self._release()
+            if current.names[index : index + 1] != (member.name,):  # A loaded state has no such name there.
+                self._end_lineups(np.flatnonzero(self._lineups.envs_of(index)))
+                self._drop_member(index)
+        for index, member in current.members.items():
+            self._set_member(index, member)
+        self._seen = current
+        self._drop_retired()
 
-    def _seat(self, index: int, member: Member) -> None:
+    def _set_member(self, index: int, member: Member) -> None:
         if index not in self._members or self._members[index].policy is not member.policy:
-            self._controllers[index] = self._controller_for(member)
+            self._policies[index] = self._agent_policy(member)
             self._untried = self._untried | {index} if member.frozen else self._untried - {index}
         self._members[index] = member
 
-    def _unseat(self, index: int) -> None:
+    def _drop_member(self, index: int) -> None:
         self.memory.states.pop(index, None)
         self._untried.discard(index)
-        del self._members[index], self._controllers[index]
+        del self._members[index], self._policies[index]
 
-    def _controller_for(self, member: Member) -> Controller:
-        return Controller(playing_parts(member.policy), repr(member.name), self._driver)
+    def _agent_policy(self, member: Member) -> AgentPolicy:
+        return AgentPolicy(playing_parts(member.policy), repr(member.name), self._driver)
 
-    def _try(self, calls: list[Call]) -> None:
+    def _run_trials(self, calls: list[Call]) -> None:
         """Give the frozen members among these calls their trial, if they have had none."""
         for call in [call for call in calls if call.number in self._untried]:
             member = self._members[call.number]
@@ -270,26 +271,26 @@ class LeagueActor(Actor):
 
     def _draw(self, ids: Array) -> None:
         if len(waiting := ids[self._lineups.waiting[ids]]):
-            self._lineups.draw(waiting, self._roll.weights)
+            self._lineups.draw(waiting, self._seen.weights)
 
-    def _clear(self, ids: Array) -> None:
+    def _end_lineups(self, ids: Array) -> None:
         self._lineups.waiting[ids] = True
         self._missed[ids] = False
         self.memory.restart(ids)
 
     def _retired(self) -> list[int]:
-        return sorted(self._members.keys() - self._roll.members.keys())
+        return sorted(self._members.keys() - self._seen.members.keys())
 
-    def _remembering(self) -> list[int]:
+    def _recurrent_opponents(self) -> list[int]:
         """The opponents that have recurrent state."""
         return [index for index in self.memory.states if index != LEARNER]
 
-    def _release(self) -> None:
+    def _drop_retired(self) -> None:
         """Let go of the retired members whose last game has ended."""
         for index in self._retired():
             under_way = self._driver.is_open and self._under_way()
             if not (self._lineups.envs_of(index) & under_way).any():
-                self._unseat(index)
+                self._drop_member(index)
 
     def _under_way(self) -> Array:
         under_way: Array = self._driver.pool.ready.copy()
@@ -299,7 +300,7 @@ class LeagueActor(Actor):
     def _require_no_memory(self, missed: Array, policies: dict[str, Array]) -> None:
         """Refuse to go on in the `missed` envs if these lineups have an opponent with recurrent state there."""
         for group, own in policies.items():
-            if len(lost := np.intersect1d(own[missed], self._remembering())):
+            if len(lost := np.intersect1d(own[missed], self._recurrent_opponents())):
                 raise EnvStateError(
                     f"The opponent {self._members[lost[0]].name!r} has recurrent state, which is not in the data, and "
                     "the league did not leave these games where tensordict= goes on. Leave tensordict= out to start "
@@ -316,7 +317,7 @@ class LeagueActor(Actor):
 
     def _learner_state(self, rows_on: Callable[[torch.device], Any], only: str | None = None) -> Tensors:
         """A copy of the learner's recurrent state, in all groups or in one, by keys from the root."""
-        learner, tables = self._controllers[LEARNER], self.memory.states.get(LEARNER, {})
+        learner, tables = self._policies[LEARNER], self.memory.states.get(LEARNER, {})
         state: Tensors = {}
         for group in tables if only is None else tables.keys() & {only}:
             device = policy.device if (policy := learner.part_for(group)) else self._driver.device
@@ -344,4 +345,4 @@ def _league_actor(
 ) -> Actor:
     """A worker's actor. Members that have left the league stay in it, with a weight of 0."""
     members = {at: Member(names[at], policy, weights[at]) for at, policy in zip(indices, policies, strict=True)}
-    return LeagueActor(Register(rules, Roll(names, members), seed=0), driver)
+    return LeagueActor(LeagueState(rules, LeagueMembers(names, members), seed=0), driver)

@@ -74,7 +74,7 @@ def frozen_copy(policy: Any, modules_of: Callable[[Any], list[Module]]) -> Any:
             "The learner has weights in a place that a league cannot save, such as a set or an object with __slots__. "
             f"Once it is loaded, a frozen copy would have the learner's latest. {MAKE_IT_A_PART}"
         )
-    settle(frozen, keep_modes=False)
+    stop_training(frozen, keep_modes=False)
     for name, parts in _shared_code(own):
         with contextlib.suppress(Exception):  # What names a thing that cannot be pickled is left to the trial.
             parts[:] = Contents(parts).tensors
@@ -86,7 +86,7 @@ def frozen_copy(policy: Any, modules_of: Callable[[Any], list[Module]]) -> Any:
     return frozen
 
 
-def settle(frozen: Any, *, keep_modes: bool) -> None:
+def stop_training(frozen: Any, *, keep_modes: bool) -> None:
     """Have a copy need no gradients, and be in eval mode unless it is to `keep_modes`."""
     contents = Contents(frozen)
     for tensor in contents.tensors:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from marlenv import migrate
 from marlenv._errors import ArgumentError, ArgumentTypeError, UnknownNameError, require_count
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import ActorMaker
@@ -13,7 +14,7 @@ from marlenv.collect.play.copying import unseal
 from marlenv.data.chance.seeds import fresh_seeds
 from marlenv.train.league.actor import LeagueActor
 from marlenv.train.league.lineups import LEARNER, Rules, Teams, as_teams
-from marlenv.train.league.members import Member, MemberPolicy, Register, Roll, checked_weight
+from marlenv.train.league.members import LeagueMembers, LeagueState, Member, MemberPolicy, checked_weight
 
 
 class League(ActorMaker):
@@ -51,94 +52,91 @@ class League(ActorMaker):
     ) -> None:
         rules = Rules(as_teams(teams), _team_indices(learner_teams), _probability(self_play))
         seed = int(fresh_seeds(1)[0]) if seed is None else require_count("seed", seed, minimum=0)
-        self._start(Register(rules, Roll(("learner",), {LEARNER: Member("learner", learner)}), seed))
+        self._start(LeagueState(rules, LeagueMembers(("learner",), {LEARNER: Member("learner", learner)}), seed))
 
     @property
     def names(self) -> list[str]:
         """`"learner"` and every name given since, removed ones too. The data holds indices into it."""
-        return list(self._register.roll.names)
+        return list(self._state.current.names)
 
     def add(self, name: str, policy: MemberPolicy, weight: float = 1.0) -> None:
         """Make a policy an opponent as it is, without a copy. Opponents are drawn in proportion to their weights."""
-        with self._register.lock.claim():
+        with self._state.lock.claim():
             self._require_new(name)
-            self._register.change(self._register.roll.with_member(Member(name, policy, checked_weight(name, weight))))
+            self._state.change(self._state.current.with_member(Member(name, policy, checked_weight(name, weight))))
 
     def freeze(self, name: str, weight: float = 1.0) -> None:
         """Make a copy of the learner, as it is now and in eval mode, an opponent. It must be made of `Module`s."""
-        with self._register.lock.claim():
+        with self._state.lock.claim():
             self._require_new(name)
             member = Member.copy_of(self["learner"], name, checked_weight(name, weight))
-            self._register.change(self._register.roll.with_member(member))
+            self._state.change(self._state.current.with_member(member))
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         """Change the weights of these opponents for later episodes. One of weight 0 is not drawn."""
-        with self._register.lock.claim():
+        with self._state.lock.claim():
             if not isinstance(weights, Mapping):
                 raise ArgumentTypeError(f"weights must be a dict of {{name: weight}}, not {weights!r}.")
             checked = {self._opponent(name): checked_weight(name, weight) for name, weight in weights.items()}
-            roll = self._register.roll
-            changed = {index: replace(roll.members[index], weight=weight) for index, weight in checked.items()}
-            self._register.change(Roll(roll.names, {**roll.members, **changed}))
+            current = self._state.current
+            changed = {index: replace(current.members[index], weight=weight) for index, weight in checked.items()}
+            self._state.change(LeagueMembers(current.names, {**current.members, **changed}))
 
     def remove(self, name: str) -> None:
         """Take an opponent out of the league. It finishes its games and is then freed. Its name stays used."""
-        with self._register.lock.claim():
-            gone, roll = self._opponent(name), self._register.roll
-            self._register.change(
-                Roll(roll.names, {index: one for index, one in roll.members.items() if index != gone})
+        with self._state.lock.claim():
+            gone, current = self._opponent(name), self._state.current
+            self._state.change(
+                LeagueMembers(current.names, {index: one for index, one in current.members.items() if index != gone})
             )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the names, the opponents' weights, the frozen networks and the seed, for `torch.save`."""
-        return self._register.state_dict(self._register.roll)
+        return self._state.state_dict(self._state.current)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a `state_dict`. Policies that came from `add` must be added again first."""
-        self._register.load_state_dict(state, self._register.roll.opponents)
+        self._state.load_state_dict(state, self._state.current.opponents)
 
     def __getitem__(self, name: str) -> Any:
         """The policy of that name."""
-        policy = self._register.roll.members[self._index(name)].policy
+        policy = self._state.current.members[self._index(name)].policy
         unseal(policy)
         return policy
 
     def __contains__(self, name: object) -> bool:
-        return any(member.name == name for member in self._register.roll.members.values())
+        return any(member.name == name for member in self._state.current.members.values())
 
     def __repr__(self) -> str:
-        weights = {name: member.weight for name, member in self._register.roll.opponents.items()}
-        return f"League(opponents={weights}, self_play={self._register.rules.self_play})"
+        weights = {name: member.weight for name, member in self._state.current.opponents.items()}
+        return f"League(opponents={weights}, self_play={self._state.rules.self_play})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_actors": None}  # The games under way stay with their envs.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_register" not in state:  # It was pickled by version 0.2.
-            roll = Roll(tuple(state.pop("_names")), state.pop("_members"))
-            state["_register"] = Register(state.pop("_rules"), roll, state.pop("_seed"), state.pop("_runs"))
-        vars(self).update(state)
-        self._start(self._register)
+        vars(self).update(migrate.league_attributes(state))
+        self._start(self._state)
 
     @classmethod
     def _between(cls, first: Member, second: Member, teams: Teams | None) -> "League":
         """A league in which `first` always plays the first team and `second` the others, under their own names."""
         league = cls(None, teams=teams, learner_teams=[0])
-        league._register.change(Roll((first.name,), {LEARNER: first}).with_member(replace(second, weight=1.0)))
+        league._state.change(LeagueMembers((first.name,), {LEARNER: first}).with_member(replace(second, weight=1.0)))
         return league
 
-    def _start(self, register: Register) -> None:
-        self._register = register
+    def _start(self, state: LeagueState) -> None:
+        self._state = state
         self._actors: weakref.WeakKeyDictionary[Driver, LeagueActor] = weakref.WeakKeyDictionary()
 
     def _make_actor(self, driver: Driver) -> LeagueActor:
         if driver not in self._actors:
-            self._actors[driver] = LeagueActor(self._register, driver)
+            self._actors[driver] = LeagueActor(self._state, driver)
         self._actors[driver].refresh()
         return self._actors[driver]
 
     def _policies(self) -> list[Any]:
-        return [member.policy for member in self._register.roll.members.values()]
+        return [member.policy for member in self._state.current.members.values()]
 
     def _require_new(self, name: str) -> None:
         if not isinstance(name, str):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch.nn import Module
 
+from marlenv import migrate
 from marlenv._errors import ArgumentError, ArgumentTypeError
 from marlenv._locks import Lock
 from marlenv.collect.play.copying import packed, seal, unpacked
@@ -61,7 +62,7 @@ class Member:
         if self.frozen:
             state["modules"] = list(map(module_state.saved_weights, _modules(self.policy)))
             state["attributes"] = list(map(module_state.saved_attributes, _modules(self.policy)))
-            state["has_own_mode"] = True  # Up to version 0.3, a copy was in whatever mode the learner had.
+            state["has_own_mode"] = True  # So its attributes say whether it is in eval mode.
         return state
 
     @classmethod
@@ -78,13 +79,13 @@ class Member:
         modules, fix = playing_parts(member.policy), "Build the league with a learner like the one that was saved."
         if set(modules) != set(state["groups"]):
             raise ArgumentError(f"{name!r} is a copy of a learner for other groups. {fix}")
-        attributes = state.get("attributes", [{}] * len(modules))  # Format 1 has none.
+        state = migrate.frozen_member_state(state)
         try:
-            for group, weights, own in zip(state["groups"], state["modules"], attributes, strict=True):
+            for group, weights, own in zip(state["groups"], state["modules"], state["attributes"], strict=True):
                 module_state.load(modules[group], weights, own)
         except RuntimeError as error:
             raise ArgumentError(f"The weights of {name!r} do not fit the learner. {fix} {error}") from error
-        freezing.settle(member.policy, keep_modes="has_own_mode" in state)
+        freezing.stop_training(member.policy, keep_modes=state["has_own_mode"])
         return member
 
 
@@ -119,8 +120,8 @@ def checked_weight(name: str, weight: Any) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Roll:
-    """A league at one moment. A change makes a new one.
+class LeagueMembers:
+    """The members of a league at one moment. A change makes a new object, since another thread may be playing.
 
     Attributes:
         names: Every name that was given, removed ones too.
@@ -142,34 +143,34 @@ class Roll:
         """All members but the learner."""
         return {member.name: member for index, member in self.members.items() if index != LEARNER}
 
-    def with_member(self, member: Member) -> "Roll":
-        """This roll with one more name."""
-        return Roll((*self.names, member.name), {**self.members, len(self.names): member})
+    def with_member(self, member: Member) -> "LeagueMembers":
+        """These members and one more."""
+        return LeagueMembers((*self.names, member.name), {**self.members, len(self.names): member})
 
 
-class Register:
-    """A league's rules, its roll, and the seed of its lineups."""
+class LeagueState:
+    """A league's rules, its `current` members, and the seed of its lineups."""
 
     __module__ = "marlenv.migrate"  # Where pickles look for it.
 
-    def __init__(self, rules: Rules, roll: Roll, seed: int, runs: int = 0) -> None:
-        self.rules, self.roll, self.seed, self.runs = rules, roll, seed, runs
-        self.lock = Lock()  # Held by whoever makes a new roll from the old.
-        self._followers: list[weakref.WeakMethod[Callable[[], None]]] = []
+    def __init__(self, rules: Rules, current: LeagueMembers, seed: int, runs: int = 0) -> None:
+        self.rules, self.current, self.seed, self.runs = rules, current, seed, runs
+        self.lock = Lock()  # Held by whoever makes new members from the current ones.
+        self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Register, (self.rules, self.roll, self.seed, self.runs)
+        return LeagueState, (self.rules, self.current, self.seed, self.runs)
 
     def on_change(self, method: Callable[[], None]) -> None:
         """Call `method` after each change, for as long as its object lives."""
         with self.lock.claim():
-            self._followers = [*(one for one in self._followers if one()), weakref.WeakMethod(method)]
+            self._listeners = [*(one for one in self._listeners if one()), weakref.WeakMethod(method)]
 
-    def change(self, roll: Roll) -> None:
-        """Make `roll` the league's."""
-        self.roll = roll
-        for follow in filter(None, [follower() for follower in self._followers]):
-            follow()
+    def change(self, current: LeagueMembers) -> None:
+        """Make these the league's members."""
+        self.current = current
+        for listener in filter(None, [one() for one in self._listeners]):
+            listener()
 
     def next_run(self) -> tuple[int, int]:
         """The seed, and a number that no earlier rollout or `Collector` had."""
@@ -177,19 +178,21 @@ class Register:
             self.runs += 1
             return self.seed, self.runs
 
-    def state_dict(self, roll: Roll) -> dict[str, Any]:
-        """What `League.state_dict` gives for a roll."""
-        opponents = {name: member.state_dict() for name, member in roll.opponents.items()}
-        return stamp("League", {"names": [*roll.names], "pool": opponents, "seed": str(self.seed), "runs": self.runs})
+    def state_dict(self, current: LeagueMembers) -> dict[str, Any]:
+        """What `League.state_dict` gives for these members."""
+        opponents = {name: member.state_dict() for name, member in current.opponents.items()}
+        return stamp(
+            "League", {"names": [*current.names], "pool": opponents, "seed": str(self.seed), "runs": self.runs}
+        )
 
     def load_state_dict(self, state: Mapping[str, Any], added: Mapping[str, Member]) -> None:
         """Go back to a state. `added` has the policies that it does not hold."""
         fields = unstamp(state, "League", ["names", "pool", "seed", "runs"])
-        names, learner = tuple(fields["names"]), self.roll.members[LEARNER]
+        names, learner = tuple(fields["names"]), self.current.members[LEARNER]
         opponents = {
             names.index(name): Member.restored(name, saved, learner.policy, added)
             for name, saved in fields["pool"].items()
         }
         with self.lock.claim():
             self.seed, self.runs = int(fields["seed"]), fields["runs"]
-            self.change(Roll(names, {LEARNER: learner} | opponents))
+            self.change(LeagueMembers(names, {LEARNER: learner} | opponents))

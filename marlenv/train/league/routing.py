@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from marlenv.collect.driver import Driver
-from marlenv.collect.play.agents import AGENTS, ENVS, STATE, Call, Controller, gather
+from marlenv.collect.play.agents import AGENTS, ENVS, STATE, AgentPolicy, Call, gather
 from marlenv.collect.play.memory import Memory
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.selection import Selection
@@ -27,7 +27,7 @@ class GroupRouter:
         self._unrecorded = {key[1:] for key in driver.layout.leaves if key[0] == group}
         self._unrecorded |= {("agent",), ("is_init",), POLICY, IS_LEARNER}
 
-    def share_out(self, ids: Array, lineups: Array, members: Mapping[int, Controller]) -> tuple[list[Call], Array]:
+    def make_calls(self, ids: Array, lineups: Array, members: Mapping[int, AgentPolicy]) -> tuple[list[Call], Array]:
         """The calls to make, the learner's first, and the slots that play at random."""
         slots = np.flatnonzero(self._driver.arrays[self._group, "mask"].take(ids, 0))
         policies = lineups.take(slots)
@@ -91,7 +91,9 @@ class GroupRouter:
         extras = {
             key: value
             for key, value in written.items()
-            if key[0] != "next" and key not in self._unrecorded and (key in call.policy.kept or not self._is_state(key))
+            if key[0] != "next"
+            and key not in self._unrecorded
+            and (key in call.policy.stateful or not self._is_state(key))
         }
         call.policy.require_same_inputs(shown, [key for key in written if key not in self._unrecorded])
         call.require_flat(extras)

@@ -13,7 +13,7 @@ from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count
 from marlenv.collect.env.base import EnvBase, driver_of
-from marlenv.collect.play.agents import Controller
+from marlenv.collect.play.agents import AgentPolicy
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Role
 from marlenv.data.tensors import to_array
@@ -87,7 +87,7 @@ def tournament(
     _require_contest(policies, count, driver.layout)
     members = [Member(name, policy) for name, policy in policies.items()]
     for member in members:  # Refuse a bad policy before any game is played.
-        Controller(playing_parts(member.policy), repr(member.name), driver).bind()
+        AgentPolicy(playing_parts(member.policy), repr(member.name), driver).bind()
     names, sides = list(policies), np.concatenate(list(team_of.values()))
     # By the policy on the first side, that on the second, the game and the side.
     returns, varied = np.zeros((len(names), len(names), half, 2)), np.zeros((len(names), len(names)), bool)

@@ -131,7 +131,7 @@ def _answered(member: Member) -> dict[Module, _Trial]:
 
 def _answer(part: Module, trial: _Trial, device: torch.device, watch: _Watch | None = None) -> Tensors:
     policy = BoundPolicy(part, device)
-    policy.rows_move = "in a league, a tournament or an AgentEnv"
+    policy.rows_change_where = "in a league, a tournament or an AgentEnv"
     with answers.same_conditions(0, InteractionType.RANDOM, policy.device, [part]), watch or contextlib.nullcontext():
         return answers.answer(policy, trial.question)
 

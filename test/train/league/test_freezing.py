@@ -169,7 +169,7 @@ def test_weights_behind_a_function_are_copied_saved_and_pickled(wrap):
     network.weight.data += 1
     resumed.load_state_dict(through_a_file(league.state_dict()))
     assert not torch.equal(league["learner"](SEEN), before)
-    pickled = pickle.loads(pickle.dumps(league._register.roll.members[1])).policy  # The learner has a lambda.
+    pickled = pickle.loads(pickle.dumps(league._state.current.members[1])).policy  # The learner has a lambda.
     for frozen in league["old"], resumed["old"], copy.deepcopy(league)["old"], pickled:
         assert torch.equal(frozen(SEEN), before)
         assert not frozen(SEEN).requires_grad
