@@ -89,7 +89,7 @@ def checking(args, envs=512, steps=32):
     """This process plays the workers' parts and the parent's, so that each part of the check can be timed."""
     from tensordict.nn import InteractionType
 
-    from marlenv.collect.play.modes import witness, witnessed
+    from marlenv.collect.play.modes import before_each_call, call_hook
     from marlenv.collect.workers.check import CopyChecker, WorkerCopies
 
     def timed(part, call, *arguments):
@@ -110,7 +110,7 @@ def checking(args, envs=512, steps=32):
                 check, judge = timed("check", checker.start_check, [policy], seed)
                 for copies in workers:
                     source = marlenv.Collector(env, *copies.load(parcels, check), frames_per_batch=steps * env.num_envs)
-                    with copies.watched(), witnessed(functools.partial(timed, "notes", witness.get())):
+                    with copies.watched(), before_each_call(functools.partial(timed, "notes", call_hook.get())):
                         timed("batch", next, iter(source))
                     reports.append(timed("check", copies.report, check))
                 timed("check", judge, reports)
