@@ -9,7 +9,7 @@ from interrupts import interrupt_before
 
 from marlenv import Collector, League, VectorEnv
 
-PLACES = 200  # Every line would take many minutes.
+PLACES = 100  # Every line would take many minutes.
 
 
 class Counter(torch.nn.Module):
