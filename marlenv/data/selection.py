@@ -58,7 +58,7 @@ def same_ids(one: Array, other: Array) -> bool:
     """Whether two arrays of ids are equal. NumPy 1 on Windows makes some of them int32."""
     if one.dtype != other.dtype:
         return np.array_equal(one, other)
-    return one is other or one.tobytes() == other.tobytes()
+    return one is other or (len(one) == len(other) and one.tobytes() == other.tobytes())
 
 
 def require_ids(ids: Array, num_envs: int, *, distinct: bool) -> None:

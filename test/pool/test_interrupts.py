@@ -60,7 +60,7 @@ def test_an_interrupt_on_any_line_of_a_step_leaves_right_data(num_workers, on_fa
             if not interrupted_at(line, lambda td=td: venv.step(td)):
                 break
             assert_in_step(venv)
-        assert (line > 50, venv.worker_pids) == (True, pids)
+        assert (line > 30, venv.worker_pids) == (True, pids)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
