@@ -138,7 +138,7 @@ class SeedStreams(Streams):
         self._sure = (self._sure or self._top_up()) - 1
         taken = self._taken[ids]
         self._taken[ids] = taken + 1
-        return self._ahead[ids, taken - self._drawn[ids]]  # type: ignore[no-any-return]
+        return self._ahead[ids, taken - self._drawn[ids]]
 
     def _top_up(self) -> int:
         """Draw ahead if some env has few seeds left, for all that soon will. Returns the fewest that any has."""
