@@ -105,7 +105,7 @@ def test_against_shows_a_difference_in_shape(capsys):
 
 @pytest.mark.usefixtures("briefly")
 def test_rounding_and_an_info_that_one_task_lacks_are_notes(capsys):
-    assert main(["check", "faulty_batched:rounds", "--against", PLAIN]) == 0
+    assert main(["check", "faulty_batched:rounds", "--against", "faulty_batched:without_infos"]) == 0
     output = capsys.readouterr().out
     assert "round ('runner', 'reward') differently" in output
     assert "Only faulty_batched:rounds has ('runner', 'info', 'sprinted_home')" in output

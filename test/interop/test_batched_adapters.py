@@ -54,7 +54,8 @@ def play(env):
     outcomes = [env.reset(seed=4)]
     while len(outcomes) == 1 or not any(outcomes[-1][2:4]):
         outcomes.append(env.step(env.action_space.start + np.flatnonzero(env.action_masks())[-1]))
-    return outcomes
+    # A plain env may give its mask as an info too.
+    return [(*rest, {key: info[key] for key in info.keys() - {"action_mask"}}) for *rest, info in outcomes]
 
 
 @PAIRS

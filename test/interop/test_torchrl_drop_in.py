@@ -37,7 +37,7 @@ CASES = [
     (simple_tag.parallel_env, {"return_state": True}),
     (simple_tag.env, {"use_mask": True}),
     (lambda: simple_tag.parallel_env(continuous_actions=True), {"group_map": MarlGroupMapType.ONE_GROUP_PER_AGENT}),
-    (lambda: pistonball.parallel_env(n_pistons=3, max_cycles=3), {}),
+    (lambda: pistonball.parallel_env(n_pistons=3, max_cycles=3, render_mode="rgb_array"), {}),
     (dying, {"use_mask": True}),
     (counting, {}),
 ]

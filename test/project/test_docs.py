@@ -13,11 +13,6 @@ def test_snippets_print_what_is_shown(page, tmp_path):
 
 def test_check_finds_in_the_guides_env_what_the_guide_says(tmp_path):
     (tmp_path / "race.py").write_text("".join(code for code, _ in snippets(ROOT / "docs/custom_env.md")[:2]))
-    command, declaration = ("-m", "marlenv", "check", "race.py:Race"), "info_spaces={'sprinted_home': bool}"
-    report = run_python(
-        *command,
-        cwd=tmp_path,
-    ).stdout
-    assert declaration in report
+    report = run_python("-m", "marlenv", "check", "race.py:Race", cwd=tmp_path).stdout
     assert "no faults" in report
-    assert "NOTE" not in run_python(*command, declaration, cwd=tmp_path).stdout
+    assert "NOTE" not in report

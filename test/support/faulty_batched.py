@@ -1,7 +1,7 @@
 """Batched races that each have one fault, or one difference from `PlainRace`, for `marlenv check` to find."""
 
 import numpy as np
-from batched_envs import RUNNERS, SQUARE, Race
+from batched_envs import RUNNERS, SQUARE, PlainRace, Race
 from gymnasium import spaces
 
 from marlenv import BatchedEnv
@@ -121,6 +121,14 @@ class Fines(Race):
 
 def rounds():
     return Fines(1e-6)
+
+
+def without_infos():
+    class Silent(PlainRace):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    return Silent()
 
 
 class SkipsADraw(Race):

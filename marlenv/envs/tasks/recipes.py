@@ -49,7 +49,9 @@ class Task:
 
     def is_spare(self, env: Any) -> bool:
         """Whether `env`, the first that this task made, is to be tried and closed. If not, it is used."""
-        is_users = any(layer is held for held in _held(self.factory) for layer in layers(env))
+        # Converting an env between PettingZoo's APIs may take its outermost wrapper off.
+        built = [layer for held in _held(self.factory) if is_built(held) for layer in layers(held)]
+        is_users = any(layer is held for held in built for layer in layers(env))
         return not is_users and not isinstance(env, BatchedEnv)
 
     def make(self, **place: int) -> Any:
