@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from marlenv.migrate import load_error
 
@@ -13,7 +13,7 @@ class MarlEnvError(Exception):
     __module__ = "marlenv"  # Where pickles look for it.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kind, args, *state = super().__reduce__()
+        kind, args, *state = cast(tuple[Any, ...], super().__reduce__())
         return (
             (load_error, (type(self).__name__, *args), *state) if kind.__module__ == __name__ else (kind, args, *state)
         )

@@ -63,7 +63,7 @@ class PettingZooTask(TaskClass):  # type: ignore[misc]
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(benchmarl_attributes(state, dumps))
+        self.__dict__.update(benchmarl_attributes(state, dumps))
 
     def get_env_fun(self, num_envs: int, continuous_actions: bool, seed: int | None, device: Any) -> Callable[[], Any]:
         """A function that makes the batched TorchRL env."""

@@ -45,7 +45,8 @@ class Description:
     def values(self) -> list[memoryview]:
         """The bytes of each storage, as they are now."""
         return [
-            torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage.cpu()).numpy().data for storage in self.storages
+            torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage.cpu()).numpy().data  # type: ignore[no-untyped-call]
+            for storage in self.storages
         ]
 
 

@@ -31,8 +31,6 @@ class OtherInfo(NamedTuple):
         value: A copy of what the env gave.
     """
 
-    __module__ = "marlenv.migrate"  # Where pickles look for it.
-
     env_id: int
     step: int
     agent: Agent
@@ -106,7 +104,7 @@ def _unpack(packed: list[tuple[int, int, Agent, InfoKey, Any, bytes | None]]) ->
     return OtherInfos(OtherInfo(*fields[:4], _load(*fields[4:])) for fields in packed)
 
 
-_unpack.__module__ = "marlenv.migrate"  # Where pickles look for it.
+OtherInfo.__module__ = _unpack.__module__ = "marlenv.migrate"  # Where pickles look for them.
 
 
 def _load(plain: Any, pickled: bytes | None) -> Any:

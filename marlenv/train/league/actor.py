@@ -203,8 +203,8 @@ class LeagueActor(Actor):
         self._untried = {index for index, member in members.items() if member.frozen}
         self._missed[...] = False
         self._note_position()
-        for group, policies in lineups.policies.items():
-            policies[...] = to_array(state["lineups"][group])
+        for group, lineup in lineups.policies.items():
+            lineup[...] = to_array(state["lineups"][group])
             self.memory.blanks[group] = dict(state["blanks"][group])
         self._driver.state_keys.update(self.memory.state(LEARNER))
         lineups.waiting[...] = to_array(state["waiting"])

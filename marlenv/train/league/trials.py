@@ -61,7 +61,7 @@ def has_answer(member: Member) -> bool:
 def first(member: Member, call: Call, learner: Any, device: torch.device) -> None:
     """Try the part of a member that is about to play `call`, in an env on `device`, unless that was done."""
     parts = playing_parts(member.policy)
-    if (part := parts.get(call.group, parts.get(None))) in _TRIALS:
+    if (part := parts[call.group if call.group in parts else None]) in _TRIALS:
         return
     inputs, state = ({key: one[:_ROWS].detach().clone() for key, one in given.items()} for given in call.inputs())
     trial = _Trial(answers.Question(inputs, state, (len(inputs[("agent",)]),), {}))

@@ -110,7 +110,7 @@ def test_an_interrupt_on_any_line_of_a_recorded_reset_leaves_a_state_that_loads(
         def trace(frame, event, _, line=line, lines=lines):
             if event == "line" and next(lines) == line:
                 raise KeyboardInterrupt
-            return trace if "sim" in frame.f_code.co_filename.split(os.sep) else None
+            return trace if os.path.join("marlenv", "envs") in frame.f_code.co_filename else None
 
         before = sys.gettrace()
         sys.settrace(trace)
