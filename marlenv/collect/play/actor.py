@@ -10,6 +10,7 @@ import torch
 
 from marlenv._errors import ArgumentError
 from marlenv.collect.driver import Driver
+from marlenv.collect.play.logits import Chooser
 from marlenv.collect.play.memory import Memory, advance, state_key
 from marlenv.collect.play.policy import BoundPolicy, Policy, bind, parts_of
 from marlenv.data.leaves import Array, Key, under
@@ -106,6 +107,7 @@ class PolicyActor(Actor):
 
     def __init__(self, driver: Driver, policy: Any) -> None:
         self._driver, self._policy, self.memory = driver, policy, Memory(driver)
+        self._chooser = Chooser(driver)
         self.refresh()
 
     def begin(self, given: Tensors | None) -> None:
@@ -164,6 +166,9 @@ class PolicyActor(Actor):
             self._unchecked = set()
             for group, mark in marks.items():
                 self._policies[group].stateful.require_episodes(driver.pool, mark)
+        if extras and not all(map(actions.__contains__, self._action_keys)):
+            actions |= (chosen := self._chooser.for_groups(actions, selection))
+            extras |= {key: value for key, value in chosen.items() if key not in driver.layout.actions}
         driver.load_actions(actions, selection, self._action_keys)
         return extras
 

@@ -125,18 +125,21 @@ class Call:
 
 def gather(driver: Driver, group: str, envs: Array, agents: Array) -> Arrays:
     """The inputs of these agents: their own keys, their index, and the root's `"is_init"` and `"state"`."""
-    arrays, size = driver.arrays, driver.group_sizes[group]
-    places = envs * size + agents
+    arrays, places = driver.arrays, envs * driver.group_sizes[group] + agents
     inputs: Arrays = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
     for key in _state_keys(driver.layout):
         inputs[key] = arrays[key].take(envs, 0)
     for key in driver.group_inputs[group]:
-        array = arrays[(group, *key)]
-        if array.flags.c_contiguous:  # One index is several times as fast as two.
-            inputs[key] = array.reshape(len(array) * size, *array.shape[2:]).take(places, 0)
-        else:
-            inputs[key] = np.ascontiguousarray(array[envs, agents])
+        inputs[key] = take_agents(arrays[(group, *key)], envs, agents, places)
     return inputs | {ENVS: envs, AGENTS: agents}
+
+
+def take_agents(array: Array, envs: Array, agents: Array, places: Array | None = None) -> Array:
+    """`array[envs, agents]`. `places` counts the same entries through both dimensions, if that is at hand."""
+    if not array.flags.c_contiguous:
+        return np.ascontiguousarray(array[envs, agents])
+    count, size, *rest = array.shape  # One index is several times as fast as two.
+    return array.reshape(count * size, *rest).take(envs * size + agents if places is None else places, 0)
 
 
 def _state_keys(layout: Layout) -> Iterable[Key]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from marlenv._errors import EnvDataError
+from marlenv.data.chance import softmax
 from marlenv.data.chance.seeds import ACTIONS
 from marlenv.data.chance.streams import Streams, Table, UniformStreams
 from marlenv.data.layout import Layout, mask_key
@@ -26,6 +27,14 @@ class Sampler(Streams):
     def draw(self, ids: Array, masks: Arrays, actions: Arrays) -> None:
         """Fill `actions` by what `masks` allows. Both have a row for each of `ids`."""
         raise NotImplementedError
+
+    def take(self, ids: Array) -> Array:
+        """The numbers that `draw` would use, with a row for each of `ids`. They hold until the next call."""
+        raise NotImplementedError
+
+    def choose(self, logits: Array, legal: Array, noise: Array) -> tuple[Array, Array]:
+        """What `softmax.choose` gives."""
+        return softmax.choose(logits, legal, noise)
 
 
 class NumpySampler(UniformStreams, Sampler):

@@ -22,7 +22,7 @@ class AgentEnv(BaseAgentEnv, EzPickle):
         agent: The agent to play.
         opponents: A policy for all the others, or `{agent or group: policy}`. It is called on each
             turn of an opponent, with a TensorDict of that agent's own keys and batch size `[1]`,
-            and writes `"action"`. Those without a policy play at random.
+            and writes `"action"` or `"logits"`. Those without a policy play at random.
         **options: As for `PettingZooEnv`.
     """
 

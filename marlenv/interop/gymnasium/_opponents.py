@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from marlenv.collect.play.agents import AgentPolicy, Call, gather, send
+from marlenv.collect.play.logits import Chooser
 from marlenv.collect.play.memory import Memory
 from marlenv.collect.play.modes import OwnGenerators, exploring
 from marlenv.collect.play.policy import parts_of
@@ -28,6 +29,7 @@ class Opponents:
         opponents = AgentPolicy(policies, _NAME, game.driver, known)
         self._seats = [(player, policy) for player in names if (policy := opponents.part_for(*names[player]))]
         self._memory = Memory(game.driver)  # Each seat's state is kept under its place in the list.
+        self._chooser = Chooser(game.driver)
         self._generators: OwnGenerators | None = None
 
     def reset(self, seed: int | None) -> None:
@@ -48,4 +50,5 @@ class Opponents:
                 generators = self._generators.in_use() if self._generators else contextlib.nullcontext()
                 with torch.no_grad(), exploring(), generators:
                     call.play()
+                    self._chooser.for_calls([call])
                 player.put_arrays({key: action[0, ...] for key, action in download(call.actions(driver)).items()})

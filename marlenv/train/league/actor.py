@@ -13,6 +13,7 @@ from marlenv._errors import ArgumentError, EnvStateError
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Actor, Builder
 from marlenv.collect.play.agents import AgentPolicy, Call, send
+from marlenv.collect.play.logits import Chooser
 from marlenv.collect.play.memory import Memory, Position, in_mid_episode
 from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
@@ -35,6 +36,7 @@ class LeagueActor(Actor):
     def __init__(self, state: LeagueState, driver: Driver) -> None:
         self._state, self._lock = state, driver.pool.lock
         self._driver = cast(Driver, weakref.proxy(driver))  # The league must not keep an env alive.
+        self._chooser = Chooser(self._driver)
         self._start_afresh()
         state.on_change(self._update_members_if_idle)
 
@@ -127,6 +129,7 @@ class LeagueActor(Actor):
                 call.play()
         if self.memory.states and self._missed.any():  # An opponent may have shown only now that it has state.
             self._require_no_memory(self._missed, self._lineups.policies)
+        self._chooser.for_calls(calls)
         chosen: dict[Call, Arrays] = {call: {} for call in calls}
         written = {(call, key): action for call in calls for key, action in call.actions(driver).items()}
         for (call, key), action in download(written).items():

@@ -10,7 +10,7 @@ from marlenv.data.chance.seeds import ACTIONS, stream
 from marlenv.data.chance.streams import Table
 from marlenv.data.layout import Layout, mask_key
 from marlenv.data.leaves import Array, Arrays
-from marlenv.jit import _advanced, kernel, random
+from marlenv.jit import _advanced, kernel
 
 
 class CompiledSampler(Sampler):
@@ -43,6 +43,16 @@ class CompiledSampler(Sampler):
         for redraw in self._joint:
             redraw(noise, masks, actions)
         self._taken[ids] += 1
+
+    def take(self, ids: Array) -> Array:
+        """See `Sampler.take`."""
+        if self._any_stale:
+            self._catch_up(np.flatnonzero(self._stale))
+        return _take(self._generators, self._taken, ids, self._width)
+
+    def choose(self, logits: Array, legal: Array, noise: Array) -> tuple[Array, Array]:
+        """See `Sampler.choose`."""
+        return _choose(logits, legal, noise)
 
     def _moved(self, ids: Array) -> None:
         self._any_stale = self._stale[ids] = True
@@ -77,7 +87,46 @@ def _pick(generators: Array, ids: Array, legal: Array) -> Array:
 def _noise(generators: Array, ids: Array, width: int) -> Array:
     noise = np.empty((len(ids), width))
     for place, env in enumerate(ids):
-        generator = generators[env]
+        high, low = generators[env, pcg.HIGH], generators[env, pcg.LOW]
+        step_high, step_low = generators[env, pcg.STEP_HIGH], generators[env, pcg.STEP_LOW]
         for column in range(width):
-            noise[place, column] = random(generator)
+            high, low, bits = _advanced(high, low, step_high, step_low)
+            noise[place, column] = np.int64(bits >> np.uint64(11)) * 2.0**-53
+        generators[env, pcg.HIGH], generators[env, pcg.LOW] = high, low
     return noise
+
+
+@kernel
+def _take(generators: Array, taken: Array, ids: Array, width: int) -> Array:
+    for env in ids:
+        taken[env] += 1
+    return _noise(generators, ids, width)
+
+
+@kernel
+def _choose(logits: Array, legal: Array, noise: Array) -> tuple[Array, Array]:
+    """`softmax.choose`, in one pass over the rows."""
+    rows, count = logits.shape
+    chosen, log_probs = np.empty(rows, np.int64), np.empty(rows)
+    options, sums = np.zeros(count, np.int64), np.zeros(count)
+    for row in range(rows):
+        size = 0
+        for value in range(count):  # Listed without a branch, which the processor could not foresee.
+            options[size] = value
+            size += int(legal[row, value])
+        best, most, total = options[0], -np.inf, 0.0
+        for place in range(size):
+            logit = logits[row, options[place]]
+            best, most = options[place] if logit > most else best, max(most, logit)
+        for place in range(size):
+            total += np.exp(logits[row, options[place]] - most)
+            sums[place] = total
+        if np.isnan(total):
+            best = options[0]
+        elif len(noise):
+            passed, target = 0, noise[row] * total
+            for place in range(size - 1):
+                passed += int(sums[place] <= target)
+            best = options[passed]
+        chosen[row], log_probs[row] = best, logits[row, best] - most - np.log(total)
+    return chosen, log_probs
