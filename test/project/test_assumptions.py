@@ -87,6 +87,46 @@ def test_a_users_wrapper_is_never_read_beneath():
     assert turn_state(mine) is mine
 
 
+@pytest.mark.parametrize(
+    ("wrap", "methods", "memory"),
+    [
+        (wrappers.AssertOutOfBoundsWrapper, {"step"}, [{}] * 3),
+        (
+            wrappers.OrderEnforcingWrapper,
+            {"step", "observe", "reset", "render", "state", "agent_iter"},
+            [{"_has_reset": True, "_has_updated": updated} for updated in (False, True, True)],
+        ),
+        (
+            lambda env: wrappers.TerminateIllegalWrapper(env, -1),
+            {"step", "observe", "reset"},
+            [
+                {"_illegal_value": -1, "_prev_obs": seen, "_prev_info": info, "_terminated": ended}
+                for seen, info, ended in [
+                    (7, {"action_mask": [1, 1, 0]}, False),
+                    (None, None, False),
+                    (None, None, True),
+                ]
+            ],
+        ),
+    ],
+)
+def test_the_wrappers_that_are_skipped_do_and_remember_no_more_than_this(wrap, methods, memory):
+    seen = []
+    game = InTurn(see=lambda agent, t: seen.append(agent) or 7, tell=lambda agent, t: {"action_mask": [1, 1, 0]})
+    env = wrap(game)
+    assert {name for name in vars(type(env)) if not name.startswith("_")} == methods
+    env.reset()
+    mover = next(iter(env.agent_iter()))
+    assert [env.observe(agent) for agent in game.agents] == [7, 7]
+    assert vars(env) == {"env": game} | memory[0]
+    env.step(1)
+    assert vars(env) == {"env": game} | memory[1]
+    assert (seen, game.t) == (game.agents, 1)
+    assert game.agent_selection != mover
+    env.step(2)
+    assert vars(env) == {"env": game} | memory[2]
+
+
 def test_a_tensor_counts_the_writes_into_it_and_its_views():
     tensor = torch.zeros(3)
     tensor.sum()

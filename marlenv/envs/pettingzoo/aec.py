@@ -16,6 +16,7 @@ from marlenv.data.options import Agent
 from marlenv.data.values import as_array, is_nonzero
 from marlenv.envs.pettingzoo.agent import AgentRow
 from marlenv.envs.pettingzoo.last import LastView, has_own_last
+from marlenv.envs.pettingzoo.shortcut import Shortcut, skippable
 from marlenv.envs.pettingzoo.sim import ALL, Sim, is_truncated
 from marlenv.envs.pettingzoo.wrappers import is_parallel, layers, turn_state
 
@@ -33,8 +34,8 @@ class AECSim(Sim):
     def __init__(self, env: Any, layout: Layout, row: Array, warner: Warner) -> None:
         super().__init__(env, layout, row, warner)
         self._view = LastView(env, pays_in_last=layout.env_spec.pays_in_last) if has_own_last(env) else None
-        self._game: Any = env if self._view is None else self._view
-        self._state = turn_state(self._game)
+        self._game: Any = self._view or (Shortcut(env) if skippable(env) else env)
+        self._state = self._view or turn_state(env)
         self._observe_all = layout.options.observe == "all"
         self._mover: AgentRow  # Whose turn it is.
         self._were_listed: set[Agent] = set()  # At the last `_update_live_agents`.

@@ -6,7 +6,7 @@ from typing import Any
 from marlenv._errors import EnvDataError
 from marlenv.data.options import Agent
 from marlenv.data.values import brief
-from marlenv.envs.pettingzoo.wrappers import owner
+from marlenv.envs.pettingzoo.wrappers import is_pettingzoos, owner
 
 
 def has_own_last(env: Any) -> bool:
@@ -15,7 +15,7 @@ def has_own_last(env: Any) -> bool:
     PettingZoo's wrappers never call the `last()` of what they wrap, so only the outermost one counts.
     """
     last = getattr(env, "last", None)
-    return last is not None and not (getattr(last, "__module__", None) or "").startswith("pettingzoo.utils.")
+    return last is not None and not is_pettingzoos(last)
 
 
 def ask_last(env: Any, *, observe: bool = True) -> tuple[Any, Any, Any, Any, Any]:

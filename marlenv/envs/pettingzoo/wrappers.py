@@ -69,6 +69,20 @@ def turn_state(env: Any) -> Any:
     return env
 
 
+def is_unaltered(wrapper: Any) -> bool:
+    """Whether a wrapper of a stock type has PettingZoo's own methods, and no agents, rewards or flags of its own."""
+    kind = type(wrapper)
+    if any(name in _TURN_STATE or hasattr(kind, name) for name in vars(wrapper)):
+        return False
+    methods = (getattr(base, name) for base in (kind, wrappers.BaseWrapper) for name in (*_METHODS, "observe"))
+    return all(is_pettingzoos(method) and not hasattr(method, "__wrapped__") for method in methods)
+
+
+def is_pettingzoos(method: Any) -> bool:
+    """Whether a method is that of one of PettingZoo's base classes or wrappers."""
+    return (getattr(method, "__module__", None) or "").startswith("pettingzoo.utils.")
+
+
 def owner(env: Any, name: str) -> Any:
     """The outermost wrapper or env that itself defines `name`, rather than forwarding it."""
     return _require_definers(env, name)[0]
