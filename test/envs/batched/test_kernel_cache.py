@@ -93,7 +93,7 @@ def test_an_own_kernel_is_loaded_until_what_it_can_reach_changes(tmp_path):
     assert run() == "1 compiled"
     assert run(NUMBA_BOUNDSCHECK="1") == "checked"
     assert run(after="own.PAY = 7") == "7 compiled"
-    for unreached in "league/league.py", "fast/tictactoe.py":
+    for unreached in "train/league/league.py", "fast/tictactoe.py":
         (package / unreached).write_text("")
     assert run(NUMBA_NUM_THREADS="1") == "1 loaded"
     assert run(before="import pathlib; pathlib.Path('marlenv/own_numbers.py').write_text('PAY = 2')") == "1 compiled"
@@ -107,7 +107,7 @@ def test_every_twins_kernels_are_kept_and_none_is_recursive():
     )
     names = {".".join(file.relative_to(_kernel_cache._PACKAGE.parent).with_suffix("").parts) for file in files}
     assert {"marlenv.data.chance.pcg", "marlenv.fast.chess.moves", "marlenv.jit"} <= names
-    assert not {name.split(".")[1] for name in names} & {"collect", "env", "league", "play", "pool", "remote"}
+    assert not {name.split(".")[1] for name in names} & {"collect", "pool", "train"}
 
     modules = [importlib.import_module(name.removesuffix(".__init__")) for name in names]
     kernels = {value for module in modules for value in vars(module).values() if is_jitted(value)}
