@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from marlenv.train.league.tournaments import tournament
     from marlenv.train.sequences import agent_sequences
     from marlenv.train.transitions import AgentTransitions
+    from marlenv.train.turn_collector.collector import TurnCollector
     from marlenv.train.whole import WholeEpisodes
 
 __version__ = "0.3.0"
@@ -43,6 +44,7 @@ __all__ = [
     "MarlGroupMapType",
     "PettingZooEnv",
     "Snapshot",
+    "TurnCollector",
     "VectorEnv",
     "WholeEpisodes",
     "WorkerError",
@@ -65,6 +67,7 @@ _MODULES = {
     "MarlGroupMapType": "data.options",
     "PettingZooEnv": "collect.env.single",
     "Snapshot": "collect.saving.snapshot",
+    "TurnCollector": "train.turn_collector.collector",
     "VectorEnv": "collect.env.vector",
     "WholeEpisodes": "train.whole",
     "WorkerError": "_errors",

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +28,16 @@ _FIELDS = ("env", "ids", "games", "streams", "actor", "goes_on", "batches", "epi
 _TASKS = "the tasks of its other envs"
 
 
+class Tool(Protocol):
+    """What a collector passes each batch through before it hands that out."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of what it carries from batch to batch."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up a `state_dict`, or refuse it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Progress:
     """A collector's counts. They are replaced in one piece, so an interrupt never leaves them half changed.
@@ -40,6 +50,7 @@ class Progress:
         renewals: How often a state was loaded, so that envs without a game never get the same seeds twice.
         ahead: The batches that were started in workers, and are yet to be handed out and counted.
         carried: The other infos of resets that were made for the next batch. They are no part of a state.
+        tools: The collector's tools by name, as the batches that were handed out have left them.
     """
 
     current: Array
@@ -49,6 +60,7 @@ class Progress:
     renewals: int = 0
     ahead: tuple[PendingBatch, ...] = ()
     carried: tuple[OtherInfo, ...] = ()
+    tools: Mapping[str, Tool] = field(default_factory=dict)
 
     def settled(self) -> "Progress":
         """These counts with the batches ahead that have ended, and without one whose start was broken off."""
@@ -70,7 +82,7 @@ class Progress:
         return replace(self, current=ids[:, -1].copy(), episodes=self.episodes + len(steps)), ids
 
 
-def save(driver: Driver, actor: Actor, steps: int, progress: Progress, games: bool) -> dict[str, Any]:
+def save(kind: str, driver: Driver, actor: Actor, steps: int, progress: Progress, games: bool) -> dict[str, Any]:
     """The state of a collector whose batches have `steps` steps."""
     pool, usage, saved = driver.pool, usage_of(driver), None
     pool.settings.state_dict()  # What is wrong with these would not be mended by leaving out the games.
@@ -93,20 +105,37 @@ def save(driver: Driver, actor: Actor, steps: int, progress: Progress, games: bo
         "renewals": progress.renewals,
         "ahead": [_stored(pending.outcome) for pending in progress.ahead if isinstance(pending.outcome, TensorDict)],
     }
-    return stamp("Collector", fields)
+    if progress.tools:
+        fields["tools"] = {name: tool.state_dict() for name, tool in progress.tools.items()}
+    return stamp(kind, fields)
 
 
 class Checkpoint:
-    """A state that is whole, fits this env, and runs no code from a file unless it is `trusted`."""
+    """A state that is whole, fits this env, and runs no code from a file unless it is `trusted`.
 
-    def __init__(self, state: Mapping[str, Any], driver: Driver, steps: int, games: bool, trusted: bool) -> None:
-        self._fields = fields = unstamp(state, "Collector", _FIELDS)
+    Args:
+        tools: New tools, which take up their parts of the state.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        state: Mapping[str, Any],
+        driver: Driver,
+        steps: int,
+        tools: Mapping[str, Tool],
+        *,
+        games: bool,
+        trusted: bool,
+    ) -> None:
+        self._fields = fields = unstamp(state, kind, _FIELDS)
         ours, self._usage = _describe(driver, steps), usage_of(driver)
         theirs = {_TASKS: ours[_TASKS]} | fields["env"]  # Format 1 knows only the first task.
         if theirs[_TASKS] == other_tasks(driver, with_defaults=True):  # As format 2 has them.
             theirs[_TASKS] = ours[_TASKS]
         require_same_env(ours, theirs, "state")
-        if state["format_version"] > 2:  # The releases that wrote 1 and 2 found info keys without playing a spare.
+        knows_infos = state["format_version"] > 2
+        if knows_infos:  # The releases that wrote 1 and 2 found info keys without playing a spare.
             require_same_infos(ours, theirs)
         self._streams = streams = fields["streams"] | {"options": own_pickle(fields["streams"]["options"], trusted)}
         if "settings" in streams:
@@ -115,9 +144,11 @@ class Checkpoint:
         if fields["ids"] and (games or "settings" not in streams):  # Format 1 has the settings in its games.
             self._games = np.array(fields["ids"], np.intp), own_entries(loaded_entries(fields["games"]), trusted)
         current = to_array(fields["current"])[:, 0].copy()
-        ahead = tuple(PendingBatch(_batch(stored, driver, steps)) for stored in fields.get("ahead", ()))
+        for name, tool in tools.items():
+            tool.load_state_dict(fields["tools"][name])
+        ahead = tuple(PendingBatch(_batch(stored, driver, steps, knows_infos)) for stored in fields.get("ahead", ()))
         self._progress = Progress(
-            current, fields["episodes"], fields["batches"], None, fields.get("renewals", 0) + 1, ahead
+            current, fields["episodes"], fields["batches"], None, fields.get("renewals", 0) + 1, ahead, tools=tools
         )
 
     def put_into(self, pool: Pool, actor: Actor) -> Progress:
@@ -161,12 +192,13 @@ def _stored(batch: TensorDict) -> dict[Key, Any]:
     return {key: (str(one.dtype), list(one.shape), as_bytes(one).clone()) for key, one in tensors.items()}
 
 
-def _batch(stored: Mapping[Key, Any], driver: Driver, steps: int) -> TensorDict:
+def _batch(stored: Mapping[Key, Any], driver: Driver, steps: int, knows_infos: bool) -> TensorDict:
     tensors = {
         key: raw.clone().view(getattr(torch, dtype.removeprefix("torch."))).view(shape)
         for key, (dtype, shape, raw) in stored.items()
     }
-    for key, leaf in driver.layout.with_role(Role.INFO, Role.INFO_MASK).items():  # An old state may lack some.
+    infos = {} if knows_infos else driver.layout.with_role(Role.INFO, Role.INFO_MASK)
+    for key, leaf in infos.items():  # An old state may lack some.
         for place in {key, ("next", *key)} - tensors.keys():
             tensors[place] = torch.from_numpy(np.zeros((*driver.everyone.batch_size, steps, *leaf.shape), leaf.dtype))
     return driver.nest_steps(tensors, steps)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
 from marlenv.collect import checkpoint
-from marlenv.collect.checkpoint import Progress
+from marlenv.collect.checkpoint import Progress, Tool
 from marlenv.collect.env.base import EnvBase, driver_of
 from marlenv.collect.play.actor import PolicyLike, make_actor, policies_in
 from marlenv.collect.play.modes import exploring
@@ -22,6 +22,8 @@ from marlenv.collect.workers.pending import PendingBatch
 from marlenv.collect.workers.pickling import HoldsEnv
 from marlenv.collect.workers.saved_policy import require_copyable
 from marlenv.collect.workers.shared_memory import own_forms
+from marlenv.collect.workers.tensors import Form
+from marlenv.data.leaves import Key
 from marlenv.data.tensors import to_array
 from marlenv.pool.pool import Pool
 
@@ -47,6 +49,8 @@ class Collector(HoldsEnv):
         lag: With 1, handing out a batch starts the next, which the workers play while you learn. So that one is played
             by the policy from before you learnt.
     """
+
+    _KIND: ClassVar[str] = "Collector"  # The name in its saved states.
 
     def __init__(
         self,
@@ -74,16 +78,16 @@ class Collector(HoldsEnv):
             self._driver.pool, require_flag("policy_in_workers", policy_in_workers), lag, self._asynchronous
         )
         with self._driver.pool.claim():
-            self._runner = Runner(self._driver, make_actor(self._driver, policy))
+            self._runner = self._make_runner(policy)
         self._checker: CopyChecker | None = None  # Only with the policy in workers.
         if policy_in_workers:
             require_copyable(policies_in(policy))
             board = self._driver.pool.dispatcher.backend.board
             self._checker = CopyChecker(self._driver.device, self._exploration, bool(self._lag), board)
-            self._forms, self._driver.pool.may_have_pending = own_forms(self._driver.layout, self._steps), True
+            self._forms, self._driver.pool.may_have_pending = self._known_forms(), True
         # With a lag, the loop holds one batch while it is handed the next and a third is started.
-        self._runner.require_room(self._steps, min(3, self._batches or 3) if self._lag else 1)
-        self._progress = Progress(current=np.zeros(num_envs, np.int64))
+        self._runner.require_room(self._steps, min(3, self._batches or 3) if self._lag else 1, self._step_size())
+        self._progress = Progress(current=np.zeros(num_envs, np.int64), tools=self._make_tools())
         self._resumes = False  # The next iterator goes on from the batches that are counted.
         self._policy, self._usage = policy, usage_of(self._driver)
         self._usage.collectors.add(self)
@@ -105,7 +109,7 @@ class Collector(HoldsEnv):
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(
-            "A Collector cannot be pickled or copied, since its env would start over. Save collector.state_dict(), "
+            f"A {self._KIND} cannot be pickled or copied, since its env would start over. Save collector.state_dict(), "
             "and give that to load_state_dict of a new one."
         )
 
@@ -120,9 +124,9 @@ class Collector(HoldsEnv):
         # A signal handler or the policy itself may ask in the middle of another call, when no env can answer.
         pool, games = self._driver.pool, require_flag("games", games)
         if pool.lock.is_held_further_up():
-            return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress.settled(), False)
+            return self._save(games=False)
         with pool.claim():
-            return checkpoint.save(self._driver, self._runner.actor, self._steps, self._progress.settled(), games)
+            return self._save(games)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, games: bool = True, trusted: bool = False) -> None:
         """Go back to a `state_dict`. The next iterator yields the batches that were left then.
@@ -135,21 +139,46 @@ class Collector(HoldsEnv):
             trusted: Load reset options and `set_attr` values of any kind from a file, as for `restore`.
         """
         games, trusted = require_flag("games", games), require_flag("trusted", trusted)
-        saved = checkpoint.Checkpoint(state_dict, self._driver, self._steps, games, trusted)
+        saved = checkpoint.Checkpoint(
+            self._KIND, state_dict, self._driver, self._steps, self._make_tools(), games=games, trusted=trusted
+        )
         with self._driver.pool.claim():
             self._driver.pool.require_idle(self._driver.everyone.ids)
             progress = saved.put_into(self._driver.pool, self._runner.actor)
             self._progress, self._resumes, self._usage.episodes = progress, True, progress.episodes
 
+    def _make_runner(self, policy: PolicyLike) -> Runner:
+        return Runner(self._driver, make_actor(self._driver, policy))
+
+    def _known_forms(self) -> dict[Key, Form]:
+        """The keys that the runner's batches are known to have before there is one."""
+        return own_forms(self._driver.layout, self._steps)
+
+    def _step_size(self) -> int | None:
+        """See `Runner.require_room`."""
+        return None
+
+    def _make_tools(self) -> Mapping[str, Tool]:
+        """The tools for `_convert`, as they are before the first batch."""
+        return {}
+
+    def _convert(self, batch: TensorDict, tools: Mapping[str, Any]) -> tuple[Any, Mapping[str, Tool]]:
+        """What to hand out for a batch, and the tools for the next one. The given ones must stay as they are."""
+        return batch, tools
+
+    def _save(self, games: bool) -> dict[str, Any]:
+        progress = self._progress.settled()
+        return checkpoint.save(self._KIND, self._driver, self._runner.actor, self._steps, progress, games)
+
     def _is_finished(self) -> bool:
         """Whether its latest loop has had all its batches."""
         return self._progress.batches == self._batches
 
-    def _iterate(self, done: int) -> Iterator[TensorDict]:
+    def _iterate(self, done: int) -> Iterator[Any]:
         while self._batches is None or done < self._batches:
             yield self._next(done := done + 1)
 
-    def _next(self, number: int) -> TensorDict:
+    def _next(self, number: int) -> Any:
         """Hand out a batch and count it, with no other thread in between."""
         pool = self._driver.pool
         with pool.claim():
@@ -167,10 +196,11 @@ class Collector(HoldsEnv):
             if "collector" in self._driver.group_sizes:  # A group of that name has a row for each agent.
                 ids = ids[..., None].repeat(self._driver.group_sizes["collector"], -1)
             batch.set(("collector", "traj_ids"), torch.from_numpy(ids))
+            result, tools = self._convert(batch, progress.tools)
             moves = progress.moves if progress.ahead else pool.moves
-            progress = replace(progress, batches=number, moves=moves, ahead=progress.ahead[1:])
+            progress = replace(progress, batches=number, moves=moves, ahead=progress.ahead[1:], tools=tools)
             self._progress, self._usage.episodes = progress, progress.episodes
-            return batch
+            return result
 
     def _collect(self) -> TensorDict | Exception | None:
         """Play a batch now."""
@@ -204,7 +234,7 @@ class Collector(HoldsEnv):
         try:
             pending.start(
                 self._driver,
-                self._runner.actor,
+                self._runner,
                 self._checker,
                 self._forms,
                 steps=self._steps,

@@ -11,8 +11,9 @@ import numpy as np
 from tensordict import TensorDict
 
 from marlenv.collect.driver import Driver
+from marlenv.collect.play.actor import Actor
 from marlenv.data.frames import rows_as_bytes
-from marlenv.data.leaves import Array, Arrays, Key
+from marlenv.data.leaves import Array, Arrays, Key, Leaves
 from marlenv.data.memory import Lender, fresh
 from marlenv.data.selection import Selection
 from marlenv.data.table import ArrivalTable, TensorTable
@@ -43,7 +44,7 @@ class Tape:
     ) -> None:
         self._driver, self._length, self._in_step = driver, length, in_step
         layout, num_envs = driver.layout, driver.num_envs
-        self._leaves = layout.inputs | layout.actions | layout.rewards
+        self._leaves, self._outcome_keys = self._recorded()
         self._current = {key: rows_as_bytes(driver.arrays[key]) for key, leaf in self._leaves.items() if leaf.nbytes}
         self._into = into or {}
         self._pieces: list[Arrays] = []
@@ -55,7 +56,26 @@ class Tape:
         first = min(length, max(1, _FIRST_PIECE // (num_envs * layout.row_size))) if grows else length
         self._add_piece(first)
 
-    def record(self, selection: Selection, step: Any, extras: Tensors) -> None:
+    def play(self, actor: Actor, selection: Selection, step: Any) -> None:
+        """Have the actor choose these envs' actions, and record their step."""
+        self._record(selection, step, actor.act(selection))
+
+    def record_finals(self, selection: Selection, step: Any, restarted: Array) -> None:
+        """Record the final frames of the envs that a step `restarted`."""
+        if not self._in_step:
+            step = step[places_in(selection.ids, restarted)]
+        self._finals.append((restarted, step, {key: final[restarted] for key, final in self._final.items()}))
+
+    def finish(self, length: int) -> TensorDict:
+        """The first `length` steps. The envs must be where those steps left them."""
+        return self._driver.nest_steps(self._tensors(length), length)
+
+    def _recorded(self) -> tuple[Leaves, list[Key]]:
+        """The leaves to record, and those of them that go under `"next"`."""
+        layout = self._driver.layout
+        return layout.inputs | layout.actions | layout.rewards, self._driver.outcome_keys
+
+    def _record(self, selection: Selection, step: Any, extras: Tensors) -> None:
         """Record what the envs show, their actions, and what else the policy wrote."""
         index = slice(None) if self._in_step else selection.ids
         if self._in_step:
@@ -70,16 +90,9 @@ class Tape:
         if extras:
             self._extras.put((index if selection.batch_size else 0, step), extras, len(selection.batch_size))
 
-    def record_finals(self, selection: Selection, step: Any, restarted: Array) -> None:
-        """Record the final frames of the envs that a step `restarted`."""
-        if not self._in_step:
-            step = step[places_in(selection.ids, restarted)]
-        self._finals.append((restarted, step, {key: final[restarted] for key, final in self._final.items()}))
-
-    def finish(self, length: int) -> TensorDict:
-        """The first `length` steps. The envs must be where those steps left them."""
+    def _tensors(self, length: int) -> Tensors:
         driver, arrays = self._driver, self._join(length)
-        for key in driver.outcome_keys:
+        for key in self._outcome_keys:
             is_reward = key in driver.layout.rewards  # It is only under "next", so it moves up in place.
             frames = arrays.pop(key) if is_reward else arrays[key]
             following = arrays[("next", *key)] = frames if is_reward else self._empty(("next", *key), key, length)
@@ -93,14 +106,13 @@ class Tape:
                 rows_as_bytes(arrays[("next", *key)], 2).reshape(-1)[places] = ended
         self._extras.resize(1, length)
         env = driver.everyone.index
-        tensors = driver.to_tensors({key: array[env] for key, array in arrays.items()})
-        return driver.nest_steps(tensors | self._extras.get(env), length)
+        return driver.to_tensors({key: array[env] for key, array in arrays.items()}) | self._extras.get(env)
 
     @functools.cached_property
     def _final(self) -> Arrays:
         """The envs' final frames, of the leaves that go under `"next"`."""
         final = self._driver.pool.buffers.final.arrays
-        return {key: rows_as_bytes(final[key]) for key in self._driver.outcome_keys if final[key].size}
+        return {key: rows_as_bytes(final[key]) for key in self._outcome_keys if final[key].size}
 
     def _join(self, length: int) -> Arrays:
         """The frames of the first `length` steps, in one piece."""
@@ -117,8 +129,10 @@ class Tape:
         if place in self._into:
             return self._into[place]
         leaf = self._leaves[key]
-        shape = (self._driver.num_envs, length, *leaf.shape)
-        return self._driver.lender.empty(place, shape, leaf.dtype) if self._borrows else fresh(shape, leaf.dtype)
+        return self._room(place, (self._driver.num_envs, length, *leaf.shape), leaf.dtype)
+
+    def _room(self, place: Key, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self._driver.lender.empty(place, shape, dtype) if self._borrows else fresh(shape, dtype)
 
     def _add_piece(self, length: int) -> None:
         self._start, self._end = self._end, self._end + length

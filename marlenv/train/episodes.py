@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from tensordict.utils import NestedKey
 from torch import Tensor
 
@@ -51,9 +51,7 @@ class EpisodeStats(BatchTool[TensorTable]):
     _KIND, _FIELDS = "EpisodeStats", ("so_far",)
 
     def __init__(self, *, keep: Iterable[NestedKey] = ()) -> None:
-        if isinstance(keep, str) or not isinstance(keep, Iterable):
-            raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
-        self._keep = [as_key("Each key in keep", key) for key in keep]
+        self._keep = as_keys(keep)
         super().__init__()
 
     def _empty_state(self) -> TensorTable:
@@ -65,8 +63,7 @@ class EpisodeStats(BatchTool[TensorTable]):
     def _from_fields(self, fields: Mapping[str, Any]) -> TensorTable:
         return load_boundary_table(fields["so_far"])
 
-    def _process(self, state: TensorTable, batch: TensorDictBase) -> tuple[TensorDict, TensorTable, Writes]:
-        steps = Steps(batch)
+    def _process(self, state: TensorTable, steps: Steps) -> tuple[TensorDict, TensorTable, Writes]:
         boundary = BatchBoundary.find(state, steps)
         starts, done = steps.starts()[..., 0], steps.flag("next", "done")[..., 0]
         amounts = _amounts(steps)
@@ -88,7 +85,7 @@ class EpisodeStats(BatchTool[TensorTable]):
         ends = pick(sums.ends, finished, 1)
         episodes = {key: pick(value, finished, 1) for key, value in (totals | latest).items()}
         episodes |= {key: pick(value, ends, 2) for key, value in kept.items() if key not in latest}
-        return nest(episodes, ends.shape, steps.sizes, batch.device), so_far, ()
+        return nest(episodes, ends.shape, steps.sizes, steps.batch.device), so_far, ()
 
     def _kept(self, steps: Steps, amounts: Tensors) -> Tensors:
         """The keys that are passed on and not summed, each `[envs, time, ...]`."""
@@ -106,6 +103,13 @@ class EpisodeStats(BatchTool[TensorTable]):
         if taken := [key for key in kept if key[:1] in amounts or key[:2] in amounts]:
             raise ArgumentError(f"keep names {taken}, which EpisodeStats writes itself. Rename that in the batch.")
         return kept
+
+
+def as_keys(keep: Iterable[NestedKey]) -> list[Key]:
+    """What a user gave as `keep`, as flat keys."""
+    if isinstance(keep, str) or not isinstance(keep, Iterable):
+        raise ArgumentTypeError(f"keep must be a list of keys. Try keep=[{keep!r}].")
+    return [as_key("Each key in keep", key) for key in keep]
 
 
 class _Sums:

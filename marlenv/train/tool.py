@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from marlenv._locks import Lock
 from marlenv.collect.saving.format import stamp, unstamp
 from marlenv.migrate import tool_attributes
+from marlenv.train.steps import Steps
 
 State = TypeVar("State")
 
@@ -35,7 +36,7 @@ class BatchTool(ABC, Generic[State]):
     def __call__(self, batch: TensorDictBase) -> TensorDict:
         """The turns or episodes that end in `batch`, ordered by env and time. There may be none."""
         with self._lock.claim(), torch.no_grad():
-            result, state, writes = self._process(self._state(), batch)
+            result, state, writes = self._process(self._state(), Steps(batch))
             self._committed = state, writes
             self._state()
             return result
@@ -68,6 +69,13 @@ class BatchTool(ABC, Generic[State]):
         vars(self).update(attributes, _lock=Lock())
         self._committed = self._empty_state() if fields is None else self._from_fields(fields), ()
 
+    def _after(self, steps: Steps) -> tuple[TensorDict, Self]:
+        """The result for a batch, and a tool that has taken it. This one is as it was until that one is used."""
+        result, state, writes = self._process(self._state(), steps)
+        successor = object.__new__(type(self))
+        vars(successor).update(vars(self), _committed=(state, writes))
+        return result, successor
+
     def _state(self) -> State:
         """The committed state, once its writes are done."""
         state, writes = self._committed
@@ -85,8 +93,8 @@ class BatchTool(ABC, Generic[State]):
         """The state before the first batch."""
 
     @abstractmethod
-    def _process(self, state: State, batch: TensorDictBase) -> tuple[TensorDict, State, Writes]:
-        """The result for `batch`, the next state and its writes. `state` must still hold what it held."""
+    def _process(self, state: State, steps: Steps) -> tuple[TensorDict, State, Writes]:
+        """The result for a batch, the next state and its writes. `state` must still hold what it held."""
 
     @abstractmethod
     def _to_fields(self, state: State) -> dict[str, Any]:

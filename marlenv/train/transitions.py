@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from tensordict.utils import NestedKey
 from torch import Tensor
 
@@ -28,7 +28,7 @@ from marlenv.train.turns import (
 )
 
 
-class _OpenTurns(NamedTuple):
+class OpenTurns(NamedTuple):
     """The state of `AgentTransitions`.
 
     Attributes:
@@ -42,7 +42,7 @@ class _OpenTurns(NamedTuple):
     margin: Tensor | int
 
 
-class AgentTransitions(BatchTool[_OpenTurns]):
+class AgentTransitions(BatchTool[OpenTurns]):
     """Turns consecutive batches into a flat TensorDict with one entry for each closed turn.
 
     The entries are ordered by env, opening step and agent.
@@ -84,17 +84,17 @@ class AgentTransitions(BatchTool[_OpenTurns]):
         self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
         super().__init__()
 
-    def _empty_state(self) -> _OpenTurns:
-        return _OpenTurns(TensorTable((0,)), TensorTable((0,)), 0)
+    def _empty_state(self) -> OpenTurns:
+        return OpenTurns(TensorTable((0,)), TensorTable((0,)), 0)
 
-    def _to_fields(self, state: _OpenTurns) -> dict[str, Any]:
+    def _to_fields(self, state: OpenTurns) -> dict[str, Any]:
         tables = {"waiting": state.waiting.state_dict(), "openings": state.openings.state_dict()}
         settings = {"group": self._group, "value_key": self._value_name(), "after_death": self._after_death or ""}
         return {**settings, **tables, "margin": int(state.margin)}
 
-    def _from_fields(self, fields: Mapping[str, Any]) -> _OpenTurns:
+    def _from_fields(self, fields: Mapping[str, Any]) -> OpenTurns:
         openings = TensorTable.from_state_dict(fields["openings"])
-        return _OpenTurns(load_boundary_table(fields["waiting"]), openings, fields.get("margin", 0))
+        return OpenTurns(load_boundary_table(fields["waiting"]), openings, fields.get("margin", 0))
 
     def _require_settings(self, fields: Mapping[str, Any]) -> None:
         if fields["group"] != self._group:
@@ -107,23 +107,20 @@ class AgentTransitions(BatchTool[_OpenTurns]):
         if fields.get("after_death") == "credit" and self._after_death != "credit":
             raise ArgumentError("The state may hold open turns of dead agents. Load it with after_death='credit'.")
 
-    def _process(self, state: _OpenTurns, batch: TensorDictBase) -> tuple[TensorDict, _OpenTurns, Writes]:
-        steps = Steps(batch)
+    def _process(self, state: OpenTurns, steps: Steps) -> tuple[TensorDict, OpenTurns, Writes]:
         agents = GroupSteps(steps, self._group)
         boundary = BatchBoundary.find(state.waiting, steps, find_late_rewards(agents, self._after_death))
         refuse_late_rewards(agents, boundary.also)
         done, terminated = turn_endings(agents, self._after_death)
-        now, after = _Frames(agents), _Frames(agents, "next")
+        now = self._inputs(agents, state.openings)
         turns, unfinished, credit, kept, margin = self._credit(agents, boundary, done, terminated, state.margin)
-        after.own |= {("done",): done[..., None], ("terminated",): terminated[..., None]}
-        after.own[("truncated",)] = (done & ~terminated)[..., None]
 
         # `turns` has one step more than the batch, in front. The turns that waited open on it.
         _, length, size = agents.shape
         env, step, agent = turns.closed.nonzero().T.contiguous()
         place = (env * (length + 1) + step) * size + agent
         entries = now.at(env * length + (step - 1).clamp_(min=0), agent)
-        closing = after.at(env * length + pick(turns.last_step(), place, 3) - 1, agent)
+        closing = self._outcomes(agents, done, terminated, env, pick(turns.last_step(), place, 3) - 1, agent)
         entries |= {("next", *key): value for key, value in closing.items()}
 
         openings = state.openings.sharing_tensors()
@@ -140,14 +137,37 @@ class AgentTransitions(BatchTool[_OpenTurns]):
         entries |= {key: pick(value, place, 3) for key, value in credit.items()}
         entries[("agent",)] = agent.clone()
 
-        result = nest(entries, place.shape, {}, batch.device)
+        result = nest(entries, place.shape, {}, steps.batch.device)
         if boundary.rows is None:
             return result, state, ()
         env, step, agent = unfinished[:, 1:].nonzero(as_tuple=True)
         opened = now.at(env * length + step, agent)
         openings.make_room(opened, 1)
         write = functools.partial(openings.replace, boundary.ids[env] * size + agent, opened, 1)
-        return result, _OpenTurns(boundary.next_table(_waiting(kept, unfinished)), openings, margin), [write]
+        return result, OpenTurns(boundary.next_table(_waiting(kept, unfinished)), openings, margin), [write]
+
+    def _inputs(self, agents: GroupSteps, openings: TensorTable) -> "AgentFrames":
+        """What a turn has of the step that opens it. `openings` has that for the turns that waited."""
+        return AgentFrames(agents)
+
+    def _outcomes(
+        self, agents: GroupSteps, done: Tensor, terminated: Tensor, env: Tensor, step: Tensor, agent: Tensor
+    ) -> Tensors:
+        """What the turns that close on these steps have under `"next"`, apart from their rewards."""
+        after = AgentFrames(agents, "next")
+        after.own |= ending_flags(done, terminated)
+        return after.at(env * agents.shape[1] + step, agent)
+
+    def _read(self, agents: GroupSteps, done: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        """The rewards, who acts next, and with an estimator the values and the next values.
+
+        What comes next has one step more, in front, on which the turns that waited open.
+        """
+        acts_next = _after_zeros(agents.acting("next"))
+        if self._estimator is None:
+            return agents.rewards(), acts_next, ()
+        reward, value, next_value = self._estimator.read(agents)
+        return reward, acts_next, (value, _after_zeros(next_value))
 
     def _credit(
         self, agents: GroupSteps, boundary: BatchBoundary, done: Tensor, terminated: Tensor, margin: Tensor | int
@@ -157,18 +177,17 @@ class AgentTransitions(BatchTool[_OpenTurns]):
         Also returns which stay open, what they earn, what to keep, and the new margin.
         """
 
-        def extended(rest: Tensor, waited: str | None = None) -> Tensor:
-            first = torch.zeros_like(rest[:, 0]) if waited is None else boundary.carried_or_zero((waited,), rest[:, 0])
-            return torch.cat([first[:, None].to(rest.dtype), rest], 1)
+        def extended(rest: Tensor, waited: str) -> Tensor:
+            return torch.cat([boundary.carried_or_zero((waited,), rest[:, 0])[:, None].to(rest.dtype), rest], 1)
 
         estimator = self._estimator
-        reward, *values = estimator.read(agents) if estimator else (agents.rewards(),)
+        reward, acts_next, values = self._read(agents, done)
         turns = Turns.find(
             extended(agents.openings(), "open"),
-            extended(agents.acting("next")),
-            extended(done),
-            extended(agents.flag("next", "failed")),
-            extended(agents.is_init()),
+            acts_next,
+            _after_zeros(done),
+            _after_zeros(agents.flag("next", "failed")),
+            _after_zeros(agents.is_init()),
             extended(reward, "reward"),
         )
         unfinished = turns.unfinished()
@@ -177,7 +196,7 @@ class AgentTransitions(BatchTool[_OpenTurns]):
         if estimator:
             value = kept[("value",)] = extended(values[0], "value")
             margin = self._widen_margin(margin, boundary, turns, unfinished)
-            advantage = estimator.advantage(turns, value, extended(values[1]), extended(terminated), margin)
+            advantage = estimator.advantage(turns, value, values[1], _after_zeros(terminated), margin)
             credit |= {("advantage",): advantage, ("value_target",): advantage + value}
         return turns, unfinished, credit, kept, margin
 
@@ -198,6 +217,17 @@ class AgentTransitions(BatchTool[_OpenTurns]):
         return "/".join(self._estimator.value_key) if self._estimator else ""
 
 
+def ending_flags(done: Tensor, terminated: Tensor) -> Tensors:
+    """An agent's three flags, each with a last dimension of 1."""
+    done, terminated = done[..., None], terminated[..., None]
+    return {("done",): done, ("terminated",): terminated, ("truncated",): done & ~terminated}
+
+
+def _after_zeros(steps: Tensor) -> Tensor:
+    """`[envs, time, ...]` with a step of zeros in front."""
+    return torch.cat([steps.new_zeros((len(steps), 1, *steps.shape[2:])), steps], 1)
+
+
 def _waiting(kept: Tensors, unfinished: Tensor) -> Tensors:
     """For each env and agent: whether a turn is open, and `kept` on the step that opened it."""
     is_open, opened = unfinished.max(1, keepdim=True)
@@ -207,7 +237,7 @@ def _waiting(kept: Tensors, unfinished: Tensor) -> Tensors:
     }
 
 
-class _Frames:
+class AgentFrames:
     """What a group's agents have before each step, or under `"next"`: their own keys and those of the root."""
 
     def __init__(self, agents: GroupSteps, *prefix: str) -> None:
@@ -217,6 +247,7 @@ class _Frames:
         self.own = agents.own_keys(*prefix, reserved={"agent", *(key[0] for key in self._root)})
 
     def keys(self) -> list[tuple[str, ...]]:
+        """The keys that `at` gives."""
         return [*self.own, *self._root]
 
     def at(self, step: Tensor, agent: Tensor) -> Tensors:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torch import Tensor
 
 from marlenv._errors import ArgumentError, require_count
@@ -169,16 +169,15 @@ class WholeEpisodes(BatchTool[_UnderWay]):
     def _from_fields(self, fields: Mapping[str, Any]) -> _UnderWay:
         return _UnderWay(load_boundary_table(fields["seams"]), StepStore.from_state_dict(fields["steps"]), Lender())
 
-    def _process(self, state: _UnderWay, batch: TensorDictBase) -> tuple[TensorDict, _UnderWay, Writes]:
-        steps = Steps(batch)
+    def _process(self, state: _UnderWay, steps: Steps) -> tuple[TensorDict, _UnderWay, Writes]:
         boundary = BatchBoundary.find(state.stops, steps)
-        tensors = {key: steps.by_time(value).flatten(0, 1) for key, value in flatten(batch).items()}
+        tensors = {key: steps.by_time(value).flatten(0, 1) for key, value in flatten(steps.batch).items()}
         if any(key[:1] == _FILLED for key in tensors):
             raise ArgumentError("The result has 'filled' of its own. Rename that in the batch.")
         store = state.store.fitted(tensors)
         ended, under_way, envs = self._parts(steps, boundary, store)
         episodes = self._episodes(ended, tensors, steps, store, state.lender)
-        result = nest(episodes, episodes[_FILLED].shape, steps.sizes, batch.device, [None, "time"])
+        result = nest(episodes, episodes[_FILLED].shape, steps.sizes, steps.batch.device, [None, "time"])
         if boundary.rows is None:
             return result, state, ()
         dropped = np.setdiff1d(envs, under_way.env[under_way.earlier > 0], assume_unique=True)

@@ -74,15 +74,20 @@ class Call:
         inputs = {key: value for key, value in self.given.items() if key[0]}
         return inputs, self.memory.read(self.number, self.group, self._place, self.policy.device)
 
-    def play(self) -> None:
-        """Call the policy. What it writes under `"next"` becomes the agents' state."""
-        (inputs, before), count = self.inputs(), len(self.arrays[ENVS])
+    def ask(self) -> Tensors:
+        """Call the policy, and return what it wrote. The agents' state stays as it is."""
         try:
-            self.written = self.policy(inputs, before, (count,), {})
+            return self.policy(*self.inputs(), (len(self.arrays[ENVS]),), {})
         except Exception as error:
             error.add_note(f"Raised by {self.name}, given {self._agents}.")
             raise
-        following = under(self.written, "next")
+
+    def play(self) -> None:
+        """Call the policy. What it writes under `"next"` becomes the agents' state."""
+        self.written = self.ask()
+        if not (following := under(self.written, "next")):
+            return
+        inputs = self.given
         if any(key[0] == STATE for key in following) and any(key[0] == STATE for key in inputs):
             raise ArgumentError(
                 f"{self.name} wrote ('next', 'state'), but 'state' is the env's global state. "
@@ -123,9 +128,12 @@ class Call:
         return f"the {len(self.arrays[ENVS])} acting agents of group {self.group!r}"
 
 
-def gather(driver: Driver, group: str, envs: Array, agents: Array) -> Arrays:
-    """The inputs of these agents: their own keys, their index, and the root's `"is_init"` and `"state"`."""
-    arrays, places = driver.arrays, envs * driver.group_sizes[group] + agents
+def gather(driver: Driver, group: str, envs: Array, agents: Array, frames: Arrays | None = None) -> Arrays:
+    """The inputs of these agents: their own keys, their index, and the root's `"is_init"` and `"state"`.
+
+    They come from `frames`, or else from the envs' current frames.
+    """
+    arrays, places = frames or driver.arrays, envs * driver.group_sizes[group] + agents
     inputs: Arrays = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
     for key in _state_keys(driver.layout):
         inputs[key] = arrays[key].take(envs, 0)

@@ -1,7 +1,7 @@
 """The loop behind `rollout` and `Collector`: act, record, step."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
@@ -19,29 +19,15 @@ from marlenv.data.selection import Selection
 from marlenv.data.tensors import Tensors
 from marlenv.envs.pettingzoo.infos import OtherInfo, shifted
 
-
-class Recording(Protocol):
-    """All that a `Runner` asks of the tape of one run."""
-
-    def record(self, selection: Selection, step: Any, extras: Tensors) -> None:
-        """Record what the envs show, their actions, and the `extras` that the actor gave."""
-
-    def record_finals(self, selection: Selection, step: Any, restarted: Array) -> None:
-        """Record the final frames of the envs that a step `restarted`."""
-
-    def finish(self, length: int) -> TensorDict:
-        """The result of a run that took `length` steps."""
+MakeTape = Callable[..., Tape]
+"""Makes the tape of a run, from the arguments of `Tape`."""
 
 
 class Runner:
-    """Plays a policy in an env. Each run goes on where the last one stopped.
+    """Plays a policy in an env. Each run goes on where the last one stopped."""
 
-    Args:
-        make_tape: Makes each run's tape, from the arguments of `Tape`.
-    """
-
-    def __init__(self, driver: Driver, actor: Actor, make_tape: Callable[..., Recording] = Tape) -> None:
-        self._driver, self.actor, self._make_tape = driver, actor, make_tape
+    def __init__(self, driver: Driver, actor: Actor, make_tape: MakeTape = Tape) -> None:
+        self._driver, self.actor, self.make_tape = driver, actor, make_tape
         self._opening: list[OtherInfo] = []  # The other infos of the resets that the next run starts from.
 
     def start(self) -> None:
@@ -68,13 +54,13 @@ class Runner:
         """Step all envs together. They are reset as they finish, except by the last step. See `Tape` for `into`."""
         driver, everyone = self._driver, self._driver.everyone
         driver.pool.require_ready(everyone.ids)
-        tape = self._make_tape(driver, steps, grows=until_done, into=into)
-        take_step, act, all_ready = driver.pool.step, self.actor.act, driver.pool.all_ready
+        tape = self.make_tape(driver, steps, grows=until_done, into=into)
+        take_step, actor, all_ready = driver.pool.step, self.actor, driver.pool.all_ready
         pool, infos, self._opening = driver.pool, self._opening, []
         try:
             with exploring():
                 for step in range(steps):
-                    tape.record(everyone, step, act(everyone))
+                    tape.play(actor, everyone, step)
                     restarted = take_step(everyone.ids, not until_done and step < steps - 1)
                     if pool.other_infos:
                         infos += shifted(pool.other_infos, steps=step)
@@ -94,12 +80,12 @@ class Runner:
         """
         pool, ready = self._driver.pool, self._driver.everyone.ids
         pool.require_ready(ready)
-        tape, taken = self._make_tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
+        tape, taken = self.make_tape(self._driver, steps, in_step=False), np.zeros(len(ready), np.intp)
         infos, self._opening = self._opening, []
         try:
             while len(ready) or len(pool.in_flight):
                 if len(ready):
-                    tape.record(selection := Selection.of(ready), taken[ready], self.actor.act(selection))
+                    tape.play(self.actor, Selection.of(ready), taken[ready])
                     pool.send(ready)
                 ready, restarted = pool.recv(1, None)
                 infos += [info._replace(step=info.step + int(taken[info.env_id])) for info in pool.other_infos]
@@ -113,12 +99,15 @@ class Runner:
         self.actor.pause()
         return tape.finish(steps), shifted((info for info in infos if info.step == steps), steps=-steps)
 
-    def require_room(self, steps: int, runs: int = 1) -> None:
-        """Refuse a run that cannot fit in memory, if so many `runs` are held at once."""
+    def require_room(self, steps: int, runs: int = 1, step_size: int | None = None) -> None:
+        """Refuse a run that cannot fit in memory, if so many `runs` are held at once.
+
+        `step_size` is the bytes that the tape takes for a step of one env, if it does not record whole frames.
+        """
         layout, total = self._driver.layout, steps * self._driver.num_envs
         advice = "Ask for fewer steps, or gather them in batches with a Collector."
         what = f"{total:,} steps" if runs == 1 else f"With a lag, {runs} batches of {total:,} steps"
-        require_room(runs * total * (layout.row_size + layout.frame_size), what, advice)
+        require_room(runs * total * (step_size or layout.row_size + layout.frame_size), what, advice)
 
     def _require_latest(self, given: Tensors) -> None:
         """Refuse an input that is not the env's latest. It may have been cast, and may lack keys."""
@@ -131,6 +120,6 @@ class Runner:
                     f"back to an earlier point, use snapshot and restore.{'' if key in place else if_edited}"
                 )
 
-    def _restart(self, tape: Recording, selection: Selection, step: Any, restarted: Array) -> None:
+    def _restart(self, tape: Tape, selection: Selection, step: Any, restarted: Array) -> None:
         tape.record_finals(selection, step, restarted)
         self.actor.restart(restarted)

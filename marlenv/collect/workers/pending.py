@@ -10,7 +10,7 @@ from tensordict.nn import InteractionType
 
 from marlenv._errors import ArgumentError, TooLargeError, WorkerError
 from marlenv.collect.driver import Driver
-from marlenv.collect.play.actor import Actor
+from marlenv.collect.play.runner import Runner
 from marlenv.collect.workers.check import CopyChecker
 from marlenv.collect.workers.shared_memory import SMALLEST, Plan, Segments, are_mappings_scarce
 from marlenv.collect.workers.tensors import Form, TensorPickler
@@ -41,7 +41,7 @@ class PendingBatch:
     def start(
         self,
         driver: Driver,
-        actor: Actor,
+        runner: Runner,
         checker: CopyChecker,
         forms: dict[Key, Form],
         *,
@@ -53,6 +53,7 @@ class PendingBatch:
 
         `forms` has the keys of the collector's earlier batches, and gets those of this one.
         """
+        actor = runner.actor
         self._driver, self._actor, self._forms, self._steps = driver, actor, forms, steps
         pool, self._shared = driver.pool, Arrays()
         actor.refresh()
@@ -68,7 +69,8 @@ class PendingBatch:
             self._shared, memory = self._plan.rows(lent), (self._plan, address, segments.names)
         seed = int(torch.randint(2**62, (), device=CPU))
         check, self._judge = checker.start_check(policies, seed)
-        common = Orders(steps, exploration, build, driver.state_keys, seed, torch.get_default_dtype(), check, memory)
+        dtype = torch.get_default_dtype()
+        common = Orders(steps, exploration, build, runner.make_tape, driver.state_keys, seed, dtype, check, memory)
         self._shares = [slice(worker.envs.start, worker.envs.stop) for worker in pool.dispatcher.workers]
         orders = [{"common": common, "actor_rows": TensorPickler.dumps(actor.memory[envs])} for envs in self._shares]
         BatchRequest(pool, WorkerCollector, parcels, orders, self._end).send()

@@ -13,7 +13,7 @@ from marlenv._warnings import Warner
 from marlenv.collect.driver import Driver
 from marlenv.collect.play.actor import Builder
 from marlenv.collect.play.modes import before_each_call
-from marlenv.collect.play.runner import Runner
+from marlenv.collect.play.runner import MakeTape, Runner
 from marlenv.collect.workers.check import CheckRequest, WorkerCopies
 from marlenv.collect.workers.shared_memory import Address, Mappings, Plan, own_forms
 from marlenv.collect.workers.tensors import Form, TensorPickler, raw_rows
@@ -40,6 +40,7 @@ class Orders:
     steps: int
     exploration: InteractionType
     build: Builder
+    make_tape: MakeTape
     state_keys: set[Key]
     seed: int
     dtype: torch.dtype
@@ -94,7 +95,7 @@ class WorkerCollector:
         self._driver.state_keys = set(common.state_keys)
         actor = common.build(self._driver, policies)
         actor.memory[:] = pickle.loads(actor_rows)
-        self._prepared = Runner(self._driver, actor), common
+        self._prepared = Runner(self._driver, actor, common.make_tape), common
 
     def play(self) -> BatchEnd | None:
         """Play the batch, unless `prepare` failed."""
@@ -114,9 +115,8 @@ class WorkerCollector:
 
     def _play(self, runner: Runner, orders: Orders) -> BatchPart:
         driver, shared, forms = self._driver, self._shared_rows(orders), orders.memory[0].forms if orders.memory else {}
-        into = {
-            key: forms[key].tensor(shared[key]).numpy() for key in shared and own_forms(driver.layout, orders.steps)
-        }
+        own = own_forms(driver.layout, orders.steps) if shared else {}
+        into = {key: forms[key].tensor(shared[key]).numpy() for key in own if key in shared}
         torch.default_generator.manual_seed(
             int(np.random.SeedSequence([orders.seed, self._envs.start]).generate_state(1)[0])
         )

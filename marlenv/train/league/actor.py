@@ -19,11 +19,11 @@ from marlenv.data.leaves import Array, Arrays
 from marlenv.data.selection import Selection
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row, to_array
-from marlenv.data.transfer import download, index_on
+from marlenv.data.transfer import index_on
 from marlenv.train.league import trials
 from marlenv.train.league.lineups import LEARNER, Lineups, Rules
 from marlenv.train.league.members import LeagueMembers, LeagueState, Member, playing_parts
-from marlenv.train.league.routing import IS_LEARNER, POLICY, GroupRouter
+from marlenv.train.league.routing import POLICY, GroupRouter, Shares, lineup_keys, load_actions
 
 
 class LeagueActor(Actor):
@@ -107,51 +107,71 @@ class LeagueActor(Actor):
             trials.repeat(tried[0], self._driver.device)
 
     def act(self, selection: Selection) -> Tensors:
-        self._update_members()
-        self.memory.zero_restarted()
-        driver, ids = self._driver, selection.ids
-        # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
-        self._draw(ids)
-        lineups = {group: policies.take(ids, 0) for group, policies in self._lineups.policies.items()}
-        shares = {
-            group: router.make_calls(ids, lineups[group], self._policies) for group, router in self._routers.items()
-        }
-        calls = [call for own, _ in shares.values() for call in own]
-        send(calls)
-        self._paused_at = None
-        if self._untried:
-            self._run_trials(calls)
+        shares = self.make_calls(selection)
         rows_on = functools.cache(functools.partial(index_on, selection.index))
         before = self._learner_state(rows_on)
-        learning = torch.is_grad_enabled()
-        for call in calls:
-            with torch.set_grad_enabled(learning and call.number == LEARNER):
-                call.play()
-        if self.memory.states and self._missed.any():  # An opponent may have shown only now that it has state.
-            self._require_no_memory(self._missed, self._lineups.policies)
-        self._chooser.for_calls(calls)
-        chosen: dict[Call, Arrays] = {call: {} for call in calls}
-        written = {(call, key): action for call in calls for key, action in call.actions(driver).items()}
-        for (call, key), action in download(written).items():
-            chosen[call][key] = action
-
-        actions, extras = {}, {}
-        for group, router in self._routers.items():
-            (own, at_random), shape = shares[group], (*selection.batch_size, driver.group_sizes[group])
-            for key, array in router.actions(ids, {call: chosen[call] for call in own}, at_random).items():
-                actions[(group, *key)] = torch.from_numpy(array.reshape(*shape, *array.shape[1:]))
-            learners = own[0] if own and own[0].number == LEARNER else None
-            for key, value in router.extras(learners, len(ids)).items():
+        self.play(selection, shares)
+        extras = {}
+        for router, (own, _) in shares.items():
+            group, learners = router.group, own[0] if own and own[0].number == LEARNER else None
+            shape = (*selection.batch_size, self._driver.group_sizes[group])
+            for key, value in router.extras(learners, len(selection.ids)).items():
                 extras[(group, *key)] = value.reshape(*shape, *value.shape[1:])
             for key, after in self._learner_state(rows_on, group).items():
                 extras[("next", *key)] = after
                 if key not in extras:
                     extras[key] = before[key] if key in before else torch.zeros_like(after)
-            policies = lineups[group].reshape(shape)
-            for key, array in ((POLICY, policies), (IS_LEARNER, policies == LEARNER)):
-                extras[(group, *key)] = extras[("next", group, *key)] = torch.from_numpy(array)
-        driver.load_actions(actions, selection)
-        return extras
+        lineups = self.lineups(selection)
+        return extras | lineups | {("next", *key): value for key, value in lineups.items()}
+
+    def make_calls(self, selection: Selection) -> Shares:
+        """The first half of `act`: the calls that these envs need, with their inputs sent."""
+        self._update_members()
+        self.memory.zero_restarted()
+        ids, lineups = selection.ids, self._lineups.policies
+        # Drawn only now, so that a change to the league between batches counts alike with and without `asynchronous`.
+        self._draw(ids)
+        shares = {
+            router: router.make_calls(ids, lineups[group].take(ids, 0), self._policies)
+            for group, router in self._routers.items()
+        }
+        send(calls := [call for own, _ in shares.values() for call in own])
+        self._paused_at = None
+        if self._untried:
+            self._run_trials(calls)
+        return shares
+
+    def play(self, selection: Selection, shares: Shares) -> list[Call]:
+        """The second half: make the calls and load the actions. Returns the calls for which marlenv drew those."""
+        calls, learning = [call for own, _ in shares.values() for call in own], torch.is_grad_enabled()
+        for call in calls:
+            with torch.set_grad_enabled(learning and call.number == LEARNER):
+                call.play()
+        if self.memory.states and self._missed.any():  # An opponent may have shown only now that it has state.
+            self._require_no_memory(self._missed, self._lineups.policies)
+        load_actions(self._driver, selection, shares, drawn := self._chooser.for_calls(calls))
+        return drawn
+
+    def lineups(self, selection: Selection) -> Tensors:
+        """A copy of these envs' lineups, by keys from the root."""
+        return {
+            (group, *key): torch.from_numpy(array)
+            for group, policies in self._lineups.policies.items()
+            for key, array in lineup_keys(policies[selection.index].copy()).items()
+        }
+
+    def learner_call(self, group: str, slots: Array, frames: Arrays) -> Call | None:
+        """A call of the learner on `frames`, for those that it plays of these slots of all envs, if there are any."""
+        learner, policies = self._policies[LEARNER], self._lineups.policies[group].take(slots)
+        if (policy := learner.part_for(group)) is None or not (own := policies == LEARNER).any():
+            return None
+        arrays = self._routers[group].inputs(None, slots[own], frames) | lineup_keys(policies[own])
+        return Call(policy, learner.name, self.memory, LEARNER, group, arrays)
+
+    def learner_groups(self) -> list[str]:
+        """The groups that the learner has a policy for, and may be drawn to play."""
+        groups = self._lineups.learner_groups(self._seen.weights)
+        return [group for group in groups if self._policies[LEARNER].part_for(group) is not None]
 
     def restart(self, ids: Array) -> None:
         self._end_lineups(ids)

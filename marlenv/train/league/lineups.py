@@ -76,6 +76,12 @@ class Lineups:
             self.policies[group][ids] = lineups[:, teams]
         self.waiting[ids] = False
 
+    def learner_groups(self, weights: Array) -> list[str]:
+        """The groups in which `draw` can give the learner an agent."""
+        plays_all = self._self_play > 0 or not weights.any()
+        own = set(self._learner_teams.tolist())
+        return [group for group, teams in self._team_of.items() if plays_all or not own.isdisjoint(teams.tolist())]
+
     def envs_of(self, index: int) -> Array:
         """Whether a policy is in each env's lineup."""
         playing: Array = np.any([(policies == index).any(1) for policies in self.policies.values()], 0)

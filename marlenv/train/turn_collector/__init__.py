@@ -1,0 +1,1 @@
+"""`TurnCollector`, and the actor, tape and credit by which it differs from a `Collector`."""
