@@ -13,6 +13,7 @@ from marlenv.migrate import OldModules
 
 if TYPE_CHECKING:
     from marlenv._errors import MarlEnvError, WorkerError
+    from marlenv.cli.settings import read_settings
     from marlenv.collect.collector import Collector
     from marlenv.collect.env.base import EnvBase, check_env_specs
     from marlenv.collect.env.single import PettingZooEnv
@@ -52,6 +53,7 @@ __all__ = [
     "check_env_specs",
     "evaluate",
     "gae",
+    "read_settings",
     "step_mdp",
     "tournament",
 ]
@@ -75,6 +77,7 @@ _MODULES = {
     "check_env_specs": "collect.env.base",
     "evaluate": "train.evaluation",
     "gae": "train.advantages",
+    "read_settings": "cli.settings",
     "step_mdp": "data.tensors",
     "tournament": "train.league.tournaments",
 }

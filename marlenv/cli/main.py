@@ -1,38 +1,20 @@
-"""The command line: its arguments, its `NAME=VALUE` settings, and `marlenv list`."""
+"""The command line: its arguments, and `marlenv list`."""
 
 import argparse
-import ast
 import itertools
-import math
 import os
-import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-from gymnasium import spaces
+from collections.abc import Sequence
 
 import marlenv
-from marlenv._errors import ArgumentError, MarlEnvError, require_count
-from marlenv.data.options import MarlGroupMapType
+from marlenv._errors import MarlEnvError, require_count
+from marlenv.cli.settings import read_settings
 from marlenv.envs.other.openspiel import games as openspiel
 from marlenv.envs.tasks import catalog
 from marlenv.envs.tasks.twins import PREFIX, TWINS
 
 _TASK = "a name such as tictactoe_v3, gym/my_pkg:Id-v0, my_pkg.my_env:make, or path/to/file.py:Class"
 _SETTINGS = "arguments for the task and options of PettingZooEnv, such as n_pistons=5 or observe=acting"
-_WORDS: dict[str, Any] = {
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
-    **dict.fromkeys(("none", "null")),
-    **dict.fromkeys(("inf", "infinity"), math.inf),
-    "nan": math.nan,
-}
-_NAMES: dict[str, Any] = {
-    **{kind.__name__: kind for kind in (bool, int, float, spaces.Box, spaces.Discrete, spaces.Text)},
-    **MarlGroupMapType.__members__,
-}
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +44,7 @@ def _run(args: argparse.Namespace, rest: list[str]) -> int:
     if args.command == "list":
         _list_tasks()
         return 0
-    given = _read_settings(args.settings + rest)
+    given = read_settings(args.settings + rest)
     if given:
         print("Arguments:", ", ".join(f"{name}={value!r}" for name, value in given.items()), end="\n\n", flush=True)
     settings = {"parallel": args.parallel, "seed": args.seed} | given
@@ -98,39 +80,6 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--steps", type=int, default=500, help="most steps of an episode (default: %(default)s)")
     check.add_argument("--against", metavar="TASK", help="a task that must give the same data")
     return parser
-
-
-def _read_settings(words: Iterable[str]) -> dict[str, Any]:
-    """The value of each name."""
-    settings = {}
-    for word in words:
-        name, equals, source = word.partition("=")
-        if not equals or not name.isidentifier():
-            raise ArgumentError(f"Cannot read {word!r}. Give task arguments as NAME=VALUE, such as n_pistons=5.")
-        if name in settings:
-            raise ArgumentError(f"{name} is given twice. Give it once.")
-        if name == "task":
-            raise ArgumentError(f"The name 'task' is taken. Pass it on with \"task_kwargs={{'task': {source!r}}}\".")
-        settings[name] = _value(name, source)
-    return settings
-
-
-def _value(name: str, source: str) -> Any:
-    """A number with commas, a Python expression that may use everyday words, or failing those a string."""
-    if _THOUSANDS.fullmatch(source):
-        digits = source.replace(",", "")
-        if ",0" not in source:  # Nobody writes a tuple's items with leading zeros.
-            raise ArgumentError(f"{name}={source} could be one number or several. Write {digits} or ({source}).")
-        source = digits
-    try:
-        nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
-        used = {node.id for node in nodes if isinstance(node, ast.Name)}
-        words = {word: _WORDS[word.lower()] for word in used if word.lower() in _WORDS}
-        if words and any(isinstance(node, ast.BinOp) for node in nodes):
-            return source  # "on-off" is no subtraction.
-        return eval(source, {"__builtins__": {}}, _NAMES | words)
-    except Exception:
-        return source
 
 
 def _list_tasks() -> None:
