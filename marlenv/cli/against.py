@@ -8,11 +8,11 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from marlenv.cli.findings import Findings
+from marlenv.collect.env.record import TOLERANCE
 from marlenv.collect.env.vector import VectorEnv
 from marlenv.data.leaves import Array, Arrays, Key
 from marlenv.data.tensors import flatten
 
-_TOLERANCE = 1e-5
 _EPISODES, _LEAST_STEPS = 2, 100  # For each env, however long they take.
 _SECONDS = 5.0  # Of play after those, since a rule may come up once in thousands of steps.
 
@@ -107,9 +107,9 @@ class Comparison:
     def _apart(self, key: Key, one: Array, other: Array) -> Array:
         apart: Array = one != other
         if one.dtype.kind == "f" and apart.any():
-            apart = ~np.isclose(one, other, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+            apart = ~np.isclose(one, other, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
             if not (apart.any() or np.array_equal(one, other, equal_nan=True)):
-                self._findings.add_note("rounding", f"The tasks round {key} differently, by less than {_TOLERANCE:g}.")
+                self._findings.add_note("rounding", f"The tasks round {key} differently, by less than {TOLERANCE:g}.")
         return apart
 
     def _both(self, mine: Any, theirs: Any) -> str:

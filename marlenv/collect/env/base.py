@@ -1,6 +1,6 @@
 """`EnvBase`: what one env and a batch of envs have in common, and the check of an env against its specs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ from marlenv._errors import ArgumentError, ArgumentTypeError, EnvDataError, requ
 from marlenv.collect.driver import Driver
 from marlenv.collect.env import dicts
 from marlenv.collect.env.pickling import pickled_as, with_settings
+from marlenv.collect.env.record import Record
+from marlenv.collect.env.replay import replay
 from marlenv.collect.play import memory
 from marlenv.collect.play.actor import PolicyLike, make_actor
 from marlenv.collect.play.runner import Runner
@@ -178,6 +180,19 @@ class EnvBase:
             else:
                 raise ArgumentError("To go on from tensordict=, it needs a row for every env, in order.")
             return runner.run(steps, until_done=until_done)
+
+    def replay(self, steps: TensorDictBase, *, options: dict[str, Any] | None = None) -> Iterator[TensorDict]:
+        """Play a recorded episode again, and yield its first input and then each outcome.
+
+        It resets with the episode's seed, plays its actions, and raises where the env differs from the record. A
+        `VectorEnv` plays it in env 0. The seeds of later episodes and the random actions stay as they were.
+
+        Args:
+            steps: One episode's steps from its first, with or without the padding of `WholeEpisodes`. They may come
+                from another env of this task, or from its twin.
+            options: The reset options that the episode had. By default those of `set_options`.
+        """
+        return replay(self._driver, Record(steps, self._driver.layout), options)
 
     def snapshot(self, ids: Ids = None) -> Snapshot:
         """Save the games in progress.
