@@ -26,6 +26,7 @@ class Driver:
     Attributes:
         everyone: All the envs. For a `PettingZooEnv`, the one env without a batch dimension.
         group_inputs: The input leaves of each group, by their keys within it. `group_actions` has its actions.
+        agent_rows: For each group whose inputs lie without gaps, views of them as `[num_envs * n, ...]`.
         state_keys: The keys that a policy has used as recurrent state in this env.
         lender: The memory of this env's rollouts.
     """
@@ -45,6 +46,11 @@ class Driver:
         self.lender = Lender()
         self._pool: Pool | None = pool
         self._everyones = {key: array[self.everyone.index] for key, array in self.arrays.items()}
+        self.agent_rows = {
+            group: {key: array.reshape(self.num_envs * array.shape[1], *array.shape[2:]) for key, array in own.items()}
+            for group, own in self.layout.by_group({key: self.arrays[key] for key in self.layout.inputs}).items()
+            if all(array.flags.c_contiguous for array in own.values())
+        }
 
     @property
     def is_open(self) -> bool:
@@ -66,7 +72,7 @@ class Driver:
     def close(self) -> None:
         """Close the pool, once."""
         pool, self._pool, self._everyones = self._pool, None, {}  # The arrays hold on to the pool's memory.
-        self.lender = Lender()
+        self.agent_rows, self.lender = {}, Lender()
         if pool is not None:
             pool.close()
 

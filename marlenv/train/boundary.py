@@ -12,6 +12,7 @@ from marlenv._errors import ArgumentError
 from marlenv.data.leaves import Array, Key
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, per_row
+from marlenv.data.transfer import download, move
 from marlenv.migrate import without_observations
 from marlenv.train.order import ENV, SEED, STEP, TRAJECTORY, Order, differs
 from marlenv.train.steps import Steps, pick
@@ -25,7 +26,7 @@ class BatchBoundary:
 
     Attributes:
         table: By env, where it stopped and what was carried, with room for this batch's envs.
-        order: Where the batch's own steps belong.
+        order: Where the batch's own steps belong. None if it `is_next`, so that nothing need be checked.
         ids: The env. Without `"env_id"`, the row's place.
         rows: Where the envs are in the table. None if the batch stands alone, as padded or flattened episodes do.
         goes_on: The first step follows the last that was seen of this env, in the same episode.
@@ -36,7 +37,7 @@ class BatchBoundary:
     """
 
     table: TensorTable
-    order: Order
+    order: Order | None
     ids: Tensor
     rows: Tensor | slice | None
     goes_on: Tensor
@@ -48,6 +49,8 @@ class BatchBoundary:
     @classmethod
     def find(cls, table: TensorTable, steps: Steps, also: Tensors | None = None) -> "BatchBoundary":
         """Check a batch's order, and compare its start with `table`, which is not changed."""
+        if steps.is_next:
+            return cls._unchecked(table, steps, also or {})
         stops = {key: one for key, one in table.tensors.items() if key[0] != "carried"}
         order, arrays = Order.read(steps, stops | (also or {}))
         left = {key: arrays.pop(key) for key in stops}
@@ -83,6 +86,12 @@ class BatchBoundary:
         rows, starts_over = slice(len(ids)) if in_place else envs, bool(under_way.any() and not follows.any())
         return cls(table, order, envs, rows, goes_on, starts_over, carried, _ending(order, steps), arrays)
 
+    @classmethod
+    def _unchecked(cls, table: TensorTable, steps: Steps, also: Tensors) -> "BatchBoundary":
+        envs, goes_on = torch.arange(steps.shape[0], device=steps.device), ~steps.is_init()[:, 0, 0]
+        carried = {key[1:]: tensor for key, tensor in move(table.tensors, steps.device).items()}
+        return cls(TensorTable(envs.shape), None, envs, slice(None), goes_on, False, carried, {}, download(also))
+
     def carried_value(self, key: Key, like: Tensor) -> Tensor | None:
         """What was left under `key`, if anything. It counts only where `goes_on`, and `like` has its shape."""
         value = self.carried.get(key)
@@ -100,6 +109,8 @@ class BatchBoundary:
 
     def beginnings(self, steps: Steps, starts: Tensor) -> Tensor:
         """The first steps of episodes. A batch that marks none is taken to begin with one, unless it goes on."""
+        if self.order is None:
+            return steps.is_init()[..., 0]
         if self.order.is_known:  # A replay buffer sets "is_init" on the first step of any slice.
             return steps.is_init()[..., 0] & (steps.leaves(*STEP)[()].reshape(steps.shape) == 0)
         if steps.has("is_init"):
@@ -110,9 +121,12 @@ class BatchBoundary:
         """The table for the next batch, which carries `values`. They have one entry for each row."""
         if self.rows is None:
             return self.table
-        table = TensorTable(self.table.shape)
-        table.tensors = {key: tensor.clone() for key, tensor in self.table.tensors.items()}
-        table.replace(self.rows, {("carried", *key): value for key, value in values.items()} | self.ending, 1)
+        table, carried = TensorTable(self.table.shape), {("carried", *key): value for key, value in values.items()}
+        if self.order is None:
+            table.tensors = carried
+        else:
+            table.tensors = {key: tensor.clone() for key, tensor in self.table.tensors.items()}
+            table.replace(self.rows, carried | self.ending, 1)
         return table
 
 

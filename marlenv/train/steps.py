@@ -22,9 +22,10 @@ class Steps:
         shape: `[envs, time]`.
         sizes: The number of agents in each group.
         device: Where the flags are.
+        is_next: It has a row for each env, and is known to follow the last batch wherever it begins with no reset.
     """
 
-    def __init__(self, batch: TensorDictBase) -> None:
+    def __init__(self, batch: TensorDictBase, *, is_next: bool = False) -> None:
         require_tensordict(batch, "The batch")
         timed = batch.ndim and batch.batch_size[-1] and "time" not in batch.names[:-1] and "next" in batch.keys()
         self.sizes = group_sizes(batch["next"]) if timed else {}
@@ -33,7 +34,7 @@ class Steps:
                 f"The batch must hold steps, with groups under 'next', and time as its last dimension. It has batch "
                 f"size {list(batch.batch_size)} and names {batch.names}. Pass it as a rollout or a collector gave it."
             )
-        self.batch = batch
+        self.batch, self.is_next = batch, is_next
         self._entries: dict[Key, Any] = {(): batch}
         self.shape = (batch.batch_size[:-1].numel(), batch.batch_size[-1])
         self.device: torch.device = next(iter(self.get("next").values(True, True))).device

@@ -28,7 +28,7 @@ from marlenv.train.turns import (
 )
 
 
-class OpenTurns(NamedTuple):
+class _OpenTurns(NamedTuple):
     """The state of `AgentTransitions`.
 
     Attributes:
@@ -42,7 +42,7 @@ class OpenTurns(NamedTuple):
     margin: Tensor | int
 
 
-class AgentTransitions(BatchTool[OpenTurns]):
+class AgentTransitions(BatchTool[_OpenTurns]):
     """Turns consecutive batches into a flat TensorDict with one entry for each closed turn.
 
     The entries are ordered by env, opening step and agent.
@@ -84,17 +84,17 @@ class AgentTransitions(BatchTool[OpenTurns]):
         self._estimator = None if gamma is None or lmbda is None else Estimator(gamma, lmbda, value_key)
         super().__init__()
 
-    def _empty_state(self) -> OpenTurns:
-        return OpenTurns(TensorTable((0,)), TensorTable((0,)), 0)
+    def _empty_state(self) -> _OpenTurns:
+        return _OpenTurns(TensorTable((0,)), TensorTable((0,)), 0)
 
-    def _to_fields(self, state: OpenTurns) -> dict[str, Any]:
+    def _to_fields(self, state: _OpenTurns) -> dict[str, Any]:
         tables = {"waiting": state.waiting.state_dict(), "openings": state.openings.state_dict()}
         settings = {"group": self._group, "value_key": self._value_name(), "after_death": self._after_death or ""}
         return {**settings, **tables, "margin": int(state.margin)}
 
-    def _from_fields(self, fields: Mapping[str, Any]) -> OpenTurns:
+    def _from_fields(self, fields: Mapping[str, Any]) -> _OpenTurns:
         openings = TensorTable.from_state_dict(fields["openings"])
-        return OpenTurns(load_boundary_table(fields["waiting"]), openings, fields.get("margin", 0))
+        return _OpenTurns(load_boundary_table(fields["waiting"]), openings, fields.get("margin", 0))
 
     def _require_settings(self, fields: Mapping[str, Any]) -> None:
         if fields["group"] != self._group:
@@ -107,7 +107,7 @@ class AgentTransitions(BatchTool[OpenTurns]):
         if fields.get("after_death") == "credit" and self._after_death != "credit":
             raise ArgumentError("The state may hold open turns of dead agents. Load it with after_death='credit'.")
 
-    def _process(self, state: OpenTurns, steps: Steps) -> tuple[TensorDict, OpenTurns, Writes]:
+    def _process(self, state: _OpenTurns, steps: Steps) -> tuple[TensorDict, _OpenTurns, Writes]:
         agents = GroupSteps(steps, self._group)
         boundary = BatchBoundary.find(state.waiting, steps, find_late_rewards(agents, self._after_death))
         refuse_late_rewards(agents, boundary.also)
@@ -144,7 +144,7 @@ class AgentTransitions(BatchTool[OpenTurns]):
         opened = now.at(env * length + step, agent)
         openings.make_room(opened, 1)
         write = functools.partial(openings.replace, boundary.ids[env] * size + agent, opened, 1)
-        return result, OpenTurns(boundary.next_table(_waiting(kept, unfinished)), openings, margin), [write]
+        return result, _OpenTurns(boundary.next_table(_waiting(kept, unfinished)), openings, margin), [write]
 
     def _inputs(self, agents: GroupSteps, openings: TensorTable) -> "AgentFrames":
         """What a turn has of the step that opens it. `openings` has that for the turns that waited."""
@@ -205,7 +205,7 @@ class AgentTransitions(BatchTool[OpenTurns]):
         """The `margin` of `Estimator.advantage` for this batch."""
         if boundary.rows is None:
             return 0  # Whole episodes do not stop where a batch happens to.
-        if boundary.order.has_cuts() and any_of(turns.left_open() & ~unfinished):
+        if boundary.order and boundary.order.has_cuts() and any_of(turns.left_open() & ~unfinished):
             raise ArgumentError(
                 "An env is reset within the batch while a turn is open, which would bias the advantages before it. "
                 "Pass the batches or rollouts one at a time, before joining them."

@@ -13,7 +13,7 @@ from marlenv.collect.play.policy import BoundPolicy, bind
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays, Key, under
 from marlenv.data.tensors import Tensors
-from marlenv.data.transfer import upload_all
+from marlenv.data.transfer import upload, upload_all
 
 ENVS, AGENTS = ("", "envs"), ("", "agents")
 """Among a call's arrays, those under the empty name are not for the policy."""
@@ -72,6 +72,8 @@ class Call:
     def inputs(self) -> tuple[Tensors, Tensors]:
         """What the policy is given: the agents' inputs, and a copy of their state."""
         inputs = {key: value for key, value in self.given.items() if key[0]}
+        if not self.memory.states:
+            return inputs, {}
         return inputs, self.memory.read(self.number, self.group, self._place, self.policy.device)
 
     def ask(self) -> Tensors:
@@ -137,9 +139,14 @@ def gather(driver: Driver, group: str, envs: Array, agents: Array, frames: Array
     inputs: Arrays = {("agent",): agents.astype(np.int64), ("is_init",): arrays[("is_init",)].take(envs, 0)}
     for key in _state_keys(driver.layout):
         inputs[key] = arrays[key].take(envs, 0)
-    for key in driver.group_inputs[group]:
-        inputs[key] = take_agents(arrays[(group, *key)], envs, agents, places)
-    return inputs | {ENVS: envs, AGENTS: agents}
+    if frames is None and group in driver.agent_rows:
+        for key, rows in driver.agent_rows[group].items():
+            inputs[key] = rows.take(places, 0)
+    else:
+        for key in driver.group_inputs[group]:
+            inputs[key] = take_agents(arrays[(group, *key)], envs, agents, places)
+    inputs[ENVS], inputs[AGENTS] = envs, agents
+    return inputs
 
 
 def take_agents(array: Array, envs: Array, agents: Array, places: Array | None = None) -> Array:
@@ -156,6 +163,9 @@ def _state_keys(layout: Layout) -> Iterable[Key]:
 
 def send(calls: list[Call]) -> None:
     """Put the arrays of all these calls where their policies are, in one copy for each device."""
+    if len(calls) == 1:
+        calls[0].given = upload(calls[0].arrays, calls[0].policy.device)
+        return
     for device in {call.policy.device for call in calls}:
         there = [call for call in calls if call.policy.device == device]
         for call, given in zip(there, upload_all([call.arrays for call in there], device), strict=True):

@@ -125,10 +125,10 @@ class TurnCollector(Collector):
 
     @torch.no_grad()
     def _convert(self, batch: TensorDict, tools: Mapping[str, Any]) -> tuple[TurnBatch, Mapping[str, Tool]]:
-        steps, following, turns, played = Steps(batch), dict(tools), {}, self._learner_groups()
+        steps, following, turns, played = Steps(batch, is_next=True), dict(tools), {}, self._learner_groups()
         episodes, following[_EPISODES] = tools[_EPISODES]._after(steps)
         for group, size in self._driver.group_sizes.items():
-            if group in played or tools[group].has_played():
+            if group in played or tools[group].has_begun():
                 turns[group], following[group] = tools[group]._after(steps)
                 _add(turns[group], self._constants(group, len(turns[group]), "league" not in turns[group].keys()))
             if not steps.has(group, "league"):

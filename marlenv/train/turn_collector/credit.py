@@ -1,31 +1,23 @@
 """`AgentTransitions` for the batches of a `TurnTape`, in which an agent has a value only where it acts."""
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 from marlenv._errors import ArgumentError
 from marlenv.data.leaves import Key
 from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors
-from marlenv.train.steps import GroupSteps, Steps, pick
-from marlenv.train.tool import Writes
-from marlenv.train.transitions import AgentFrames, AgentTransitions, OpenTurns, ending_flags
+from marlenv.train.steps import GroupSteps, pick
+from marlenv.train.transitions import AgentFrames, AgentTransitions, ending_flags
 from marlenv.train.turn_collector.tape import FINAL_VALUES, MOVERS, WHILE_ACTING
 
 
 class MoverTransitions(AgentTransitions):
     """A turn closes once its agent is done or has acted again, since only then is its next value known."""
 
-    def has_played(self) -> bool:
-        """Whether the learner has acted in the group."""
+    def has_begun(self) -> bool:
+        """Whether it has taken a batch."""
         return bool(self._state().openings.tensors)
-
-    def _process(self, state: OpenTurns, steps: Steps) -> tuple[TensorDict, OpenTurns, Writes]:
-        result, following, writes = super()._process(state, steps)
-        if not state.openings.tensors and not steps.has(MOVERS, self._group, *self._value_key):
-            return result, state, ()  # The learner is yet to act, so not even the dtype of its values is known.
-        return result, following, writes
 
     @property
     def _value_key(self) -> Key:

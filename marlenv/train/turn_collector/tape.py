@@ -11,6 +11,7 @@ Its batch is `[num_envs, time]` like any other, so workers, a lag and states tre
 There is one place if agents take turns, and otherwise one for each agent. What was not written is zero.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,11 +24,10 @@ from marlenv.collect.driver import Driver
 from marlenv.collect.play.agents import AGENTS, ENVS, STATE, Call, send
 from marlenv.collect.play.logits import LOGITS
 from marlenv.collect.tape import Tape
-from marlenv.data.frames import rows_as_bytes
 from marlenv.data.layout import Layout
 from marlenv.data.leaves import Array, Arrays, Key, Leaves, Role
 from marlenv.data.selection import Selection
-from marlenv.data.table import ArrivalTable, TensorTable
+from marlenv.data.table import TensorTable
 from marlenv.data.tensors import Tensors, assign
 from marlenv.data.transfer import index_on
 from marlenv.train.league.actor import LeagueActor
@@ -150,29 +150,40 @@ class _Movers:
 
     def __init__(self, shape: tuple[int, int, int], inputs: Arrays) -> None:
         self._shape, self._inputs = shape, inputs
-        self._rows = {key: rows_as_bytes(array, 3).swapaxes(0, 1) for key, array in inputs.items() if array.size}
-        self._outputs = ArrivalTable((shape[0], shape[1] * shape[2]))
-        self._filled = np.zeros(shape[1], bool)  # The steps that have no place left as it was lent.
+        self._by_step = [(key, array.swapaxes(0, 1)) for key, array in inputs.items()]
+        self._movers: dict[int, tuple[Array, Array]] = {}  # The envs and agents of each step that has any.
+        self._outputs: dict[Key, dict[int, Tensor]] = collections.defaultdict(dict)  # They are joined at the end.
 
     def put(self, step: int, call: Call, outputs: Tensors) -> None:
         (num_envs, _, places), arrays = self._shape, call.arrays
-        envs, place = arrays[ENVS], arrays[AGENTS] if places > 1 else 0
-        if len(envs) == num_envs * places:
-            for key, rows in self._rows.items():
-                rows[step] = rows_as_bytes(arrays[key]).reshape(num_envs, places)
-        else:
-            for key, rows in self._rows.items():
-                self._inputs[key][:, step] = 0
-                rows[step, envs, place] = rows_as_bytes(arrays[key])
-        self._filled[step] = True
-        self._outputs.put((envs, step * places + place), outputs, 1)
+        envs, agents = self._movers[step] = arrays[ENVS], arrays[AGENTS]
+        for key, target in self._by_step:
+            if len(envs) == num_envs * places:
+                target[step] = arrays[key].reshape(target.shape[1:])
+            else:
+                target[step] = 0
+                target[step, envs, agents % places] = arrays[key]
+        for key, value in outputs.items():
+            self._outputs[key][step] = value.clone()  # A policy may write into the same tensor again.
 
     def finish(self, driver: Driver) -> Tensors:
-        if not self._filled.all():
-            for array in self._inputs.values():
-                array[:, ~self._filled] = 0
-        outputs = {key: one.unflatten(1, self._shape[1:]) for key, one in self._outputs.get(slice(None)).items()}
-        return driver.to_tensors(self._inputs) | outputs
+        for step in set(range(self._shape[1])) - self._movers.keys():
+            for _, target in self._by_step:
+                target[step] = 0
+        return driver.to_tensors(self._inputs) | {key: self._joined(key, one) for key, one in self._outputs.items()}
+
+    def _joined(self, key: Key, values: dict[int, Tensor]) -> Tensor:
+        num_envs, length, places = self._shape
+        parts, table = list(values.values()), TensorTable(self._shape)
+        kinds = {(part.shape[1:], part.dtype): part for part in parts}
+        if len(kinds) == 1 and sum(part.shape[0] for part in parts) == num_envs * length * places:
+            return torch.cat(parts).view(length, num_envs, places, *parts[0].shape[1:]).transpose(0, 1).contiguous()
+        for part in kinds.values():  # It refuses a second kind.
+            table.make_room({key: part}, 1)
+        envs, agents = map(np.concatenate, zip(*map(self._movers.get, values), strict=True))
+        steps = np.repeat(list(values), [part.shape[0] for part in parts])
+        table.put(index_on((envs, steps, agents % places), parts[0].device), {key: torch.cat(parts)}, 1)
+        return table.tensors[key]
 
 
 def step_size(layout: Layout, keep: Sequence[Key]) -> int:

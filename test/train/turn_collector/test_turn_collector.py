@@ -213,12 +213,14 @@ def test_mistakes_are_refused():
 
 
 def test_a_reward_for_the_dead_needs_a_choice():
-    def make():
-        moves = [Move()] * 3 + [Move({"p_2": -5.0}, {"p_2": "terminate"}), Move({"p_2": 2.0}), Move()]
-        return InTurn(moves, ("p_0", "p_1", "p_2"), retire="late")
+    class Team(Together):
+        def step(self, actions):
+            seen, _, *rest = super().step(actions)
+            return seen, dict.fromkeys(self.possible_agents, 1.0), *rest
 
+    make = functools.partial(Team, events={1: {"a_1": "terminate"}})
     with refused(ValueError, "after_death='credit'"):
         compare(make, 6)
-    for choice, earned in ("ignore", -5), ("credit", -3):
-        turns = compare(make, 6, after_death=choice)["p"]
-        assert set(turns["next", "reward"][turns["agent"] == 2].flatten().tolist()) == {earned}
+    for choice, earned in ("ignore", 1), ("credit", 4):
+        turns = compare(make, 6, after_death=choice)["a"]
+        assert set(turns["next", "reward"][turns["agent"] == 1].flatten().tolist()) == {earned}
