@@ -52,8 +52,27 @@ def choose(key, weights, seen, legal):
     return jnp.where(legal, hidden @ weights[2] + weights[3] + noise * 2.0**-32, -jnp.inf).argmax(-1)
 
 
-def pgx(task, envs, mlp=False):
-    """It observes only the player to move, so its MLP gets half as many rows as marlenv's."""
+def sample(key, weights, seen, legal):
+    """A draw from the softmax of an MLP with ReLUs, as the actor in `turns.py` has, and its log-probability."""
+    import jax
+    import jax.numpy as jnp
+
+    hidden = seen.reshape(len(seen), -1).astype(jnp.float32)
+    for weight, bias in weights[:-1]:
+        hidden = jax.nn.relu(hidden @ weight + bias)
+    logits = jnp.where(legal, hidden @ weights[-1][0] + weights[-1][1], -jnp.inf)
+    log_probs = jax.nn.log_softmax(logits)
+    sums = jnp.exp(log_probs).cumsum(-1)  # One number for each row is quicker than `jax.random.categorical`.
+    action = (sums > jax.random.uniform(key, (len(seen), 1)) * sums[:, -1:]).argmax(-1)
+    return action, jnp.take_along_axis(log_probs, action[:, None], -1)
+
+
+def pgx(task, envs, mlp=False, width=None):
+    """It observes only the player to move, so its MLP gets half as many rows as a `Collector`'s.
+
+    With a `width`, it samples from an MLP with two hidden layers of so many units.
+    """
+    import itertools
     import math
 
     import jax
@@ -66,12 +85,17 @@ def pgx(task, envs, mlp=False):
     move = jax.vmap(auto_reset(env.step, env.init), (0, 0, 0 if deals else None))
 
     def step(state, key, weights):
-        action = choose(key, weights, state.observation, state.legal_action_mask)
+        shown = key, weights, state.observation, state.legal_action_mask
+        action, *log_prob = sample(*shown) if width else [choose(*shown)]
         after = move(state, action, jax.random.split(key, envs) if deals else key)
         before = state.observation, state.legal_action_mask, state.current_player
-        return after, (*before, action, after.rewards, after.terminated)
+        return after, (*before, action, *log_prob, after.rewards, after.terminated)
 
     weights = mlp_weights(math.prod(env.observation_shape), env.num_actions) if mlp else None
+    if width:
+        layers = itertools.pairwise([math.prod(env.observation_shape), width, width, env.num_actions])
+        draw = jax.nn.initializers.lecun_uniform()
+        weights = [(draw(jax.random.key(shape[0]), shape), jax.numpy.zeros(shape[1])) for shape in layers]
     return scanned(jax.vmap(env.init), step, envs, weights)
 
 
@@ -194,3 +218,7 @@ def at_random(name, task):
 
 def with_mlp(name, task, envs):
     return calling(PEERS[name](task, envs, mlp=True))
+
+
+def pgx_sampling(task, envs, width):
+    return calling(pgx(task, envs, width=width))

@@ -17,6 +17,7 @@ import learning
 import scaling
 import search
 import torch
+import turns
 import twins
 import wrapping
 
@@ -26,7 +27,7 @@ SUITES = {
         *(wrapping.single, wrapping.many, wrapping.by_id, wrapping.asynchronous),
         *(wrapping.interop, wrapping.start_up, wrapping.growth),
         *(twins.twins, twins.with_policy, twins.cards, twins.seeds, twins.blocks, twins.first_step, twins.snapshots),
-        *(learning.league, learning.credit, learning.whole, search.search),
+        *(learning.league, learning.credit, learning.whole, turns.turns, search.search),
         *(scaling.on_processes, scaling.on_ray, scaling.lag, scaling.sleeping, copies.sending, copies.checking),
     )
 }
