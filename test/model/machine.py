@@ -35,7 +35,7 @@ from rig import (
 )
 from telltales import CRASH, BatchedTelltale
 
-from marlenv import Collector, MarlEnvError, Snapshot, VectorEnv, WorkerError, evaluate, step_mdp
+from marlenv import Collector, MarlEnvError, Snapshot, TurnCollector, VectorEnv, WorkerError, evaluate, step_mdp
 
 EFFORT = int(os.environ.get("MODEL_EFFORT", 0))
 BROKEN_OFF, REFUSED, RAN_OUT = object(), object(), object()
@@ -199,6 +199,29 @@ class Machine(RuleBasedStateMachine):
     def use_a_second_collector(self):
         self.model.replace_collector()
         self.rig.replace_collector(self.steps)
+        self.batch(None)
+
+    @rule(count=values, interrupt=interrupts(5000))
+    def use_a_turn_collector(self, count, interrupt):
+        """Whatever came before, and after Ctrl-C, its turns are true. The first collector then starts with a reset."""
+        if self.rig.dead:
+            return
+
+        def policy(agents):
+            return agents.update({"action": agents["agent"] + 1, "state_value": agents["observation"][:, 0]})
+
+        model, sizes = self.model, {"frames_per_batch": NUM_ENVS * self.steps}
+        collector = TurnCollector(self.rig.env, policy, gamma=1, lmbda=0, after_death="ignore", **sizes)
+        for line in [interrupt, *[None] * count]:
+            if (batch := self.attempt(lambda: next(iter(collector)), EVERYONE, line)) is not BROKEN_OFF:
+                turns = batch[0]["a"]
+                assert turns["episode_step"].tolist() == turns["observation"][:, 0].tolist()
+                for turn in turns[turns["agent"] == 0]:  # It is paid the time on each of its turn's one or two steps.
+                    time, found = turn["episode_step"].item(), (turn["next", "reward"].item(), turn["advantage"].item())
+                    assert found in [(time + 1, time + 2), (2 * time + 3, 2 * time + 5)]
+        model.break_off_play(EVERYONE)
+        model.set(EVERYONE, collected=False)
+        model.missed_a_batch, self.rig.latest, self.rig.strikes = True, None, [0] * NUM_ENVS
         self.batch(None)
 
     @rule(

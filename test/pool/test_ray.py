@@ -20,8 +20,9 @@ from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown
 from in_workers import Marker, assert_as_without_workers, assert_loss_is_as_before_the_batch
 from processes import is_gone
 from ray.cluster_utils import Cluster
+from turn_oracle import Player
 
-from marlenv import Collector, VectorEnv, WorkerError
+from marlenv import Collector, TurnCollector, VectorEnv, WorkerError
 
 
 @pytest.fixture(scope="module")
@@ -187,6 +188,12 @@ print("running:", ray.is_initialized())
 def test_with_the_policy_in_the_actors_every_key_is_the_same():
     with on_ray("fast/tictactoe_v3", 5, seed=0) as env:
         assert_as_without_workers(env, "player", VectorEnv("fast/tictactoe_v3", 5, seed=0))
+        env.set_seed(0)
+        settings = {"frames_per_batch": 35, "total_frames": 105, "gamma": 1, "lmbda": 0.5}
+        ours = TurnCollector(env, Player(memory=True), policy_in_workers=True, lag=1, **settings)
+        here = TurnCollector(VectorEnv("fast/tictactoe_v3", 5, seed=0), Player(memory=True), **settings)
+        for (turns, _), (expected, _) in zip(ours, here, strict=True):
+            assert_same(turns["player"], expected["player"])
 
 
 @pytest.mark.usefixtures("cluster")

@@ -213,6 +213,22 @@ def test_collectors_and_their_states(placing, task, is_league, asynchronous):
     assert_as_on_cpu(collect, placing, task, is_league, asynchronous)
 
 
+def collect_turns(place, task, is_league):
+    env = place.env(task, max_episode_steps=4)
+    player = place.player(env, is_league)
+    collector = marlenv.TurnCollector(env, player, frames_per_batch=15, total_frames=45, gamma=0.5, lmbda=0.5)
+    first = next(iter(collector))
+    collector.load_state_dict(through_a_file(collector.state_dict()))
+    return [table for turns, episodes in [first, *collector] for table in (*turns.values(), episodes)]
+
+
+@placings
+@both_players
+@pytest.mark.parametrize("task", ["tictactoe_v3", TAG])
+def test_turn_collectors(placing, task, is_league):
+    assert_as_on_cpu(collect_turns, placing, task, is_league)
+
+
 def test_a_policy_may_move_between_batches():
     env, expected = ON_CPU.env(FOUR), ON_CPU.env(FOUR)
     league = ON_CPU.league(env)
