@@ -81,12 +81,23 @@ class WorkerError(MarlEnvError, RuntimeError):
 
     Attributes:
         env_ids: The envs that failed.
+        seed: The seed of the episode in which a PettingZoo env failed, or None if it is not known. If several
+            failed at once, it is that of the one whose traceback the message holds.
+        actions: `{agent: action}` for each step of that episode, up to and including the one that failed, in the
+            env's own values. It is empty if the reset failed, and None if they are not known.
     """
 
     __module__ = "marlenv"  # Where pickles look for it.
 
-    def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        message: str,
+        env_ids: Iterable[int] = (),
+        seed: int | None = None,
+        actions: list[dict[Any, Any]] | None = None,
+    ) -> None:
         super().__init__(message)
+        self.seed, self.actions = seed, actions
         self.env_ids = sorted(map(int, env_ids))
 
 

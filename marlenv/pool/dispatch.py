@@ -304,7 +304,9 @@ class Dispatcher:
         first = _earliest(failures)
         advice = " Pass on_failure='restart' to survive this." if first.lost and not self.restart else ""
         who = f"Env {ids[0]}" if len(ids) == 1 else name_envs(ids)
-        error = WorkerError(f"{preface}{who} failed. {first.message}{advice}", ids)
+        if first.seed is not None:
+            advice += f"\nThe episode of env {first.ids[0] + self.envs.start} had the seed {first.seed}."
+        error = WorkerError(f"{preface}{who} failed. {first.message}{advice}", ids, first.seed, first.actions)
         error.__cause__ = first.cause
         return error
 

@@ -5,7 +5,7 @@ import math
 import pickle
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -24,6 +24,7 @@ from marlenv.envs.batched.env import BatchedEnv
 from marlenv.envs.block import Block, Entries, OnError, own_copy
 from marlenv.envs.pettingzoo.block import SimBlock
 from marlenv.envs.pettingzoo.infos import Found, OtherInfo, OtherInfos
+from marlenv.envs.pettingzoo.replay import sent_actions
 from marlenv.envs.pettingzoo.spares import Spare
 from marlenv.pool.settings import ValueByEnv, places_by_identity
 
@@ -55,6 +56,7 @@ class Failure:
         refusal: The error itself, if it was marlenv turning down an argument.
         cause: The exception, if it was raised in this process.
         lost: The envs that a worker took with it, when it died or fell silent.
+        seed: As in `WorkerError`, and so are `actions`.
     """
 
     ids: Any
@@ -62,6 +64,8 @@ class Failure:
     refusal: MarlEnvError | None = None
     cause: Exception | None = None
     lost: range = range(0)
+    seed: int | None = None
+    actions: list[dict[Any, Any]] | None = None
 
     @classmethod
     def of(cls, ids: Array | None, error: Exception) -> "Failure":
@@ -71,7 +75,8 @@ class Failure:
         return cls(ids, f"{type(error).__name__}: {error}\n\n{trace}", refusal, error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Failure, (self.ids, self.message, self.refusal)  # An env's exception may not survive a pickle.
+        # An env's exception may not survive a pickle.
+        return Failure, (self.ids, self.message, self.refusal, None, self.lost, self.seed, self.actions)
 
 
 @dataclass
@@ -146,6 +151,8 @@ class Host:
             result = getattr(self if hasattr(Host, method) else self.block, method)(ids, **arguments)
         except Exception as error:
             self._on_error(ids, error)
+        if method == "reset":
+            self._add_episodes()
         infos = self.good_infos() if self.other_infos and method in ("reset", "step_sent") else ()
         return Reply(result, self.failures[:], self.take_warnings(), infos)
 
@@ -285,6 +292,8 @@ class Host:
         except Exception as error:
             self._on_error(ids, error)
             return NO_IDS
+        if self.failures:
+            self._add_episodes()
         return ended
 
     def step_sent(self, ids: Array, seeds: Array | None, autoreset: bool) -> Array:
@@ -330,6 +339,13 @@ class Host:
                 self.block.close()
         except Exception as error:
             self._on_error(NO_IDS, error)
+
+    def _add_episodes(self) -> None:
+        """Give the failure of each sim in a reset or a step the seed and the actions of its episode."""
+        for place, failure in enumerate(self.failures):
+            if isinstance(self.block, SimBlock) and len(failure.ids) == 1:
+                sim = self.block.sim(int(failure.ids[0]))
+                self.failures[place] = replace(failure, seed=sim.log.seed, actions=sent_actions(sim))
 
     def _make(self, index: int) -> Any:
         if index in self._made:

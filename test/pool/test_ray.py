@@ -15,6 +15,7 @@ import time
 import ray
 from batched_envs import PlainRace, Race
 from compiled import Compiles
+from crashing import Crashing
 from envs import Dice, Together
 from helpers import ROOT, F, T, assert_same, assert_snippets_print_what_is_shown, eventually, flat, refused, run_python
 from in_workers import Marker, assert_as_without_workers, assert_loss_is_as_before_the_batch
@@ -222,3 +223,12 @@ def test_other_infos_come_back(cluster, in_workers):
     with on_ray(Together, 2, agents=["a_0"], tell=lambda agent, t: {"path": ["go"] * t}) as venv:
         next(iter(Collector(venv, frames_per_batch=4, policy_in_workers=in_workers)))
         assert venv.other_infos() == [(i, t, "a_0", "path", ["go"] * (t + 1)) for i in range(2) for t in range(2)]
+
+
+@pytest.mark.usefixtures("cluster")
+def test_an_error_has_the_seed_and_the_actions_that_the_env_got():
+    with on_ray(Crashing, 2, seed=[7, 8], probe_steps=0) as env, pytest.raises(WorkerError) as caught:
+        env.rollout(5)
+    assert len(caught.value.actions) == 3
+    assert f"<7 {caught.value.actions}>" in str(caught.value)
+    assert caught.value.seed == 7

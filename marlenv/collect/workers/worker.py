@@ -105,7 +105,7 @@ class WorkerCollector:
         try:
             end.result = self._play(*prepared)
         except WorkerError as error:
-            end.error = WorkerError(str(error), error.env_ids)
+            end.error = WorkerError(str(error), error.env_ids, error.seed, error.actions)
         except Exception as error:
             ids = np.array(self._envs)
             message = f"The policy failed in the worker of {name_envs(ids).lower()}. {Failure.of(None, error).message}"

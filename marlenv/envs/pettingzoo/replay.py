@@ -1,15 +1,18 @@
-"""Snapshots of a PettingZoo env, which is not to be trusted with a copy: its episode is logged and played again."""
+"""What a sim's log gives: the actions that led to an error, and snapshots, since no copy of an env can be trusted."""
 
+import itertools
 import pickle
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from marlenv import migrate
 from marlenv._errors import EnvStateError
-from marlenv.data.leaves import Key, Role
+from marlenv.data.accessors import make_reader
+from marlenv.data.leaves import Array, Key, Role, under
+from marlenv.data.options import Agent
 from marlenv.envs.block import Attributes, pickled
 from marlenv.envs.pettingzoo.sim import MAX_ACTION_BYTES, EpisodeLog, Sim
 from marlenv.envs.pettingzoo.wrappers import adapter_of, layers
@@ -50,11 +53,46 @@ def replay(sim: Sim, attributes: Attributes, saved: bytes) -> tuple[int, int]:
     return episode["seed"], episode["steps"]
 
 
+def sent_actions(sim: Sim) -> list[dict[Agent, Any]] | None:
+    """`{agent: action}` for each step of the sim's episode, as the env got them. None if they are not logged."""
+    if sim.log.actions is None:
+        return None
+    layout, asked = sim.layout, iter(sim.log.asked)
+    row = {
+        key: np.zeros(_logged_shape(*leaf), leaf[0].dtype)
+        for key, leaf in zip(layout.actions, sim.actions, strict=True)
+    }
+    readers = {}
+    for group, members in layout.groups.items():
+        for index, agent in enumerate(members):
+            views = {path: array[index, ...] for path, array in under(row, group, "action").items()}
+            readers[agent] = make_reader(layout.env_spec.action_spaces[agent], views)
+    sent, logged = [], _logged_leaves(sim, bytes(sim.log.actions))
+    for _ in range(sim.log.steps):
+        for array in row.values():
+            array[...] = next(logged)
+        sent.append({agent: readers[agent]() for agent in iter(asked.__next__, None)})
+    return sent
+
+
+def _logged_shape(action: Array, one_hot: bool) -> tuple[int, ...]:
+    return action.shape[: action.ndim - one_hot]
+
+
+def _logged_leaves(sim: Sim, actions: bytes) -> Iterator[Array]:
+    """The action leaves in a log, step after step."""
+    offset = 0
+    for action, one_hot in itertools.cycle(sim.actions):
+        stored = np.ndarray(_logged_shape(action, one_hot), action.dtype, actions, offset)
+        offset += stored.nbytes
+        yield stored
+
+
 def _play(sim: Sim, attributes: Attributes, episode: Mapping[str, Any]) -> None:
     sim.log = EpisodeLog({-1: episode["settings"][-1]})
     attributes.assign_only(episode["settings"][-1])
     sim.reset(episode["seed"], episode["options"])
-    offset, ended = 0, False
+    logged, ended = _logged_leaves(sim, episode["actions"]), False
     for step in range(episode["steps"] + 1):
         for name, value in episode["settings"].get(step, {}).items():
             attributes.assign(name, value)
@@ -64,10 +102,8 @@ def _play(sim: Sim, attributes: Attributes, episode: Mapping[str, Any]) -> None:
         if ended:
             raise EnvStateError(f"The episode was over after {step} of its {episode['steps']} steps.")
         for action, one_hot in sim.actions:
-            shape = action.shape[: action.ndim - one_hot]
-            stored = np.ndarray(shape, action.dtype, episode["actions"], offset)
+            stored = next(logged)
             action[...] = stored[..., None] == np.arange(action.shape[-1]) if one_hot else stored
-            offset += stored.nbytes
         ended = sim.step()
 
 

@@ -41,6 +41,7 @@ class EpisodeLog:
         settings: The `set_attr` values by the step that they came before. Those in force at the reset are at -1.
         is_begun: The env was reset with those.
         actions: Those of each step, leaf after leaf and one-hot ones as indices. None if they are not logged.
+        asked: The agents that were sent those, with a None after each step's.
         steps: How many steps were logged.
     """
 
@@ -49,6 +50,7 @@ class EpisodeLog:
     seed: int | None = None
     options: Any = None
     actions: bytearray | None = None
+    asked: list[Agent | None] = field(default_factory=list)
     steps: int = 0
 
     def note_setting(self, name: str, value: Any) -> None:
@@ -141,13 +143,18 @@ class Sim(ABC):
             self._require_same_actions()
         log = self.log
         if (logged := log.actions) is not None:
-            for action, one_hot in self.actions:
-                logged += (action.argmax(-1) if one_hot else action).tobytes()
-            log.steps += 1
-            if len(logged) > MAX_ACTION_BYTES:
-                log.actions = None
+            log.asked += self.asked()
+            log.asked.append(None)
         self._steps += 1
-        self._advance()
+        try:
+            self._advance()
+        finally:  # Only now does the row hold what was sent for an agent with no legal action.
+            if logged is not None:
+                for action, one_hot in self.actions:
+                    logged += (action.argmax(-1) if one_hot else action).tobytes()
+                log.steps += 1
+                if len(logged) > MAX_ACTION_BYTES:
+                    log.actions, log.asked = None, []
         for own in self._finished:
             if own.truncated[0]:  # Critics estimate its future from what it shows.
                 own.show_latest()
