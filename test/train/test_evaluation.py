@@ -139,7 +139,7 @@ def test_a_teams_return_is_the_mean_of_its_agents():
         ("tictactoe_v3", {"a": None}, 2, "at least two"),
         ("tictactoe_v3", {"a": None, "b": None}, 3, "even"),
         ("tictactoe_v3", {"a": None, "b": {"players": lowest}}, 2, "'b' has a policy for ['players']"),
-        (knockout, {"a": None, "b": None}, 2, "two teams"),
+        ("simple_v3", {"a": None, "b": None}, 2, "two teams"),
     ],
 )
 def test_a_tournament_that_cannot_be_played_is_refused(task, policies, episodes, words):

@@ -24,6 +24,11 @@ def parts_of(policy: Any, owner: str = "The argument policy") -> dict[Any, Any]:
     """A policy as `{group or agent: policy}`. The key None stands for all, and the policy None for random play."""
     parts = dict(policy.items()) if isinstance(policy, Mapping | ModuleDict) else {None: policy}
     for part in parts.values():
+        if hasattr(part, "_make_actor"):
+            raise ArgumentTypeError(
+                f"{owner} cannot be or hold a League, which plays a whole env. Pass a league by itself as the policy "
+                "of env.rollout, evaluate or a collector. Here, use one of its policies, such as league['learner']."
+            )
         if part is not None and not callable(part):
             raise ArgumentTypeError(
                 f"{owner} must be a function from TensorDict to TensorDict, {{group: policy}} or None, "

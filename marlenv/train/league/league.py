@@ -4,7 +4,7 @@ import numbers
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from marlenv import migrate
 from marlenv._errors import ArgumentError, ArgumentTypeError, UnknownNameError, require_count
@@ -13,7 +13,7 @@ from marlenv.collect.play.actor import ActorMaker
 from marlenv.collect.play.copying import unseal
 from marlenv.data.chance.seeds import fresh_seeds
 from marlenv.train.league.actor import LeagueActor
-from marlenv.train.league.lineups import LEARNER, Rules, Teams, as_teams
+from marlenv.train.league.lineups import LEARNER, FixedRules, Rules, Teams, as_teams
 from marlenv.train.league.members import LeagueMembers, LeagueState, Member, MemberPolicy, checked_weight
 
 
@@ -98,6 +98,14 @@ class League(ActorMaker):
         """Go back to a `state_dict`. Policies that came from `add` must be added again first."""
         self._state.load_state_dict(state, self._state.current.opponents)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse: a league needs its env, to keep a lineup for each episode."""
+        raise ArgumentTypeError(
+            "A League is not called like a function, since it keeps a lineup for each episode of an env. Pass it as "
+            "the policy of env.rollout, evaluate, or marlenv's Collector or TurnCollector, as in "
+            "env.rollout(100, league). To call one of its policies, use league['learner']."
+        )
+
     def __getitem__(self, name: str) -> Any:
         """The policy of that name."""
         policy = self._state.current.members[self._index(name)].policy
@@ -119,10 +127,12 @@ class League(ActorMaker):
         self._start(self._state)
 
     @classmethod
-    def _between(cls, first: Member, second: Member, teams: Teams | None) -> "League":
-        """A league in which `first` always plays the first team and `second` the others, under their own names."""
-        league = cls(None, teams=teams, learner_teams=[0])
-        league._state.change(LeagueMembers((first.name,), {LEARNER: first}).with_member(replace(second, weight=1.0)))
+    def _seating(cls, lineup: Sequence[Member], teams: Teams | None) -> "League":
+        """A league in which these members always play the teams, in order and under their own names."""
+        league, members = cls(None), list(dict.fromkeys(lineup))
+        rules = FixedRules(teams, None, 0.0, [members.index(member) for member in lineup])
+        names = tuple(member.name for member in members)
+        league._start(LeagueState(rules, LeagueMembers(names, dict(enumerate(members))), seed=0))
         return league
 
     def _start(self, state: LeagueState) -> None:

@@ -31,6 +31,13 @@ class Rules:
     self_play: float
 
 
+@dataclass(frozen=True)
+class FixedRules(Rules):
+    """Rules that draw nothing: `lineup` has the policy of each team."""
+
+    lineup: Sequence[int]
+
+
 class Lineups:
     """Who plays in each env. Each env draws from a stream of its own, so the others' pace does not matter.
 
@@ -44,6 +51,7 @@ class Lineups:
 
     def __init__(self, rules: Rules, groups: Groups, num_envs: int, memory: Memory) -> None:
         self._self_play = rules.self_play
+        self._fixed = rules.lineup if isinstance(rules, FixedRules) else None
         self._count, self._team_of = assign_teams(rules.teams, groups)
         self._learner_teams = np.array(rules.learner_teams or range(self._count))
         if self._learner_teams.max() >= self._count:
@@ -67,7 +75,9 @@ class Lineups:
         chance, place = np.modf(noise[:, 0] * len(self._learner_teams))  # The two parts are independent.
         own = self._learner_teams[place.astype(np.intp)]
         lineups = np.full((len(ids), self._count), LEARNER)
-        if weights.any():
+        if self._fixed is not None:
+            lineups[:] = self._fixed
+        elif weights.any():
             bounds = (weights / weights.max()).cumsum()
             opponents = np.searchsorted(bounds / bounds[-1], noise[:, 1:], side="right")
             opponents[chance < self._self_play] = LEARNER

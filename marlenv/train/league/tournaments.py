@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from marlenv.train.evaluation import play_shares, progress_bar, seeded
 from marlenv.train.league.league import League
 from marlenv.train.league.lineups import Teams, as_teams, assign_teams
 from marlenv.train.league.members import Member, MemberPolicy, playing_parts
+from marlenv.train.league.schedule import Lineup, schedule
 from marlenv.train.steps import Steps
 
 _ELO = 400 / math.log(10)
@@ -34,12 +36,13 @@ class TournamentResult:
     Attributes:
         names: The policies, in the order of the rows and columns.
         returns: `[k, k]`: the mean return of the row's agents against the column. The diagonal is not played, and is 0.
-        score: `[k, k]`: the row's share of the games against the column, where a draw counts a half. The diagonal
-            is 0.5.
+        score: `[k, k]`: how often the row's team earned more than the column's in the same game, where a draw counts
+            a half. The diagonal is 0.5.
         elo: Bradley-Terry ratings on the Elo scale, with mean 0.
         elo_error: The standard error of each rating. A pair counts for it as two games if it played the same game
             every time from each side, or if one side won all its games.
-        returns_error: `[k, k]`: the standard error of each of `returns`. It is NaN after one game from each side.
+        returns_error: `[k, k]`: the standard error of each of `returns`. With two teams, it is NaN after one game from
+            each side.
     """
 
     __module__ = "marlenv.migrate"  # Where pickles look for it.
@@ -70,40 +73,57 @@ def tournament(
     exploration_type: InteractionType | str = "random",
     seed: int | None = None,
 ) -> TournamentResult:
-    """Have every two policies play `episodes` games, half from each side. The higher mean return wins a game.
+    """Have every two policies meet in at least `episodes` games. Of two teams, the higher mean return wins.
 
+    Every policy plays each team equally often. With fewer policies than teams, a policy plays several in one game.
     `score` and `elo` count wins, whatever their size. Where the size matters, as in poker, read `returns`.
 
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
         policies: `{name: policy}`, with policies as for `League`.
-        episodes: The games of each pair. It must be even.
-        teams: The two sides, as for `League`.
+        episodes: The games of each pair. With two teams it is exact, and must be even.
+        teams: Two or more, as for `League`.
         exploration_type: As for `Collector`.
         seed: Seeds the env, and torch for the length of the tournament.
     """
     driver, teams = driver_of(env), as_teams(teams)
-    half, (count, team_of) = _half(episodes), assign_teams(teams, driver.layout.groups)
-    _require_contest(policies, count, driver.layout)
+    episodes, (count, team_of) = require_count("episodes", episodes), assign_teams(teams, driver.layout.groups)
+    _require_contest(policies, count, episodes, driver.layout)
     members = [Member(name, policy) for name, policy in policies.items()]
     for member in members:  # Refuse a bad policy before any game is played.
         AgentPolicy(playing_parts(member.policy), repr(member.name), driver).bind()
-    names, sides = list(policies), np.concatenate(list(team_of.values()))
-    # By the policy on the first side, that on the second, the game and the side.
-    returns, varied = np.zeros((len(names), len(names), half, 2)), np.zeros((len(names), len(names)), bool)
-    matches = list(itertools.permutations(range(len(names)), 2))
-    with seeded(env, list(policies.values()), seed), progress_bar(half * len(matches)) as bar:
-        for first, second in matches:
-            league = League._between(members[first], members[second], teams)
+    sides, matches = np.concatenate(list(team_of.values())), []
+    lineups, repeats = schedule(len(members), count, episodes)
+    with seeded(env, list(policies.values()), seed), progress_bar(repeats * len(lineups)) as bar:
+        for lineup in lineups:
+            league = League._seating([members[index] for index in lineup], teams)
             variety, played = _Variety(driver.layout), []
-            for batch, table in play_shares(env, league, half, exploration_type):
+            for batch, table in play_shares(env, league, repeats, exploration_type):
                 variety.see(batch)
                 played.append(np.concatenate([to_array(table[group, "return"]) for group in team_of], 1))
                 bar.update(len(table))
             games = np.concatenate(played).astype(np.float64)
-            returns[first, second] = np.stack([games[:, sides == side].mean(1) for side in range(2)], 1)
-            varied[first, second] = variety.found
-    return _result(names, returns, varied)
+            returns = np.stack([games[:, sides == side].mean(1) for side in range(count)], 1)
+            matches.append(_Match(lineup, returns.reshape(repeats, count), variety.found))
+    return _result(list(policies), matches)
+
+
+class _Match(NamedTuple):
+    """The games of one lineup: the `[games, teams]` returns, and whether any two games differed."""
+
+    lineup: Lineup
+    returns: Array
+    varied: bool
+
+    def returns_of(self, policy: int) -> Array:
+        """The `[games, its teams]` returns of one policy."""
+        return self.returns[:, np.equal(self.lineup, policy)]
+
+    def points(self, policy: int, other: int) -> Array:
+        """For each game, the share of the pairs of their teams in which `policy` earned more. A draw is a half."""
+        leads = self.returns_of(policy)[:, :, None] - self.returns_of(other)[:, None]
+        points: Array = (np.sign(leads).mean((1, 2)) + 1) / 2
+        return points
 
 
 class _Variety:
@@ -127,54 +147,43 @@ class _Variety:
         self.found = len(self._games) > 1 or any(leaf[1:].tobytes() != leaf[:-1].tobytes() for leaf in leaves)
 
 
-def _half(episodes: int) -> int:
-    half, odd = divmod(require_count("episodes", episodes), 2)
-    if odd:
-        raise ArgumentError(f"episodes must be even, since half are played from each side. Try {episodes + 1}.")
-    return half
-
-
-def _require_contest(policies: Mapping[str, MemberPolicy], teams: int, layout: Layout) -> None:
+def _require_contest(policies: Mapping[str, MemberPolicy], teams: int, episodes: int, layout: Layout) -> None:
     if not isinstance(policies, Mapping):
         raise ArgumentTypeError(f"policies must be a dict of {{name: policy}}, not {type(policies).__name__}.")
     if len(policies) < 2:
         raise ArgumentError(f"A tournament needs at least two policies, but there are {len(policies)}.")
-    if teams != 2:
-        raise ArgumentError(f"A tournament needs two teams, but there are {teams}. Pass teams=[[agents], [agents]].")
+    if teams < 2:
+        raise ArgumentError("A tournament needs at least two teams, but there is one. Pass teams=[[agents], [agents]].")
+    if teams == 2 and episodes % 2:
+        raise ArgumentError(f"episodes must be even, since half are played from each side. Try {episodes + 1}.")
     if any(leaf.shape[-1] > 1 for leaf in layout.rewards.values()):
         raise ArgumentError("Vector rewards name no winner. Wrap the env so that it pays one number, or use evaluate.")
 
 
-def _result(names: list[str], returns: Array, varied: Array) -> TournamentResult:
-    half, first = returns.shape[2], _points(returns)
-    # If a pair repeats itself, or the side decides, further games tell nothing new. Its score is then as unsure as
-    # that of two tosses of a coin, each of which counts `half` times.
-    side_decides = np.isin(first.mean(2) + first.mean(2).T, (0, 2))
-    tells_nothing_new = (~(varied | varied.T) | side_decides) & (half > 1)
-    variances = np.where(tells_nothing_new, half**2 / 2, half * (first.var(2) + first.var(2).T))
-    elo, errors = ratings(2 * half * _score(returns), variances)
-    means, mean_errors = _over_both_sides(returns[..., 0], returns[..., 1])
-    tables = [torch.from_numpy(table).float() for table in (means, _score(returns), mean_errors)]
+def _result(names: list[str], matches: Sequence[_Match]) -> TournamentResult:
+    games, variances, means, mean_errors = np.zeros((4, len(names), len(names)))
+    score, teams = np.full_like(games, 0.5), len(matches[0].lineup)
+    meetings: dict[tuple[int, ...], list[_Match]] = {}
+    for match in matches:
+        for pair in itertools.permutations(set(match.lineup), 2):
+            meetings.setdefault(pair, []).append(match)
+    for pair, met in meetings.items():
+        points = np.array([match.points(*pair) for match in met])
+        returns = np.array([match.returns_of(pair[0]).mean(1) for match in met])
+        games[pair], score[pair], means[pair] = points.size, points.mean(1).mean(), returns.mean(1).mean()
+        # If a pair repeats itself, or the side decides, further games tell nothing new. Its score is then as unsure as
+        # that of one toss of a coin for each lineup, which counts for all of that lineup's games.
+        repeats, side_decides = points.shape[1], score[pair] == 0.5 and np.isin(points.mean(1), (0, 1)).all()
+        tells_nothing_new = repeats > 1 and (side_decides or not any(match.varied for match in met))
+        if teams > 2:  # A lineup may have too few games to show their spread.
+            points, returns = points.reshape(1, -1), returns.reshape(1, -1)
+        variances[pair] = len(met) * repeats**2 / 4 if tells_nothing_new else points.shape[1] * points.var(1).sum()
+        mean_errors[pair] = np.sqrt(returns.var(1).sum() / (returns.shape[1] - 1 or np.nan)) / len(returns)
+    # A policy's results against the others in one game go together, most of all where one winner takes all.
+    elo, errors = ratings(games * score, variances * min(teams, len(names)) / 2)
+    tables = [torch.from_numpy(table).float() for table in (means, score, mean_errors)]
     elo_by_name, errors_by_name = (dict(zip(names, values.tolist(), strict=True)) for values in (elo, errors))
     return TournamentResult(names, tables[0], tables[1], elo_by_name, errors_by_name, tables[2])
-
-
-def _points(returns: Array) -> Array:
-    """The first side's points in each game."""
-    points: Array = (np.sign(returns[..., 0] - returns[..., 1]) + 1) / 2
-    return points
-
-
-def _score(returns: Array) -> Array:
-    return _over_both_sides(_points(returns), 1 - _points(returns))[0]
-
-
-def _over_both_sides(first: Array, second: Array) -> tuple[Array, Array]:
-    """The row's mean against the column, and its standard error, from each game's value for each side."""
-    half = first.shape[2]
-    errors = np.sqrt((first.var(2) + second.var(2).T) / (half - 1 or np.nan)) / 2
-    np.fill_diagonal(errors, 0)
-    return (first.mean(2) + second.mean(2).T) / 2, errors
 
 
 def ratings(points: Array, variances: Array) -> tuple[Array, Array]:
