@@ -52,7 +52,7 @@ def _run(args: argparse.Namespace, rest: list[str]) -> int:
     if args.command == "rollout":
         from marlenv.cli.rollout import roll_out
 
-        roll_out(args.task, settings, steps, args.video, require_count("--envs", args.envs))
+        roll_out(args.task, settings, steps, args.video, require_count("--envs", args.envs), args.policy)
         return 0
     from marlenv.cli.check import check
 
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=marlenv.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="show the tasks that can be made by name")
-    rollout = commands.add_parser("rollout", help="play at random; show the keys, returns and speed")
+    rollout = commands.add_parser("rollout", help="play at random or with a policy; show the keys, returns and speed")
     check = commands.add_parser("check", help="play at random; say what is wrong with the env")
     for command in (rollout, check):
         command.add_argument("task", help=_TASK)
@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         api.add_argument("--aec", action="store_const", const=False, dest="parallel", help="use the AEC API")
     rollout.add_argument("--steps", type=int, default=200, help="steps to take in each env (default: %(default)s)")
     rollout.add_argument("--envs", type=int, default=1, metavar="N", help="envs to play at once (default: %(default)s)")
+    rollout.add_argument("--policy", metavar="FILE.py:NAME", help="a policy, as env.rollout takes it (default: random)")
     rollout.add_argument("--video", metavar="FILE", help="record the steps, for instance to out.gif")
     check.add_argument("--episodes", type=int, default=5, help="episodes to play (default: %(default)s)")
     check.add_argument("--steps", type=int, default=500, help="most steps of an episode (default: %(default)s)")

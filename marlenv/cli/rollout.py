@@ -14,6 +14,9 @@ from marlenv.collect.env.base import driver_of
 from marlenv.collect.env.single import PettingZooEnv
 from marlenv.collect.env.vector import VectorEnv
 from marlenv.data.tensors import step_mdp
+from marlenv.envs.tasks import recipes
+from marlenv.envs.tasks.twins import PREFIX
+from marlenv.train.aside import eval_mode
 from marlenv.train.episodes import EpisodeStats
 
 _SLICE = 0.1  # Seconds of play between two looks at the clock. Only one slice is kept in memory.
@@ -21,12 +24,15 @@ _PATIENCE = 1.0  # Seconds before the progress bar appears, and between its upda
 _LONGEST_SIDE = 600  # Pixels. Frames wait in memory, so larger ones are thinned.
 
 
-def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | None, num_envs: int) -> None:
-    """Play `steps` random steps in each env, and print the keys, the returns and the speed."""
+def roll_out(
+    task: str, settings: dict[str, Any], steps: int, video_path: str | None, num_envs: int, policy_path: str | None
+) -> None:
+    """Play `steps` steps in each env, and print the keys, the returns and the speed."""
     if video_path and num_envs > 1:
         raise ArgumentError("--video films one env. Leave --envs out.")
     video = Video(video_path) if video_path else None
-    with _make_env(task, settings, num_envs, to_film=video is not None) as env:
+    policy = None if policy_path is None else _load_policy(policy_path, settings["seed"])
+    with _make_env(task, settings, num_envs, to_film=video is not None) as env, eval_mode([policy]), torch.no_grad():
         print(env, end="\n\n", flush=True)
         stats, episodes = EpisodeStats(), 0
         blank = env.fake_tensordict()["next"]
@@ -43,7 +49,7 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
                     video.add(env.render())
                 size = 1 if video or not playing else max(1, min(steps - taken, int(_SLICE * taken / playing)))
                 before = time.perf_counter()
-                data = env.rollout(size, break_when_any_done=False, tensordict=following)
+                data = env.rollout(size, policy, break_when_any_done=False, tensordict=following)
                 playing += time.perf_counter() - before
                 taken, following, finished = taken + size, step_mdp(data[..., -1]), stats(data)
                 episodes += len(finished)
@@ -66,11 +72,27 @@ def roll_out(task: str, settings: dict[str, Any], steps: int, video_path: str | 
             video.save(getattr(env.unwrapped, "metadata", {}).get("render_fps", 10))
 
 
+def _load_policy(path: str, seed: Any) -> Any:
+    """The policy that `path` names. Torch is seeded first, since its file may make new networks."""
+    if isinstance(seed, int):
+        torch.manual_seed(seed % 2**64)
+    policy = recipes.load_object(path, "--policy")
+    if isinstance(policy, type):
+        raise ArgumentError(
+            f"--policy {path!r} is a class. Add `policy = {policy.__name__}(...)` to its file, and name that."
+        )
+    return policy
+
+
 def _make_env(task: str, settings: dict[str, Any], num_envs: int, *, to_film: bool) -> Any:
     if num_envs > 1:
         return VectorEnv(task, num_envs, **settings)
     if not to_film:
         return PettingZooEnv(task, **settings)
+    if task.strip().startswith(PREFIX):
+        twin = recipes.resolve(task, settings["parallel"], {}).name
+        task = twin.removeprefix(PREFIX)
+        print(f"{twin} is filmed through its plain task, which gives the same data.", end="\n\n")
     drawing: dict[str, Any] = {"render_mode": "rgb_array"} | settings
     try:
         return PettingZooEnv(task, **drawing)

@@ -119,7 +119,6 @@ def test_rounding_and_an_info_that_one_task_lacks_are_notes(capsys):
         (["check", "batched_envs:Race", "--against", "tictactoe_v2"], "tictactoe_v3"),
         (["rollout", "batched_envs:Race", "--envs", "0"], "--envs"),
         (["rollout", "batched_envs:Race", "--envs", "2", "--video", "x.gif"], "one env"),
-        (["rollout", "fast/tictactoe_v3", "--video", "x.gif"], "plain task 'tictactoe_v3'"),
     ],
 )
 def test_a_bad_command_gets_one_line(words, hint, capsys):

@@ -161,7 +161,7 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
             raise entry.missing(error) from error
         return Task(entry.name, _choose(task, *factories, parallel), kwargs, parallel, entry)
 
-    source = _load(task) if isinstance(task, str) else task
+    source = load_object(task) if isinstance(task, str) else task
     name = task if isinstance(task, str) else getattr(source, "__name__", type(source).__name__)
     if is_built(source):
         if kwargs:
@@ -189,21 +189,21 @@ def _choose(
     return factory
 
 
-def _load(path: str) -> object:
-    """The object named by `package.module:name` or `path/to/file.py:name`."""
+def load_object(path: str, what: str = "Task") -> object:
+    """The object named by `package.module:name` or `path/to/file.py:name`. Errors call it `what`."""
     where, _, name = path.rpartition(":")
     if not where or not name:
-        raise ArgumentError(f"Task {path!r} must have the form 'my_pkg.my_env:make' or 'file.py:make'.")
+        raise ArgumentError(f"{what} {path!r} must have the form 'my_pkg.my_env:make' or 'file.py:make'.")
     if not where.endswith(".py") and (where.startswith(".") or "/" in where or "\\" in where):
         raise ArgumentError(
-            f"Task {path!r} names neither a file nor a module. Give a file with its ending, as in "
+            f"{what} {path!r} names neither a file nor a module. Give a file with its ending, as in "
             f"'path/to/file.py:{name}', or a module by its full name, as in 'my_pkg.my_env:{name}'."
         )
     try:
         module = _load_file(Path(where).resolve()) if where.endswith(".py") else importlib.import_module(where)
     except ModuleNotFoundError as error:
         raise MissingPackageError(
-            f"Task {path!r} cannot be imported: {error}. Install that module or add it to PYTHONPATH."
+            f"{what} {path!r} cannot be imported: {error}. Install that module or add it to PYTHONPATH."
         ) from error
     try:
         return functools.reduce(getattr, name.split("."), module)
