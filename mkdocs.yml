@@ -30,6 +30,7 @@ nav:
       - batched.md
       - pixels.md
       - cli.md
+      - watching.md
   - Learning:
       - training.md
       - off_policy.md

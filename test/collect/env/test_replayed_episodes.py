@@ -138,3 +138,12 @@ def test_later_episodes_do_not_repeat_in_an_env_with_its_own_generator():
         list(env.replay(record))
         starts.add(env.reset()["agent", "observation"].sum().item())
     assert len(starts) == 3
+
+
+def test_a_twins_episode_is_filmed_in_its_task_and_the_other_way_round():
+    twin = VectorEnv("fast/tictactoe", 3, seed=0, observe="acting")
+    episode = WholeEpisodes()(twin.rollout(9, break_when_any_done=False))[0]
+    with PettingZooEnv("tictactoe_v3", render_mode="rgb_array", screen_height=100) as env:
+        pictures = {env.render().tobytes() for _ in env.replay(episode)}
+        assert len(pictures) == episode["filled"].sum() + 1
+        assert list(twin.replay(env.rollout(9)))[-1]["done"]
