@@ -56,6 +56,7 @@ def _require_same(driver: Driver, record: Record, taken: int) -> None:
     if difference := next(record.differences(frame, taken), None):
         raise EnvStateError(
             f"The env differs from the record after {f'step {taken - 1}' if taken else 'the reset'}: {difference}. "
-            "Give it the task arguments, max_episode_steps, done_on_any and reset options that the episode had. If it "
-            "has those, it depends on more than its seed and actions, and `marlenv check` looks for the cause."
+            "Give it the task arguments, parallel, group_map, max_episode_steps, done_on_any and reset options that "
+            "the episode had. If it has those, it depends on more than its seed and actions, and `marlenv check` "
+            "looks for the cause."
         )

@@ -147,3 +147,12 @@ def test_a_twins_episode_is_filmed_in_its_task_and_the_other_way_round():
         pictures = {env.render().tobytes() for _ in env.replay(episode)}
         assert len(pictures) == episode["filled"].sum() + 1
         assert list(twin.replay(env.rollout(9)))[-1]["done"]
+
+
+def test_an_env_in_a_worker_replays_with_the_groups_that_its_user_named():
+    groups = {"red": ["agent_2", "agent_0"], "blue": ["agent_1"]}
+    record = spread(group_map=groups).rollout(9)
+    with VectorEnv("simple_spread_v4", 2, num_workers=1, max_cycles=4, group_map=groups) as venv:
+        assert torch.equal(
+            list(venv.replay(record))[-1]["red", "observation"], record["next", "red", "observation"][-1]
+        )
