@@ -127,7 +127,7 @@ def turns(args):
         with one_core():
             data = race({name: collecting(make_env, way) for name, way in ways.items()}, args.rounds, seconds=0.15)
             learning = {name: collecting(make_env, way, learns=True) for name, way in ways.items()}
-            ppo = race(learning, max(2, args.rounds // 3), seconds=0.15)
+            ppo = race(learning, max(2, args.rounds // 4), seconds=0.15)
         sizes = [f"{bytes_a_turn(make_env, way):,}" for way in ways.values()]
         gains = [speedup(times, "turns", "general") for times in (data, ppo)]
         rows.append([task, f"{envs:,}", rate(data, "general"), rate(data, "turns"), *gains, *sizes])

@@ -16,7 +16,8 @@ from marlenv.train.league.routing import GroupRouter, Shares, load_actions
 class SelfPlayActor(PolicyActor):
     """Plays all envs as a league does whose learner has no opponent, without the cost of drawing lineups.
 
-    It remembers and saves what a `PolicyActor` does. A tape plays it through the methods that a `LeagueActor` has too.
+    It remembers and saves what a `PolicyActor` does. Only a `TurnTape` plays it: not by `act`, but by the
+    methods that a `LeagueActor` has too.
     """
 
     def __init__(self, driver: Driver, policy: Any) -> None:
