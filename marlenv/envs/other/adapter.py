@@ -120,8 +120,9 @@ def name_of(env: Any) -> str:
 
 def can_play(thing: object) -> bool:
     """Whether `thing` is an env of any API, as opposed to a way to make one."""
-    has_methods = all(callable(getattr(thing, name, None)) for name in ("reset", "step"))
-    return has_methods and not isinstance(thing, type | ModuleType)
+    if isinstance(thing, type | ModuleType):  # Asking a module for a name may import something.
+        return False
+    return all(callable(getattr(thing, name, None)) for name in ("reset", "step"))
 
 
 def _layers(env: Any) -> Iterator[Any]:

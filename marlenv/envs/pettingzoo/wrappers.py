@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -21,7 +22,7 @@ def is_env(thing: object) -> bool:
     """
     if isinstance(thing, AECEnv | ParallelEnv):
         return True
-    return not isinstance(thing, type) and all(callable(getattr(thing, name, None)) for name in _METHODS)
+    return not isinstance(thing, type | ModuleType) and all(callable(getattr(thing, name, None)) for name in _METHODS)
 
 
 def is_parallel(env: object) -> bool:

@@ -386,7 +386,7 @@ def test_the_credit_tools_wait_a_few_times_a_call(task):
     tools = {
         "EpisodeStats": marlenv.EpisodeStats(),
         "AgentTransitions": marlenv.AgentTransitions(group, gamma=0.5, lmbda=0.5),
-        "gae": functools.partial(marlenv.gae, group=group, gamma=0.5, lmbda=0.5),
+        "gae": functools.partial(marlenv.gae, group=group, gamma=0.5, lmbda=0.5, team=task == FOUR),
         "agent_sequences": functools.partial(marlenv.agent_sequences, group=group, length=3),
     }
     for batch in Collector(env, frames_per_batch=48, total_frames=96):

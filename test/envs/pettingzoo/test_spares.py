@@ -12,7 +12,7 @@ import torch
 from helpers import run_python
 from spare_envs import Exclusive, Hanging, Lazy, Placed, Seeding, Walk
 
-from marlenv import Collector, MarlEnvError, PettingZooEnv, VectorEnv, WorkerError
+from marlenv import Collector, MarlEnvError, PettingZooEnv, VectorEnv, WorkerError, migrate
 from marlenv.collect.env.pickling import pickled_as
 
 
@@ -146,8 +146,8 @@ def test_an_rllib_class_is_told_its_place():
 
 
 def test_an_old_pickle_without_probe_steps_keeps_its_keys():
-    load, arguments = pickled_as(partial(VectorEnv, Walk, 2))
-    assert "info" not in load(*arguments).reset()["a"]
+    _, arguments = pickled_as(partial(VectorEnv, Walk, 2))
+    assert "info" not in migrate._make(*arguments).reset()["a"]  # The function that those pickles name.
 
 
 @pytest.mark.parametrize("version", [2, 3])
