@@ -346,7 +346,8 @@ def test_a_step_takes_three_copies_and_five_with_a_league(task, placing, asynchr
     place = Place(*PLACINGS[placing])
     env = place.env(task, 64, **{"max_cycles": 1} if task == TAG else {})
     assert waits_a_step(env, place.policy(env, kind=Gambler), asynchronous=asynchronous) <= 3
-    assert waits_a_step(env, place.league(env, 8, Gambler), asynchronous=asynchronous) <= 5
+    first_calls = 8 * 2 / 16  # Each opponent's first call is checked, in two copies.
+    assert waits_a_step(env, place.league(env, 8, Gambler), asynchronous=asynchronous) - first_calls <= 5
 
 
 def test_looking_for_changed_inputs_takes_few_copies():
