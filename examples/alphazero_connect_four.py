@@ -10,7 +10,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from connect_four_judges import JUDGES
+from judges import CONNECT_FOUR_JUDGES
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from tqdm import tqdm
@@ -188,7 +188,7 @@ def main(args):
     players = {
         "search": searching(Search(TASK, network, arena.num_envs, args.final_simulations), arena, opening=2),
         "network": unaided(network),
-        "depth 4": JUDGES["depth 4"],
+        "depth 4": CONNECT_FOUR_JUDGES["depth 4"],
     }
 
     def play(*names):

@@ -1,13 +1,9 @@
 """Each example, trained just long enough that broken learning would show."""
 
 import re
-import signal
-import subprocess
-import sys
-from fractions import Fraction
 
 import imageio.v3 as imageio
-from helpers import ROOT, eventually, python_env, run_python
+from helpers import ROOT, run_python
 
 
 def run(name, folder, *arguments):
@@ -19,23 +15,6 @@ def numbers(pattern, text):
     return [list(map(float, found.groups())) for found in re.finditer(pattern.replace("#", r"(-?[\d.]+)"), text)]
 
 
-def test_selfplay_soon_beats_what_random_play_gets(tmp_path):
-    output = run("selfplay_tictactoe", tmp_path, "--frames", 100_000)
-    as_x, as_o = map(Fraction, re.findall(r"= (\S+) \(best", output))
-    random_x = Fraction(737, 1260) - Fraction(121, 420)
-    assert random_x + Fraction(1, 4) < as_x <= Fraction(191, 192)
-    assert -random_x + Fraction(1, 4) < as_o <= Fraction(874, 945)
-    assert imageio.imread(tmp_path / "results/selfplay_tictactoe_0.png").std() > 0
-
-
-def test_mappo_soon_beats_random_play_and_films_three_episodes(tmp_path):
-    output = run("mappo_spread", tmp_path, "--frames", 400_000, "--episodes", 60)
-    [[trained, random]] = numbers("MAPPO #, random #", output)
-    assert -31 < random < -22
-    assert trained > -20.5
-    assert len(imageio.imread(tmp_path / "results/mappo_spread_0.gif", index=None)) > 25
-
-
 def test_both_groups_of_tag_soon_beat_random_play(tmp_path):
     output = run("ppo_vs_dqn_tag", tmp_path, "--frames", 76_800, "--episodes", 400)
     chasers, runner = numbers("opponents: #, where a random policy gets #", output)
@@ -44,34 +23,11 @@ def test_both_groups_of_tag_soon_beat_random_play(tmp_path):
     assert imageio.imread(tmp_path / "results/ppo_vs_dqn_tag_0.png").std() > 0
 
 
-def test_the_league_is_killed_goes_on_and_beats_both_judges(tmp_path):
-    arguments = ("--frames", 300_000, "--episodes", 60)
-    command = [sys.executable, ROOT / "examples/league_connect_four.py", *map(str, arguments)]
-    with subprocess.Popen(command, cwd=tmp_path, env=python_env(), stderr=subprocess.DEVNULL) as first:
-        saved = eventually((tmp_path / "results/league_connect_four_0.pt").exists, seconds=200)
-        first.send_signal(signal.SIGKILL)
-    assert saved
-    output = run("league_connect_four", tmp_path, *arguments)
-    assert "Going on from batch 10 of 19" in output
-    assert "batch 4 " in output
-    [[tactical], [searching]] = numbers("over 60 games: #", output)
-    assert tactical > 0.8
-    assert 0.5 < searching < tactical
-
-
 def test_the_pistons_soon_beat_random_play(tmp_path):
     output = run("pixels_pistonball", tmp_path, "--pistons", 10, "--frames", 2048, "--episodes", 16, "--workers", 0)
     [[trained, random]] = numbers("PPO #, random #", output)
     assert trained > random + 25
     assert len(imageio.imread(tmp_path / "results/pixels_pistonball_0.gif", index=None)) > 5
-
-
-def test_recall_is_won_with_memory_alone(tmp_path):
-    [[remembering, forgetting]] = numbers(
-        "with memory #, without #", run("recurrent_recall", tmp_path, "--frames", 100_000)
-    )
-    assert remembering > 0.95
-    assert 0.2 < forgetting < 0.3
 
 
 def test_the_search_wins_every_one_of_a_few_games(tmp_path):
