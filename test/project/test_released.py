@@ -45,14 +45,14 @@ def test_released_pickles_load():
     assert (str(lost), lost.env_ids) == ("lost", [1, 3])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("name", GAMES)
 def test_a_stored_snapshot_plays_on(name, version):
     saved, env = torch.load(STORED / f"format_{version}.pt"), GAMES[name]()
     assert rest_of_game(env, env.restore(saved["snapshots"][name])) == saved["digests"][name]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_training_run_goes_on(version):
     saved, parts = torch.load(STORED / f"format_{version}.pt"), training()
     for name, part in parts.items():
