@@ -117,7 +117,12 @@ def test_a_slow_load_of_the_policy_is_no_silence_but_a_freeze_in_it_is():
 def test_close_does_not_wait_for_the_batch_under_way():
     with VectorEnv(Clock, 2, num_workers=1) as env:
         pause, (pid,) = [0], env.worker_pids
-        batches = iter(collect(env, {"a": lambda agents: time.sleep(pause[0]) or Marker()(agents)}, lag=1))
+
+        def policy(agents):
+            time.sleep(pause[0] if os.getpid() == pid else 0)  # The parent calls it too, to check the copy.
+            return Marker()(agents)
+
+        batches = iter(collect(env, {"a": policy}, lag=1))
         next(batches)
         pause[0] = 1000
         last = next(batches)
