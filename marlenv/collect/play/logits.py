@@ -114,7 +114,8 @@ class Chooser:
                     f"{(next(iter(self._parts)), LOGITS)}, or pass {{group: policy}}."
                 )
             return {}
-        ids, chosen = selection.ids, {}
+        ids = selection.ids
+        chosen: Tensors = {}
         noise, rows = self._noise(ids), np.arange(len(ids))
         for group, own in groups.items():
             agents = _Agents("The policy", group, (*selection.batch_size, self._driver.group_sizes[group]), ids, None)

@@ -24,7 +24,7 @@ def schedule(policies: int, teams: int, episodes: int) -> tuple[list[Lineup], in
     while not meetings.all() or (meetings.min() < episodes and len(lineups) < enough):
         order = generator.permutation(policies)
         if policies > teams:  # Not all can play, so the pair that has met least comes first.
-            order = order[np.argsort(~np.isin(order, (0, meetings.argmin() + 1)), kind="stable")]
+            order = order[np.argsort(~np.isin(order, [0, int(meetings.argmin()) + 1]), kind="stable")]
         for lineup in _family(generator.permutation(np.resize(order, teams)).tolist(), policies) - lineups:
             lineups.add(lineup)
             if 0 in lineup:
@@ -43,5 +43,5 @@ def _family(lineup: list[int], policies: int) -> set[Lineup]:
 def _count_lineups(policies: int, teams: int) -> int:
     """How many lineups share out the teams as evenly as can be."""
     each, more = divmod(teams, policies)
-    orders = math.factorial(teams) // (math.factorial(each) ** policies * (each + 1) ** more)
+    orders: int = math.factorial(teams) // (math.factorial(each) ** policies * (each + 1) ** more)
     return math.comb(policies, more) * orders

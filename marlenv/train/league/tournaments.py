@@ -163,7 +163,7 @@ def _require_contest(policies: Mapping[str, MemberPolicy], teams: int, episodes:
 def _result(names: list[str], matches: Sequence[_Match]) -> TournamentResult:
     games, variances, means, mean_errors = np.zeros((4, len(names), len(names)))
     score, teams = np.full_like(games, 0.5), len(matches[0].lineup)
-    meetings: dict[tuple[int, ...], list[_Match]] = {}
+    meetings: dict[tuple[int, int], list[_Match]] = {}
     for match in matches:
         for pair in itertools.permutations(set(match.lineup), 2):
             meetings.setdefault(pair, []).append(match)

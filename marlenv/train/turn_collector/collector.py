@@ -138,7 +138,7 @@ class TurnCollector(Collector):
     def _constants(self, group: str, count: int, with_lineups: bool) -> Tensors:
         """The keys that are the same in every turn, and so were not recorded."""
         inputs, device = self._driver.group_inputs[group], self._driver.device
-        constants = {
+        constants: Tensors = {
             key: torch.full((count, *inputs[key].shape[1:]), flag, device=device)
             for key, flag in WHILE_ACTING.items()
             if key in inputs
