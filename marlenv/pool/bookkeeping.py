@@ -163,6 +163,7 @@ class Bookkeeping:
 
         `entropy` must be that of no earlier call in this run.
         """
+        ids = ids[~self.rebuilt[ids]]  # Their restart has a seed for them.
         if "episodes" not in self._streams and len(needy := ids[self._seeds[ids] == NO_SEED]):
             seeds = np.random.default_rng(entropy).choice(SEED_LIMIT, len(self._seeds), replace=False)
             self._replace(needy, seeds[needy], _FROM_BUILDING)  # As with those, a restored game takes its place.
@@ -171,7 +172,7 @@ class Bookkeeping:
         """The streams and the seeds to come, as plain values."""
         streams = {name: streams.state_dict() for name, streams in self._streams.items()}
         starts = {"seeds": self._seeds.tolist(), "sources": self._sources.tolist(), "streams": streams}
-        return {"actions": self.sampler.state_dict(), "starts": starts}
+        return {"actions": self.sampler.state_dict(), "starts": starts | {"rebuilt": self.rebuilt.tolist()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to what `state_dict` gave. A stream that it lacks starts from the seeds of the random actions."""
@@ -183,7 +184,8 @@ class Bookkeeping:
             self._seeds[self._sources == _DERIVED] = NO_SEED
         for name, streams in self._streams.items():
             streams.load_state_dict(starts["streams"].get(name, {"seeds": seeds, "taken": [0] * len(seeds)}))
-        self.rebuilt[:] = False  # Their next seeds are the state's, and not those of a restart.
+        # An env that had just been restarted takes a restart's seed, as in the run that went on.
+        self.rebuilt[:] = "restarts" in self._streams and starts.get("rebuilt", False)
 
     def _replace(self, ids: Array, seeds: Array, source: int) -> None:
         self._any_seed, self._all_derived = True, False

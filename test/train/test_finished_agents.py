@@ -176,3 +176,10 @@ def test_keep_gives_what_each_agent_last_had(size):
     assert episodes["a", "observation"][..., 0].tolist() == [[2, 4, 4]] * 6
     assert (flat(episodes, "a", "action"), episodes["info", "clock"].tolist()) == ([[2, 4, 4]] * 6, [2] * 6)
     assert_same(EpisodeStats(keep=[("next", "a", "info")])(data)["next", "a", "info"], episodes["a", "info"])
+
+
+def test_a_state_that_has_not_kept_a_key_is_refused():
+    saved = EpisodeStats(keep=[("a", "info")]).state_dict()
+    EpisodeStats(keep=[("a", "info", "won")]).load_state_dict(saved)
+    with refused(ValueError, "keep=[('a', 'info')]"):
+        EpisodeStats(keep=[("a", "observation")]).load_state_dict(saved)

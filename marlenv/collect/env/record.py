@@ -120,6 +120,8 @@ def _seed_of(arrays: Arrays) -> int:
             "The steps have no 'episode_seed' or no 'episode_step', so their episode cannot be started again. "
             "Pass the steps of a rollout or a Collector, with those keys."
         )
+    if ("agent",) in arrays:
+        raise ArgumentError("These are turns, which cannot be replayed. Pass the steps of a rollout or a Collector.")
     seeds, counts = arrays[EPISODE_SEED], arrays[EPISODE_STEP]
     if counts[0]:
         raise ArgumentError(f"The steps do not start an episode: the first is its step {counts[0]}. {_FROM_WHOLE}")

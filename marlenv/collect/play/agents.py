@@ -107,7 +107,7 @@ class Call:
             if action is None or action.shape != shape:
                 raise ActionError(
                     f"{self.name} was given {self._agents}, so it must write {key} with shape {shape}, but "
-                    + ("it wrote no such key." if action is None else f"that has shape {tuple(action.shape)}.")
+                    + ("it wrote no such key, and no 'logits'." if action is None else f"that has shape {tuple(action.shape)}.")
                 )
             actions[key] = action
         return actions

@@ -33,11 +33,14 @@ def schedule(policies: int, teams: int, episodes: int) -> tuple[list[Lineup], in
 
 
 def _family(lineup: list[int], policies: int) -> set[Lineup]:
-    """What a lineup becomes as the policies, standing in a ring, are turned and mirrored.
+    """What a lineup becomes as the policies, standing in a ring, are turned and mirrored, and the teams shift.
 
-    The turns bring every policy to each team, and for any two policies there is a mirror that exchanges them.
+    The turns treat all policies alike, and for any two there is a mirror that exchanges them. The shifts give each
+    policy every team against the same others, so that no team's advantage shows in a return.
     """
-    return {tuple((turn + sign * one) % policies for one in lineup) for turn in range(policies) for sign in (1, -1)}
+    shifts = [lineup[start:] + lineup[:start] for start in range(len(lineup))]
+    moves = itertools.product(shifts, range(policies), (1, -1))
+    return {tuple((turn + sign * one) % policies for one in shifted) for shifted, turn, sign in moves}
 
 
 def _count_lineups(policies: int, teams: int) -> int:

@@ -6,7 +6,7 @@ from batched_envs import PlainRace, Race
 from envs import knockout
 from helpers import refused
 
-from marlenv import Collector, MarlGroupMapType, PettingZooEnv, VectorEnv, WholeEpisodes
+from marlenv import AgentTransitions, Collector, MarlGroupMapType, PettingZooEnv, VectorEnv, WholeEpisodes
 
 ONE, EACH = MarlGroupMapType.ALL_IN_ONE_GROUP, MarlGroupMapType.ONE_GROUP_PER_AGENT
 LAYOUTS = [
@@ -95,6 +95,7 @@ def test_steps_that_cannot_be_replayed_are_refused_at_the_call():
         (two.reshape(2, 4), "data[0]"),
         (two[:4].exclude("episode_seed"), "no 'episode_seed'"),
         (spread(reseed=False).rollout(4), "has no seed"),
+        (AgentTransitions("agent")(two), "turns"),
         (spread(N=2).rollout(4), "group_map="),
     ]:
         with refused(ValueError, words):

@@ -61,16 +61,17 @@ def test_a_collector_that_loads_its_own_state_keeps_its_count_without_reseed():
     assert len(list(collector)) == 5
 
 
-def test_a_state_can_be_taken_after_a_failed_step(tmp_path):
+@pytest.mark.parametrize("reseed", [True, False])
+def test_a_state_can_be_taken_after_a_failed_step(reseed, tmp_path):
     def make():
-        env = VectorEnv(Dice, 2, on_failure="restart", at=2, once=tmp_path / "struck")
+        env = VectorEnv(Dice, 2, seed=0, reseed=reseed, on_failure="restart", at=2, once=tmp_path / "struck")
         return Collector(env, frames_per_batch=4)
 
     collector, other = make(), make()
     assert next(iter(collector))["next", "failed"][:, -1].flatten().tolist() == [True, False]
     other.load_state_dict(collector.state_dict())
     resumed = next(iter(other))
-    assert_same(resumed[1], next(iter(collector))[1])
+    assert_same(resumed, next(iter(collector)))
     assert resumed["is_init"][0, 0]
 
 

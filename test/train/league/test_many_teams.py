@@ -67,6 +67,7 @@ def test_the_higher_bid_always_wins(count):
 def test_all_are_equal_where_the_seat_decides(count):
     result = tournament(PettingZooEnv(Auction, bonus=100), bidders(count), episodes=1)
     torch.testing.assert_close(result.score, torch.full((count, count), 0.5))
+    torch.testing.assert_close(result.returns, (150 + torch.arange(count)[:, None]) * (1 - torch.eye(count)))
 
 
 def test_a_league_says_where_to_pass_it():
