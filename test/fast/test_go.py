@@ -25,7 +25,7 @@ def play(moves, komi=0.5):
         def policy(td, script=iter(actions)):  # noqa: B008 - each env gets a script of its own
             return td.set(("all", "action"), torch.full((2,), next(script)))
 
-        with PettingZooEnv(task, board_size=SIZE, komi=komi, group_map={"all": ["black_0", "white_0"]}) as env:
+        with PettingZooEnv(task, seed=0, board_size=SIZE, komi=komi, group_map={"all": ["black_0", "white_0"]}) as env:
             rollouts.append(env.rollout(len(actions), policy))
     assert_bits_equal(*rollouts, context=moves)
     assert len(rollouts[0]) == len(actions)
