@@ -55,6 +55,7 @@ class RunningScale(nn.BatchNorm1d):
 
     def update(self, rows):
         self.train()(rows)
+        self.running_var.clamp_(min=(self.running_mean / 10_000).square())  # A constant's rounding is no signal.
         self.eval()
 
     def undo(self, rows):
@@ -194,15 +195,24 @@ def are_opposed(episodes, groups):
     returns = [episodes[group, "return"].double() for group in groups]
     teams = returns[0] if len(groups) == 1 else torch.stack([own.mean(1) for own in returns], 1)
     teams = (teams - teams.mean(0)) / (teams.std(0) + 1e-12)
-    return bool(teams.sum(1).var() < teams.var(0).sum() * (1 - 3 * math.sqrt(2 / len(teams))))
+    return bool(teams.sum(1).var() < teams.var(0).sum() * math.exp(-3 * math.sqrt(2 / len(teams))))
 
 
-def score(arena, players, opposed, episodes, seed):
+def play(arena, policy, steps, seed):
+    """Episodes of about `steps` steps in all, and at least one for each env. A first round shows how long they are."""
+    first = evaluate(arena, policy, episodes=arena.num_envs, exploration_type="deterministic", seed=seed)
+    episodes = min(int(steps / first["length"].float().mean()), 2000)
+    if episodes <= len(first):
+        return first
+    return evaluate(arena, policy, episodes=episodes, exploration_type="deterministic", seed=seed + 1)
+
+
+def score(arena, players, opposed, steps, seed):
     """Each group's mean return with its best actions. If teams are opposed, one team at a time meets random play."""
     match = League(players)
     if opposed:
         match.add("random", None)
-    table = evaluate(arena, match, episodes=episodes, exploration_type="deterministic", seed=seed)
+    table = play(arena, match, steps, seed)
     return {group: table[group, "return"][table[group, "league", "learner"]].mean().item() for group in players}
 
 
@@ -248,14 +258,12 @@ def train(args):
     networks = nn.ModuleList(players.values())
     optimizer = torch.optim.Adam(networks.parameters(), learning_rate, fused=True)
 
-    # Scores come from envs of their own, and from about as many steps whatever the length of an episode.
-    few = 128 if is_twin else 16
-    arena = VectorEnv(args.task, few, num_workers=args.workers, **{"max_episode_steps": LONGEST_EPISODE} | options)
-    lengths = evaluate(arena, episodes=few, seed=args.seed)["length"]
-    if "max_episode_steps" not in options and lengths.min() == LONGEST_EPISODE:
+    # Scores come from envs of their own.
+    limited = {"max_episode_steps": LONGEST_EPISODE} | options
+    arena = VectorEnv(args.task, 128 if is_twin else 16, num_workers=args.workers, **limited)
+    at_random = play(arena, None, steps := np.clip(args.frames / 20, 8000, 25_000), args.seed)
+    if "max_episode_steps" not in options and at_random["length"].min() == LONGEST_EPISODE:
         refuse(f"no episode ended within {LONGEST_EPISODE:,} steps. Cut them, as with max_episode_steps=200.")
-    count = int(np.clip(np.clip(args.frames / 20, 8000, 25_000) / lengths.float().mean().item(), 2 * few, 2000))
-    at_random = evaluate(arena, episodes=count, seed=args.seed + 1)
     opposed = are_opposed(at_random, players) if args.opposed is None else args.opposed
     print("Each team is scored against random play." if opposed else "The agents are scored playing together.")
 
@@ -294,14 +302,14 @@ def train(args):
                 for name, figure in figures.items():
                     log.add_scalar(f"{name}/{group}", figure, frames)
 
-        ends_a_tenth = index * 10 // batches > (index - 1) * 10 // batches
-        if ends_a_tenth:
-            scores = score(arena, players, opposed, max(few, count // 10), args.seed)
+        ends_a_tenth, ends_a_fifth = (index * parts // batches > (index - 1) * parts // batches for parts in (10, 5))
+        if ends_a_fifth:
+            scores = score(arena, players, opposed, steps / 10, args.seed)
             progress.set_postfix(scores)
             for group, figure in scores.items():
                 log.add_scalar(f"evaluation/{group}", figure, frames)
-            if args.league:
-                league.freeze(f"batch {index}", weight=index)
+        if ends_a_tenth and args.league:
+            league.freeze(f"batch {index}", weight=index)
         if ends_a_tenth or time.monotonic() > saved_at + 15:
             state = {"run": run, "done": index, "networks": networks.state_dict(), "optimizer": optimizer.state_dict()}
             try:
@@ -313,7 +321,7 @@ def train(args):
             file.with_suffix(".part").replace(file)  # So that a kill while saving leaves the last one whole.
             saved_at = time.monotonic()
 
-    trained = score(arena, players, opposed, count, args.seed + 1)
+    trained = score(arena, players, opposed, steps, args.seed)
     for opened in (log, env, arena):
         opened.close()
     print(film(args.task, options, players, out / "episode.gif"))

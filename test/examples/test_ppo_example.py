@@ -48,7 +48,7 @@ def test_tictactoe_is_scored_against_random_play_as_the_game_tree_says_and_is_fi
     assert result["random"]["player"] == 0
     assert result["trained"]["player"] > 0.5
     assert 5 < len(imageio.imread(tmp_path / "episode.gif", index=None)) <= 10
-    assert len(logged(tmp_path, "evaluation/player")) == 10
+    assert len(logged(tmp_path, "evaluation/player")) == 5
     importlib.import_module("judges").judge_run(tmp_path)
     as_x, as_o = map(float, re.findall(r"random play (\S+)", capsys.readouterr().out))
     assert result["trained"]["player"] == pytest.approx((as_x + as_o) / 2, abs=0.08)
