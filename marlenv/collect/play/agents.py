@@ -105,9 +105,11 @@ class Call:
         for key, leaf in driver.group_actions[self.group].items():
             shape, action = (len(self.arrays[ENVS]), *leaf.shape[1:]), self.written.get(key)
             if action is None or action.shape != shape:
+                found = (
+                    "it wrote no such key or 'logits'" if action is None else f"that has shape {tuple(action.shape)}"
+                )
                 raise ActionError(
-                    f"{self.name} was given {self._agents}, so it must write {key} with shape {shape}, but "
-                    + ("it wrote no such key, and no 'logits'." if action is None else f"that has shape {tuple(action.shape)}.")
+                    f"{self.name} was given {self._agents}, so it must write {key} with shape {shape}, but {found}."
                 )
             actions[key] = action
         return actions
