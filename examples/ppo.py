@@ -231,7 +231,7 @@ def film(task, options, players, file):
                     td = marlenv.step_mdp(stage.rollout(1, match, tensordict=td)[-1])
                 return "No film: the task draws no pictures."
         except Exception as error:  # An env that cannot draw may raise anything, and that must not cost the result.
-            reason = f"{type(error).__name__}: {error}"
+            reason = repr(error)
     return f"No film: {reason}"
 
 

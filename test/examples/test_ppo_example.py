@@ -83,6 +83,7 @@ def test_a_recurrent_league_learns_to_recall_and_goes_on_exactly_after_a_kill(tr
     ("words", "reason"),
     [
         ([RELAY.replace("Relay", "Unbounded")], "actions of 'pilot' are unbounded"),
+        ([RELAY.replace("Relay", "Switches")], "actions of 'scout' are MultiBinary"),
         ([RELAY, "--central-critic"], "state"),
         (["no_such_task"], "no_such_task"),
     ],

@@ -105,7 +105,8 @@ def tuple_loop(data, places, env):
         rewards, terminated, truncated = (np.broadcast_to(np.ravel(one), len(agents)) for one in results)
         _assert_shows(step["next"], places, {a: o for a, o in zip(agents, observations, strict=True) if a in live})
         for at, agent in enumerate(agents):
-            assert _own(step["next"], places, agent, "reward") == np.float32(rewards[at] * (agent in live))
+            is_paid = agent in live or np.size(results[0]) > 1  # One number for all goes to the live agents.
+            assert _own(step["next"], places, agent, "reward") == np.float32(rewards[at] * is_paid)
             if agent in live:
                 _assert_flags(step["next"], places, agent, terminated[at], truncated[at])
                 live -= {agent} if terminated[at] or truncated[at] else set()

@@ -46,3 +46,8 @@ class Relay(ParallelEnv):
 class Unbounded(Relay):
     def action_space(self, agent):
         return super().action_space(agent) if agent == "scout" else spaces.Box(-np.inf, np.inf, (1,))
+
+
+class Switches(Relay):
+    def action_space(self, agent):
+        return spaces.MultiBinary(2) if agent == "scout" else super().action_space(agent)
