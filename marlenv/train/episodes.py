@@ -1,5 +1,6 @@
 """`EpisodeStats`: returns and lengths for logging."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -58,10 +59,12 @@ class EpisodeStats(BatchTool[TensorTable]):
         return TensorTable((0,))
 
     def _to_fields(self, state: TensorTable) -> dict[str, Any]:
-        return {"so_far": state.state_dict(), "keep": [list(key) for key in self._keep]}
+        return {"so_far": state.state_dict(), "keep": json.dumps(self._keep)}
 
     def _require_settings(self, fields: Mapping[str, Any]) -> None:
-        kept = [tuple(key) for key in fields.get("keep", self._keep)]  # Formats 1 and 2 do not say.
+        if "keep" not in fields:  # Formats 1 and 2 do not say.
+            return
+        kept = [tuple(key) for key in json.loads(fields["keep"])]
         if new := [key for key in self._keep if not any(key[: len(one)] == one for one in kept)]:
             raise ArgumentError(f"The state's episodes have not kept {new} so far. Load it with keep={kept}.")
 
