@@ -21,7 +21,7 @@ def cases():
         yield "`Collector` with the MLP, twin", task, envs, (play.collector, twin(task, envs), play.MLP(task), 32)
     for task, envs in (("simple_spread", 64), ("leduc_holdem", 512), ("texas_holdem_no_limit", 512), ("hanabi", 256)):
         yield "`Collector` with the MLP, twin", task, envs, (play.collector, twin(task, envs), play.MLP(task), 32)
-    for task in ("tictactoe", "simple_spread", "leduc_holdem", "texas_holdem_no_limit"):
+    for task in ("tictactoe", "connect_four", "simple_spread", "leduc_holdem", "texas_holdem_no_limit"):
         contender = (play.collector, functools.partial(play.ours, task, 64), play.MLP(task), 32)
         yield "`Collector` with the MLP, plain", task, 64, contender
     contender = (play.expanding, twin("connect_four", 8192), 128)
