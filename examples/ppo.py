@@ -218,6 +218,7 @@ def score(arena, players, opposed, steps, seed):
 
 def film(task, options, players, file):
     """Film the start of an episode. A twin's plain task draws for it, and a batched env takes no render mode."""
+    options = {name: value for name, value in options.items() if name not in ("on_failure", "worker_timeout")}
     for mode in ({"render_mode": "rgb_array"}, {}):
         try:
             with PettingZooEnv(task.removeprefix("fast/"), **options | mode) as stage, torch.no_grad():
@@ -231,7 +232,7 @@ def film(task, options, players, file):
                     td = marlenv.step_mdp(stage.rollout(1, match, tensordict=td)[-1])
                 return "No film: the task draws no pictures."
         except Exception as error:  # An env that cannot draw may raise anything, and that must not cost the result.
-            reason = repr(error)
+            reason = "the task draws no pictures." if isinstance(error, NotImplementedError) else repr(error)
     return f"No film: {reason}"
 
 
@@ -265,7 +266,7 @@ def train(args):
     if "max_episode_steps" not in options and at_random["length"].min() == LONGEST_EPISODE:
         refuse(f"no episode ended within {LONGEST_EPISODE:,} steps. Cut them, as with max_episode_steps=200.")
     opposed = are_opposed(at_random, players) if args.opposed is None else args.opposed
-    print("Each team is scored against random play." if opposed else "The agents are scored playing together.")
+    print("The teams are opposed, so each is scored against random play." if opposed else "All are scored together.")
 
     league = League(players, self_play=0.5, seed=args.seed)
     collector = TurnCollector(
@@ -336,6 +337,8 @@ def main(words=None):
         train(parser.parse_intermixed_args(words))
     except MarlEnvError as error:
         refuse(error)
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command goes on from the last checkpoint.")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def test_groups_with_any_spaces_and_scales_learn_and_a_late_reward_counts(train)
 
 
 def test_tictactoe_is_scored_against_random_play_as_the_game_tree_says_and_is_filmed(train, tmp_path, capsys):
-    result = json.loads(train("fast/tictactoe_v3", "--frames", 30_000)[-1])
+    result = json.loads(train("fast/tictactoe_v3", "on_failure=restart", "--frames", 30_000)[-1])
     assert result["random"]["player"] == 0
     assert result["trained"]["player"] > 0.5
     assert 5 < len(imageio.imread(tmp_path / "episode.gif", index=None)) <= 10
