@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from gymnasium.spaces import Discrete
+from gamble import Gamble
 from helpers import assert_same, refused, through_a_file
 
-from marlenv import AgentTransitions, BatchedEnv, Collector, PettingZooEnv, VectorEnv, gae
+from marlenv import AgentTransitions, Collector, PettingZooEnv, VectorEnv, gae
 
 LINES = [sum(1 << square for square in range(a, b, c)) for a, b, c in [(0, 9, 4), (2, 7, 2)]]
 LINES += [0b111 << 3 * row for row in range(3)] + [0b1001001 << column for column in range(3)]
@@ -43,21 +43,6 @@ def test_tic_tac_toe_has_no_mean_advantage_and_loses_no_turn(games, size):
     assert turns["advantage"].std() > 0.3
     for agent in (0, 1):
         assert abs(turns["advantage"][turns["agent"] == agent].mean()) < 0.009
-
-
-class Gamble(BatchedEnv):
-    """a_0's second move wins at once, or else loses after a_1's reply. So every true value is 0."""
-
-    def __init__(self):
-        super().__init__(["a_0", "a_1"], Discrete(9), Discrete(2), turn_based=True, arrays={"t": 0})
-
-    def reset(self, ids, options):
-        self.t[ids] = 0
-
-    def step(self, ids):
-        t = self.t[ids] = self.t[ids] + 1
-        result = ((t == 3) & (self.random(ids) < 0.5)) * 1 - (t == 4)
-        self.turn[ids], self.reward[ids, 0], self.terminated[ids] = t % 2, result, result[:, None] != 0
 
 
 def valued(batch):

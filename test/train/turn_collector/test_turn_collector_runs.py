@@ -5,12 +5,12 @@ import itertools
 import pytest
 import torch
 from batched_envs import Sticks
-from gymnasium.spaces import Discrete
+from gamble import Gamble
 from helpers import assert_same, refused, through_a_file
 from interrupts import interrupt_before
 from turn_oracle import Player, names
 
-from marlenv import BatchedEnv, Collector, League, TurnCollector, VectorEnv, evaluate
+from marlenv import Collector, League, TurnCollector, VectorEnv, evaluate
 
 SETTINGS = {"gamma": 1, "lmbda": 0.5, "frames_per_batch": 12}
 
@@ -38,21 +38,6 @@ def assert_same_batches(ours, theirs):
         assert_same(turns["player"], expected["player"])
         assert_same(episodes, ended)
     assert any(turns["player"]["next", "truncated"].any() for turns, _ in ours)
-
-
-class Gamble(BatchedEnv):
-    """a_0's second move wins at once, or else loses after a_1's reply. So every true value is 0."""
-
-    def __init__(self):
-        super().__init__(["a_0", "a_1"], Discrete(9), Discrete(2), turn_based=True, arrays={"t": 0})
-
-    def reset(self, ids, options):
-        self.t[ids] = 0
-
-    def step(self, ids):
-        t = self.t[ids] = self.t[ids] + 1
-        result = ((t == 3) & (self.random(ids) < 0.5)) * 1 - (t == 4)
-        self.turn[ids], self.reward[ids, 0], self.terminated[ids] = t % 2, result, result[:, None] != 0
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 7])
