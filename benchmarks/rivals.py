@@ -7,6 +7,7 @@ import bare
 import contenders as play
 import numpy as np
 import supersuit
+import torch
 import torchrl.collectors
 import torchrl.envs
 
@@ -42,6 +43,7 @@ def _batches(source):
         yield play.taking(source)
     finally:
         source.shutdown()
+        torch.set_num_threads(1)  # TorchRL raises it when it closes a batch of envs.
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The suite for `TurnCollector`: against the general tools, a plain loop and Pgx, on one core."""
+"""The suites for `TurnCollector`: against a loop by hand, TorchRL, the general tools and Pgx, on one core."""
 
 import contextlib
 import functools
@@ -6,9 +6,11 @@ import math
 
 import bare
 import contenders as play
+import numpy as np
 import peers
+import rivals
 import torch
-from timing import one_core, print_table, race, rate, speedup
+from timing import one_core, print_table, race, rate, speedup, spread
 from torch import nn
 from twins import PEERS_PYTHON, peer
 
@@ -112,6 +114,70 @@ def collecting(make_env, way, *, learns=False):
         yield run
 
 
+@contextlib.contextmanager
+def by_hand(task, count):
+    """The quickest loop that one would write: it keeps the moves and the rewards, but works out no advantages."""
+    with play.ours(task, 1) as env:
+        networks = Networks(env)
+    games = [bare.make(task).unwrapped for _ in range(count)]
+    for game in games:
+        game.reset()
+
+    @torch.no_grad()
+    def step():
+        views = [game.observe(game.agent_selection) for game in games]
+        seen, legal = (torch.from_numpy(np.array([view[key] for view in views])) for key in views[0])
+        inputs, rewards = seen.flatten(1).float(), []
+        log_probs = networks.actor(inputs).masked_fill(legal == 0, -1e9).log_softmax(-1)
+        actions = log_probs.exp().multinomial(1)
+        for game, action in zip(games, actions.flatten().tolist(), strict=True):
+            game.step(action)
+            rewards.append((*game.rewards.values(), is_over := game.terminations[game.agent_selection]))
+            if is_over:
+                game.reset()
+        return seen, legal, actions, log_probs.gather(-1, actions), networks.critic(inputs), torch.tensor(rewards)
+
+    def run(batches):
+        for _ in range(batches):
+            _kept = [torch.stack(column) for column in zip(*(step() for _ in range(STEPS)), strict=True)]
+        return batches * STEPS * count
+
+    yield run
+
+
+def by_torchrl(task, count):
+    """TorchRL's wrapper in its `SerialEnv` and `Collector`. It works out no advantages either."""
+    with play.ours(task, 1) as env:
+        networks = Networks(env)
+
+    def policy(td):
+        agents = networks.sampling(td[networks.group])
+        agents["state_value"] = networks.critic(networks.seen(agents))
+        return td
+
+    return rivals.torchrl_collector(functools.partial(rivals.torchrl_serial, task, count), policy, 4)
+
+
+def training_data(args):
+    """The seconds that a million turns take, with the same actor and critic."""
+    columns = {}
+    for task in (task for task in WITH_PGX if task in (args.tasks or bare.TASKS)):
+        ours = {
+            "64 plain envs": functools.partial(play.ours, task, 64),
+            'the same with `observe="acting"`': functools.partial(play.ours, task, 64, observe="acting"),
+            "64 twins": functools.partial(play.ours, task, 64, twin=True),
+            "1,024 twins": functools.partial(play.ours, task, 1024, twin=True),
+        }
+        entries = {"TorchRL's wrapper": by_torchrl(task, 64), "a loop by hand": by_hand(task, 64)}
+        entries |= {name: collecting(make_env, by_turn_collector) for name, make_env in ours.items()}
+        with one_core():
+            times = race(entries, args.rounds, seconds=0.4)
+        columns[f"{task}, seconds"] = [spread(times[name].rounds, ",.1f") for name in entries]
+        columns[f"{task}, times as fast as by hand"] = [speedup(times, name, "a loop by hand") for name in entries]
+    if columns:
+        print_table("A million turns", ["way", *columns], zip(entries, *columns.values(), strict=True))
+
+
 def bytes_a_turn(make_env, way):
     """What the collector hands out, for each step. One agent acts on each."""
     with make_env() as env:
@@ -134,26 +200,18 @@ def turns(args):
     header = ["twin", "envs", "general tools, turns a second", "TurnCollector", "times as fast"]
     header += ["a PPO iteration, times as fast", "bytes a turn, Collector", "TurnCollector"]
     print_table("Collecting turns", header, rows)
-    _against_others(args)
+    _against_pgx(args)
 
 
-def _against_others(args):
-    """Plain envs against their bare loop, which has no policy. Twins against Pgx, with the same actor and no critic."""
+def _against_pgx(args):
+    """Twins against Pgx, with the same actor and no critic."""
     rows, tasks = [], args.tasks or bare.TASKS
-    if "tictactoe" in tasks:
-        ours = collecting(functools.partial(play.ours, "tictactoe", 64, observe="acting"), by_turn_collector)
-        default = collecting(functools.partial(play.ours, "tictactoe", 64), by_turn_collector)
-        with one_core():
-            times = race({"other": bare.in_process("tictactoe", 64), "acting": ours, "all": default}, args.rounds)
-        for name in "all", "acting":
-            figures = rate(times, "other"), rate(times, name), speedup(times, name, "other")
-            rows.append([f"plain tictactoe, observe={name!r}", 64, "the bare loop", *figures])
     for task in (task for task in WITH_PGX if task in tasks and PEERS_PYTHON):
         make_env = functools.partial(play.ours, task, PGX_ENVS, twin=True)
         ours = collecting(make_env, functools.partial(by_turn_collector, policy=Networks.without_critic))
         with one_core():
             times = race({"other": peer(task, PGX_ENVS, WIDTH, playing=peers.pgx_sampling), "ours": ours}, args.rounds)
         figures = rate(times, "other"), rate(times, "ours"), speedup(times, "ours", "other")
-        rows.append([f"{task} twin", f"{PGX_ENVS:,}", "Pgx", *figures])
-    header = ["task", "envs", "against", "its steps a second", "TurnCollector", "times as fast"]
-    print_table("Collecting turns, against others", header, rows)
+        rows.append([task, f"{PGX_ENVS:,}", *figures])
+    header = ["twin", "envs", "Pgx, steps a second", "TurnCollector", "times as fast"]
+    print_table("Collecting turns, against Pgx", header, rows)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,6 @@ import tracemalloc
 
 import bare
 import contenders as play
-import matplotlib.pyplot as plt
 import numpy as np
 import peers
 from gymnasium import spaces
@@ -66,14 +64,14 @@ def against(times, ours, names):
 
 def twins(args):
     """A random rollout of each twin on one core, everything stored."""
-    rows, results = [], {}
+    rows = []
     for task in (task for task in args.tasks or TWINS if task in TWINS):
         envs, steps, names = TWINS[task]
         make_env = functools.partial(play.ours, task, envs, twin=True)
         entries = {"bare": bare.in_process(task), "twin": play.going_on(make_env, steps)}
         entries |= {name: peer(name, task) for name in names if PEERS_PYTHON}
         with one_core():
-            times = results[task] = race(entries, args.rounds, seconds=0.4)
+            times = race(entries, args.rounds, seconds=0.4)
         with make_env() as env:
             env.reset()
             tracemalloc.start()
@@ -86,20 +84,6 @@ def twins(args):
         )
     header = ["task", "envs", "plain loop, steps a second", "twin, steps a second", "times as fast"]
     print_table("Twins", [*header, "times as fast as each peer", "peak memory over the data"], rows)
-    if args.chart:
-        chart(
-            {task: statistics.median(times["bare"].over(times["twin"])) for task, times in results.items()}, args.chart
-        )
-
-
-def chart(gains, path):
-    _, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
-    bars = axes.barh(list(gains), [gain - 1 for gain in gains.values()], left=1)
-    axes.bar_label(bars, [f"{gain:.{int(gain < 10)}f} times" for gain in gains.values()], padding=3)
-    axes.set(xscale="log", xlim=(1, 3 * max(gains.values())))
-    axes.set_xlabel("speed of the twin, as a multiple of a plain PettingZoo loop's, on one core")
-    axes.invert_yaxis()
-    plt.savefig(path)
 
 
 @contextlib.contextmanager
