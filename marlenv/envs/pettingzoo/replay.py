@@ -119,7 +119,7 @@ def _checksums(sim: Sim, without: Collection[Role] = ()) -> dict[Key, int]:
 
 def _did_not_repeat(how: str) -> EnvStateError:
     return EnvStateError(
-        f"The snapshot cannot be restored: the same seed, options and actions {how}. So the env depends on something "
-        "else, such as a global random generator or a counter that outlives reset; `marlenv check` looks for those. "
-        "Call reset() to go on with a new episode."
+        f"The snapshot cannot be restored: the same seed, options and actions {how}. So the env has been changed, or "
+        "it depends on something else, such as a global random generator or a counter that outlives reset; "
+        "`marlenv check` looks for those. Call reset() to go on with a new episode."
     )

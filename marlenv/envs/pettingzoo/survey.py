@@ -208,8 +208,8 @@ def _state_space(env: Any) -> Space:
         return space_like(state)
     except (NotImplementedError, AttributeError, TypeError, Misfit) as error:
         raise ArgumentError(
-            f"return_state=True, but the env gives no state ({error!r}). "
-            "Give it a state() method and a state_space, or pass return_state=False."
+            "The global state was asked for, with return_state=True, but the env gives none. Give it a state() method "
+            f"and a state_space, or do not ask for it. Its state() failed with {error!r}."
         ) from error
 
 

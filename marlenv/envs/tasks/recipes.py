@@ -150,7 +150,7 @@ def resolve(task: object, parallel: bool | None, kwargs: Mapping[str, Any]) -> T
         return Task(task.strip(), find_game(task, parallel, kwargs), kwargs, parallel)
     if isinstance(task, str) and is_gym_name(task):
         return Task(task.strip(), GymFactory.named(task), kwargs, parallel)
-    if isinstance(task, str) and ":" not in task:
+    if isinstance(task, str) and ":" not in task and not task.endswith(".py"):
         if task.strip().startswith(twins.PREFIX):
             plain, factory, kwargs = twins.find_twin(task, parallel, kwargs)
             return Task(twins.PREFIX + plain, factory, kwargs, parallel)

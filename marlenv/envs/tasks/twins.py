@@ -1,5 +1,6 @@
 """Finding the twin that a name such as `"fast/tictactoe_v3"` asks for."""
 
+import difflib
 import importlib
 import inspect
 from collections.abc import Mapping
@@ -46,13 +47,7 @@ def find_twin(
     wanted = catalog.underscored(task.strip().rpartition("/")[2])
     plain = next((name for name in TWINS if wanted in (name, catalog.stem(name))), None)
     if plain is None:
-        close = [name for name in TWINS if catalog.stem(name) == catalog.stem(wanted)]
-        hint = (
-            f"Did you mean {PREFIX + close[0]!r}?"
-            if close
-            else f"Use the plain task {wanted!r}, or see `marlenv list`."
-        )
-        raise ArgumentError(f"There is no twin {task!r}. {hint}")
+        raise ArgumentError(f"There is no twin {task!r}. {_instead_of(wanted)}")
     try:
         aec, joint = catalog.module_factories(importlib.import_module(TWINS[plain]))
     except MissingPackageError:
@@ -78,6 +73,15 @@ def find_twin(
             f"{', '.join(parameters) or 'no arguments'}.{advice}"
         )
     return plain, factory, given
+
+
+def _instead_of(wanted: str) -> str:
+    """What to ask for in place of a twin that does not exist."""
+    twin_of, stem = {catalog.stem(name): PREFIX + name for name in TWINS}, catalog.stem(wanted)
+    if stem not in twin_of and any(stem == catalog.stem(entry.name) for entry in catalog.entries()):
+        return f"Use the plain task {wanted!r}."
+    close = difflib.get_close_matches(stem, twin_of, n=1)
+    return f"Did you mean {twin_of[close[0]]!r}?" if close else "`marlenv list` shows the twins."
 
 
 def _may_take(plain: str, names: list[str]) -> bool:
