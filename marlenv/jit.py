@@ -34,7 +34,8 @@ def kernel(function: _Function) -> _Function:
     """Compile a function with `numba.njit`, at its first call in each process.
 
     As in NumPy, a division by zero gives infinity or NaN. Indices are not checked. Only marlenv's own kernels are
-    kept on disk. With `NUMBA_DISABLE_JIT=1` it runs as plain Python.
+    kept on disk, since no cache can watch all that yours may be made from. With `NUMBA_DISABLE_JIT=1` it runs as plain
+    Python, with the same draws, but a sum of small integers such as `int8` can then wrap round.
     """
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return _uncompiled(function)  # type: ignore[return-value]

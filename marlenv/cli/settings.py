@@ -30,6 +30,9 @@ def read_settings(words: Iterable[str]) -> dict[str, Any]:
 
     It lets a script of your own take the same arguments: `read_settings(["N=3", "observe=acting"])` gives
     `{"N": 3, "observe": "acting"}`. A value is evaluated as Python, so pass only words that you would run.
+
+    `true`, `yes`, `on`, their opposites, `none`, `null`, `inf` and `nan` may be in any case. `10,000` is a number, but
+    `1,500` is refused, since it could be a pair. What is no Python expression is a string.
     """
     settings = {}
     for word in words:

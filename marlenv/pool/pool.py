@@ -1,4 +1,9 @@
-"""The pool: one env or many, in this process or in workers, behind one interface."""
+"""The pool: one env or many, in this process or in workers, behind one interface.
+
+Ctrl-C can land between any two lines, so the pool relies on the order of its changes and not on cleaning up. An env is
+marked as not ready before a call moves it, and as broken before it is built again. A setting is recorded only after the
+envs have taken it. Until then they are marked as stale, and get the record again.
+"""
 
 import contextlib
 import math

@@ -45,6 +45,9 @@ def evaluate(
     Modules play in eval mode. If a `Collector` is using the env, it goes on afterwards as if nothing had happened. An
     env whose games cannot be put back is then refused.
 
+    Without a `Collector`, it ends the games in progress. Under `on_failure="restart"`, an episode that fails is played
+    again, and an env that fails 20 times in a row is an error.
+
     Args:
         env: A `PettingZooEnv` or a `VectorEnv`.
         policy: As for `rollout`.

@@ -26,8 +26,8 @@ class PettingZooEnv(EnvBase):
     Args:
         task: A name such as `"tictactoe_v3"`, a path such as `"my_pkg.my_env:make"` or
             `"envs/duel.py:Duel"`, a class, function or module that makes an env, or an env, which
-            is used itself. The env is PettingZoo's kind, Gymnasium's with Tuple spaces, RLlib's
-            or a `BatchedEnv`. `"gym/my_pkg:Id-v0"` names one in Gymnasium's registry.
+            is used itself. The env is PettingZoo's kind, Gymnasium's with Tuple or Dict spaces,
+            RLlib's or a `BatchedEnv`. `"gym/my_pkg:Id-v0"` names one in Gymnasium's registry.
         parallel: The API to use. None takes Parallel if the task has it. Converts where
             PettingZoo can.
         group_map: A `MarlGroupMapType`, or `{group: [agents]}`. By default `name_0` and `name_1`

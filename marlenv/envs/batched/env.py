@@ -20,6 +20,11 @@ class BatchedEnv(ABC):
     For a `Dict` or `Tuple` space, an attribute is a dict of such arrays. Agents whose spaces differ in size are
     padded to the largest. If they differ in more than size, it is a dict by agent, without the dimension `n`.
 
+    The arrays exist from the first `reset` on, and cast as NumPy's do. An agent finishes at once, without retiring. An
+    exception fails all the envs of that call, and a restart gives their arrays their first values again. `get_attr`
+    and `set_attr` reach a declared array by row, and any other attribute is shared by all the envs. A method that
+    `call` reaches gets `ids` first, and returns None or one entry for each id.
+
     Args:
         agents: Every agent that can appear.
         observation_space: One space for all agents, or `{agent: space}`.

@@ -17,6 +17,9 @@ class AgentEnv(BaseAgentEnv, EzPickle):
 
     Its spaces are the agent's own, less any `"action_mask"`, which `action_masks()` gives instead.
 
+    Its info is a copy of all that the game gave the agent. A vector reward is a float64 array. Reward from before the
+    agent's first turn is added to its first step. A game that takes 100,000 steps without its turn is an error.
+
     Args:
         task: As for `PettingZooEnv`.
         agent: The agent to play.

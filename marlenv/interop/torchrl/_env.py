@@ -27,6 +27,10 @@ def to_torchrl(env: EnvBase) -> torchrl.envs.EnvBase:
     Only the root flags are its done keys. The groups' flags are observations, since TorchRL would
     otherwise start a new trajectory at every step on which an agent is dead. Closing it closes `env`.
 
+    Random play is legal, and draws from the env's own stream, also under transforms that rename, encode or mask the
+    action. Under one that makes another kind of action, it keeps only to that transform's spec. A mask that is put on
+    the action spec before play begins holds for all random play, and a later one until the next step or reset.
+
     Args:
         env: A `marlenv.PettingZooEnv` or `marlenv.VectorEnv`.
     """

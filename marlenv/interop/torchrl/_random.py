@@ -15,8 +15,8 @@ from marlenv.data.leaves import MASK
 class LegalRandomPolicy(TensorDictModuleBase):
     """Picks uniformly among the actions that `"action_mask"` allows, with torch's global generator.
 
-    TorchRL's `Collector(policy=None)`, `SerialEnv` and `ParallelEnv` draw from the action spec and
-    so play illegal moves. Pass them this instead.
+    TorchRL's `SerialEnv` and `ParallelEnv` draw from a copy of the action spec, and so play illegal moves. Pass them
+    this instead. It refuses an env with a joint mask.
 
     Args:
         env: The TorchRL env to play in. It may be transformed or batched.
