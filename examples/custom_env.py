@@ -53,6 +53,7 @@ class Nim(AECEnv):
             self.terminations = dict.fromkeys(self.agents, True)
         self.show_legal_moves()
         self._accumulate_rewards()
+        self._deads_step_first()
 
     def show_legal_moves(self):
         self.infos = {agent: {"action_mask": np.arange(1, 4) <= self.sticks} for agent in self.agents}

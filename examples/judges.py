@@ -101,17 +101,14 @@ def judge_openspiel(env, policy):
 def judge_run(folder):
     import ppo
 
-    saved = torch.load(folder / "run.pt")
-    args = argparse.Namespace(**saved["run"])
+    args = argparse.Namespace(**torch.load(folder / "run.pt")["run"])
     judges = {"connect_four": judge_connect_four, "tictactoe": judge_tictactoe, "openspiel/": judge_openspiel}
     judge = next((judge for name, judge in judges.items() if args.task.removeprefix("fast/").startswith(name)), None)
     if judge is None or args.recurrent or args.central_critic:
         sys.exit(f"The judges are for {list(judges)}, trained without --recurrent and --central-critic.")
     torch.set_num_threads(1)
     with VectorEnv(args.task, 100, **ppo.env_options(args)) as env, torch.no_grad():
-        player = ppo.Player(env, "player", args)
-        torch.nn.ModuleList([player]).load_state_dict(saved["networks"])
-        judge(env, player)
+        judge(env, ppo.load(folder)["player"])
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pathlib import Path
 import imageio.v3 as imageio
 import numpy as np
 import torch
-from tensordict.nn.probabilistic import InteractionType, interaction_type
+from tensordict.nn.probabilistic import InteractionType, interaction_type, set_interaction_type
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -26,7 +26,7 @@ from marlenv import League, MarlEnvError, PettingZooEnv, TurnCollector, VectorEn
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("task", help="as for `marlenv rollout`, such as fast/tictactoe_v3 or path/to/file.py:Class")
 parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="arguments for the task, and options of the env")
-parser.add_argument("--central-critic", action="store_true", help="show the critic the env's global state too")
+parser.add_argument("--central-critic", action="store_true", help="show the critic the env's state() too")
 parser.add_argument("--league", action="store_true", help="play half of the games against past selves")
 parser.add_argument("--recurrent", action="store_true", help="give each agent a memory")
 parser.add_argument("--workers", type=int, default=0, help="processes that step the envs")
@@ -216,12 +216,14 @@ def score(arena, players, opposed, steps, seed):
     return {group: table[group, "return"][table[group, "league", "learner"]].mean().item() for group in players}
 
 
+@torch.no_grad()
+@set_interaction_type(InteractionType.DETERMINISTIC)
 def film(task, options, players, file):
-    """Film the start of an episode. A twin's plain task draws for it, and a batched env takes no render mode."""
+    """Film the best actions in an episode. A twin's plain task draws for it, and a batched env takes no render mode."""
     options = {name: value for name, value in options.items() if name not in ("on_failure", "worker_timeout")}
     for mode in ({"render_mode": "rgb_array"}, {}):
         try:
-            with PettingZooEnv(task.removeprefix("fast/"), **options | mode) as stage, torch.no_grad():
+            with PettingZooEnv(task.removeprefix("fast/"), **options | mode) as stage:
                 td, match, pictures = stage.reset(), League(players), []
                 while isinstance(picture := stage.render(), np.ndarray):
                     stride = math.ceil(max(picture.shape[:2]) / 400)
@@ -239,6 +241,16 @@ def film(task, options, players, file):
 def env_options(args):
     needed = {"categorical_actions": True, "use_mask": True, "use_action_mask": True}
     return {"seed": args.seed, "return_state": args.central_critic} | marlenv.read_settings(args.settings) | needed
+
+
+def load(folder):
+    """What a run has learnt, as `{group: policy}` for a `League`, a `TurnCollector` or a tournament."""
+    saved = torch.load(Path(folder, "run.pt"))
+    args = argparse.Namespace(**saved["run"])
+    with VectorEnv(args.task, 1, **env_options(args)) as env:
+        players = {group: Player(env, group, args) for group in env.group_map}
+    nn.ModuleList(players.values()).load_state_dict(saved["networks"])
+    return players
 
 
 def train(args):
@@ -281,7 +293,11 @@ def train(args):
     done, batches, saved_at = saved["done"] if saved else 0, len(collector), time.monotonic()
     if saved:
         print(f"Going on from batch {done} of {batches}, saved in {file}.")
-        networks.load_state_dict(saved["networks"])
+        print(f"If you have changed the env since, delete {out} to train anew.")
+        try:
+            networks.load_state_dict(saved["networks"])
+        except RuntimeError:
+            refuse(f"the networks in {file} do not fit the env's spaces. Delete {out}, or give another --out.")
         optimizer.load_state_dict(saved["optimizer"])
         try:
             collector.load_state_dict(saved["collector"])  # It holds the league and the open turns too.
