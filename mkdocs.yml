@@ -1,5 +1,6 @@
 site_name: marlenv
 theme: readthedocs
+use_directory_urls: false # So that the site can be read from disk.
 validation:
   omitted_files: warn
   anchors: warn
@@ -19,35 +20,25 @@ plugins:
             show_source: false
             filters: ["!^_"]
 nav:
-  - Start here:
+  - The common path:
       - index.md
       - using.md
       - data.md
-  - Envs:
+      - training.md
+      - snapshots.md
+      - watching.md
+      - examples.md
+  - Going further:
+      - custom_env.md
       - vector.md
       - fast.md
-      - custom_env.md
-      - batched.md
-      - pixels.md
-      - cli.md
-      - watching.md
-  - Learning:
-      - training.md
-      - off_policy.md
-      - scaling.md
       - leagues.md
-      - recurrent.md
-      - snapshots.md
-      - examples.md
-  - Other libraries:
       - torchrl.md
       - other_envs.md
-      - openspiel.md
-  - Reference:
-      - glossary.md
-      - rules.md
-      - limits.md
+  - Looking things up:
       - api.md
       - benchmarks.md
+      - limits.md
+      - rules.md
       - upgrading.md
       - architecture.md

@@ -68,6 +68,7 @@ def test_a_huge_snapshot_is_refused_however_it_is_made():
     assert len(env.snapshot([1, 0, 1])) == 3
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("options", [{}, {"policy_in_workers": True, "lag": 1}])
 def test_batches_that_no_longer_fit_are_refused(options):

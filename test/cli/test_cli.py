@@ -9,6 +9,8 @@ from helpers import run_python
 
 from marlenv.cli.main import main
 
+pytestmark = pytest.mark.oldest
+
 
 def telling(x):
     print(f"The task got {x!r}.")

@@ -11,6 +11,8 @@ from tensordict.nn.probabilistic import interaction_type
 
 from marlenv import Collector, PettingZooEnv, VectorEnv
 
+pytestmark = pytest.mark.oldest
+
 
 def test_batches_of_one_env_join_up_to_a_rollout():
     collector = Collector(PettingZooEnv(InTurn, seed=0), {"a": counting}, frames_per_batch=3, total_frames=11)
@@ -37,6 +39,7 @@ def test_batches_are_the_same_however_they_are_collected(num_workers, asynchrono
     assert data["collector", "traj_ids"].tolist() == [[0, 0, 3, 3, 5, 5], [1, 1, 1, 4, 4, 4], [2, 2, 2, 2, 2, 6]]
 
 
+@pytest.mark.slow
 def test_an_asynchronous_policy_gets_the_ready_rows():
     calls = []
     with VectorEnv([functools.partial(Dice, delay=0.5), Dice], 2, num_workers=2) as venv:

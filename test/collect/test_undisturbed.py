@@ -62,6 +62,7 @@ def disturb(env, policy, player):
     assert [module.training for module in player.modules()] == [True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "with_league", "options"),
     [

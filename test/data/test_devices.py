@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parent / "on_device"
 
 

@@ -6,6 +6,8 @@ from helpers import F, T, both_apis, refused
 
 from marlenv import Collector, MarlGroupMapType, PettingZooEnv
 
+pytestmark = pytest.mark.oldest
+
 
 @both_apis
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from helpers import F, T, both_apis
 
 from marlenv import PettingZooEnv, check_env_specs
 
+pytestmark = pytest.mark.oldest
+
 
 def play(game, **options):
     """The "next" of four steps, and their other infos."""

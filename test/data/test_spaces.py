@@ -9,6 +9,8 @@ from helpers import F, T, assert_same, both_apis, refused
 
 from marlenv import PettingZooEnv, check_env_specs
 
+pytestmark = pytest.mark.oldest
+
 
 def sent(env, agent="a_0"):
     return [actions[agent] for actions in env.unwrapped.received if agent in actions]

@@ -10,6 +10,8 @@ from helpers import ROOT, run_python
 
 from marlenv import VectorEnv
 
+pytestmark = pytest.mark.slow
+
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
 
 

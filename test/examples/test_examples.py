@@ -3,7 +3,10 @@
 import re
 
 import imageio.v3 as imageio
+import pytest
 from helpers import ROOT, run_python
+
+pytestmark = pytest.mark.slow
 
 
 def run(name, folder, *arguments):

@@ -6,6 +6,8 @@ import re
 import pytest
 from helpers import ROOT, run_python
 
+pytestmark = pytest.mark.gym
+
 if not os.environ.get("MARLENV_LOOPBACK"):
     pytest.skip("lbforaging is run only under test/loopback", allow_module_level=True)
 pytest.importorskip("lbforaging")

@@ -9,8 +9,10 @@ import sys
 import imageio.v3 as imageio
 import pytest
 import torch
-from helpers import ROOT, eventually, python_env
+from helpers import ROOT, assert_snippets_print_what_is_shown, eventually, python_env
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+pytestmark = pytest.mark.slow
 
 RELAY = f"{ROOT}/test/support/ppo_envs.py:Relay"
 
@@ -52,6 +54,21 @@ def test_tictactoe_is_scored_against_random_play_as_the_game_tree_says_and_is_fi
     importlib.import_module("judges").judge_run(tmp_path)
     as_x, as_o = map(float, re.findall(r"random play (\S+)", capsys.readouterr().out))
     assert result["trained"]["player"] == pytest.approx((as_x + as_o) / 2, abs=0.08)
+
+
+def test_the_manuals_script_loads_a_run_and_it_beats_random_play(train, tmp_path):
+    train("fast/tictactoe_v3", "--frames", 30_000, out=tmp_path / "results/tictactoe")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert_snippets_print_what_is_shown(ROOT / "docs/examples.md", tmp_path, needs="run")
+
+
+def test_a_run_whose_env_now_has_other_spaces_is_refused(train, tmp_path):
+    train(RELAY, "--frames", 256)
+    saved = torch.load(tmp_path / "run.pt")
+    saved["run"]["task"] = "fast/tictactoe_v3"
+    torch.save(saved, tmp_path / "run.pt")
+    with pytest.raises(SystemExit, match="do not fit the env's spaces"):
+        train("fast/tictactoe_v3", "--frames", 256)
 
 
 def test_a_central_critic_trains_a_team_that_is_scored_together(train):

@@ -10,6 +10,8 @@ from twins import LONG, prove
 from marlenv.fast.chess.board import ACTIONS, BLACK, NOWHERE
 from marlenv.fast.chess.moves import legal_moves, play
 
+pytestmark = pytest.mark.slow
+
 GOES_ON, DRAWN, WHITE_WINS, BLACK_WINS = None, [0, 0], [1, -1], [-1, 1]
 WHITE_FORFEITS, BLACK_FORFEITS = [-1, 0], [0, -1]
 

@@ -3,6 +3,7 @@ from duels import play_both
 from twins import prove
 
 
+@pytest.mark.slow
 def test_it_equals_the_plain_task():
     ended = prove("connect_four_v3", lambda rng: {"screen_scaling": 2}, rounds=8, steps=50, long_steps=200, slips=0.5)
     assert ended > 30

@@ -6,6 +6,8 @@ from twins import assert_bits_equal, compare, prove
 from marlenv import MarlGroupMapType, PettingZooEnv, VectorEnv
 from marlenv._errors import ActionError, ArgumentError
 
+pytestmark = pytest.mark.slow
+
 NAME = "go_v6"
 SIZE = 5
 PASS = SIZE * SIZE

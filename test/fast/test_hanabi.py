@@ -14,6 +14,8 @@ from marlenv import MarlEnvError, PettingZooEnv, VectorEnv
 from marlenv._errors import ActionError
 from marlenv.fast.hanabi.rules import draw
 
+pytestmark = pytest.mark.slow
+
 NAME = "hanabi_v5"
 TWIN = f"fast/{NAME}"
 SEEN = ("player", "observation", "observation")

@@ -15,6 +15,8 @@ from marlenv._errors import ArgumentError
 from marlenv.envs.tasks.twins import TWINS
 from marlenv.fast.particles.physics import BATCH
 
+pytestmark = pytest.mark.slow
+
 COUNTS = {  # For each task, the least and the most of each count that is drawn.
     "simple_spread_v4": {"N": (1, 5)},
     "simple_tag_v4": {"num_good": (1, 3), "num_adversaries": (0, 4), "num_obstacles": (0, 3)},

@@ -48,6 +48,7 @@ def assert_same(found, expected):
     assert found[1:] == expected[1:]
 
 
+@pytest.mark.slow
 def test_twin_equals_the_plain_task():
     assert prove(NAME, draw_arguments, rounds=5, steps=6, long_steps=20, long_share=0.02) > 0
 

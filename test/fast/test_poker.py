@@ -14,7 +14,8 @@ from twins import ENVS, LONG, assert_bits_equal, compare, prove
 from marlenv import PettingZooEnv, VectorEnv
 from marlenv.fast.poker import twister
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")  # The plain no-limit task's own warning.
+# The plain no-limit task's own warning.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*precision lowered")]
 
 LEDUC, LIMIT, NO_LIMIT = "leduc_holdem_v4", "texas_holdem_v4", "texas_holdem_no_limit_v6"
 pokers = pytest.mark.parametrize("task", [LEDUC, LIMIT, NO_LIMIT])

@@ -14,6 +14,8 @@ from marlenv.fast.poker.hands import RANKS, strength
 from marlenv.fast.poker.holdem import share_pots
 from marlenv.jit import kernel
 
+pytestmark = pytest.mark.slow
+
 CARDS = [rank + suit for suit in "shdc" for rank in "A23456789TJQK"]
 
 

@@ -42,6 +42,7 @@ def test_a_pickled_twin_is_stepped_by_id(task):
     assert_bits_equal(play(f"fast/{task}"), play(task))
 
 
+@pytest.mark.slow
 def test_a_twin_in_workers_takes_set_attr():
     def collect(name, **settings):
         with VectorEnv(name, 3, seed=1, on_failure="restart", **settings) as env:

@@ -2,10 +2,13 @@
 
 import pickle
 
+import pytest
 from helpers import run_python
 from twins import assert_bits_equal
 
 from marlenv import VectorEnv
+
+pytestmark = pytest.mark.slow
 
 TASKS = {"connect_four_v3": {}, "chess_v6": {}, "go_v6": {"board_size": 3}, "simple_world_comm_v3": {}}
 TASKS |= {

@@ -1,4 +1,4 @@
-"""Run by `make test-benchmarl`, in a venv of its own."""
+"""BenchMARL's experiments on `PettingZooTask`."""
 
 import inspect
 import math
@@ -17,6 +17,8 @@ from gymnasium import spaces
 from helpers import ROOT, assert_snippets_print_what_is_shown, refused
 
 from marlenv.interop.benchmarl import PettingZooTask
+
+pytestmark = pytest.mark.benchmarl
 
 
 class Keep(Callback):

@@ -196,6 +196,7 @@ def test_an_error_in_the_game_reaches_every_seat():
     assert all("the dice fell off" in str(error) for error in results.values())
 
 
+@pytest.mark.slow
 def test_a_thread_that_ends_without_closing_is_an_error_for_the_others():
     seats = agent_envs(Together)
     threading.Thread(target=seats["a_1"].reset).start()

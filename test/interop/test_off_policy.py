@@ -1,4 +1,4 @@
-"""The off-policy page's own code and advice, against bare PettingZoo."""
+"""The manual's code and advice for off-policy learning with TorchRL, against bare PettingZoo."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,9 @@ import torchrl.collectors
 from envs import PAIR, Together
 from helpers import ROOT, flat, refused, returns, snippets
 from pettingzoo.utils import BaseParallelWrapper
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.data import Bounded, Categorical, LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.data import Bounded, Categorical, LazyTensorStorage, MultiStep, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 
@@ -58,9 +59,10 @@ class Squad(Together):
 def run_recipe(story):
     """The names that the page's QMIX blocks leave, when they play a `Squad`."""
     torch.manual_seed(0)
-    first, _, *blocks = (code for code, _ in snippets(ROOT / "docs/off_policy.md"))
-    names = {"env": VectorEnv(Squad, 4, return_state=True, seed=0, **story)}
-    exec("\n".join([first, *blocks[:4]]), names)
+    (first, *blocks), names = (code for code, _ in snippets(ROOT / "docs/torchrl.md")[1:5]), {}
+    exec(first, names)
+    names["env"] = VectorEnv(Squad, 4, return_state=True, seed=0, **story)
+    exec("\n".join(blocks), names)
     return names
 
 
@@ -95,7 +97,9 @@ def test_the_qmix_recipe_has_the_errors_of_a_bare_loop_with_deaths(story):
     loss.target_local_value_network_params.update_(loss.local_value_network_params.data)
     loss.target_mixer_network_params.update_(loss.mixer_network_params.data)
     bare = [play_bare(story, one["agent", "action"], names["network"][0].module, names["mix"]) for one in episodes]
-    for ahead, data in ((1, episodes), (3, names["multi_step"](episodes))):
+    multi_step = MultiStep(gamma=GAMMA, n_steps=3)
+    multi_step.done_keys = ()
+    for ahead, data in ((1, episodes), (3, multi_step(episodes))):
         errors = []
         for steps in bare:
             for t, (_, value, _) in enumerate(steps):
@@ -103,6 +107,14 @@ def test_the_qmix_recipe_has_the_errors_of_a_bare_loop_with_deaths(story):
                 errors.append(value - sum(GAMMA**k * amount for k, amount in enumerate([*rewards, bests[-1]])))
         loss(real := data[data["filled"]])
         assert real["td_error"].sqrt().flatten().tolist() == pytest.approx(np.abs(errors), abs=1e-4)
+
+
+def test_a_rollout_that_is_mapped_from_disk_gives_the_same_turns(tmp_path):
+    data = VectorEnv("tictactoe_v3", 4, seed=0).rollout(20, break_when_any_done=False)
+    data.memmap(tmp_path)
+    turns, expected = (AgentTransitions("player")(one) for one in (TensorDict.load_memmap(tmp_path), data))
+    assert len(turns) == 77
+    assert (turns == expected).all()
 
 
 def test_the_multi_step_transform_joins_batches():

@@ -29,6 +29,8 @@ from torchrl.objectives import ClipPPOLoss
 from marlenv import AgentTransitions, PettingZooEnv, VectorEnv
 from marlenv.interop.torchrl import LegalRandomPolicy, to_torchrl
 
+pytestmark = pytest.mark.benchmarl
+
 
 def unusual():
     action = spaces.Dict(move=spaces.MultiDiscrete([2, 3]), aim=PAIR, keys=spaces.MultiBinary(2))
@@ -100,6 +102,7 @@ def test_collector_transforms_and_replay_buffers(name, num_envs, tmp_path):
         assert_same(buffer[:][group], batch.reshape(-1)[group])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batched", "name"),
     [

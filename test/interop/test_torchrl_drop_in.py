@@ -19,7 +19,7 @@ from torchrl.envs import MarlGroupMapType, RewardSum, TransformedEnv, check_env_
 
 from marlenv.interop.torchrl import LegalRandomPolicy, PettingZooEnv, PettingZooWrapper
 
-pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
+pytestmark = [pytest.mark.benchmarl, pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")]
 
 
 def dying():

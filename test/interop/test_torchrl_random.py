@@ -24,6 +24,8 @@ from torchrl.modules import EGreedyModule
 from marlenv import MarlGroupMapType, PettingZooEnv, VectorEnv
 from marlenv.interop import torchrl as interop
 
+pytestmark = pytest.mark.benchmarl
+
 ACTION, MASK = ("agents", "action"), ("agents", "action_mask")
 every_adapter = pytest.mark.parametrize("kind", ["single", "vector", "drop_in"])
 

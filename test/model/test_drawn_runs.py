@@ -1,6 +1,18 @@
-"""Drawn sequences of calls, faults and interrupts, beside a plain model.
+"""Drawn sequences of calls, faults and interrupts, beside a plain model. They find faults where two features meet.
 
-`MODEL_EFFORT=n` draws `n` times as many, and other ones on each run.
+`machine.py` has the rules, each of which makes a call on the real env and collector of `rig.py`, and tells the model in
+`plain_run.py` and `plain_env.py`, which import nothing from marlenv. `telltales.py` is one game in three kinds of env.
+
+The model does not know how marlenv derives seeds. It notes each draw when it first sees it, and requires the same one
+after a restore or a load. After an interrupt it keeps every state that an env may be in, so a sequence goes on without
+a reset. It checks a batch under way when that is handed out, or reads it from a state if another call comes first.
+
+An evaluation or a refused load must leave the model as it was, with three exceptions. Games that have no seed cannot be
+saved. Ctrl-C may fall while the games are put back. A worker that stays dead may leave other envs in need of a reset.
+
+A worker takes seconds to import torch, so the sequences with the policy there share their envs, and each starts by
+loading the state of a new run. `MODEL_EFFORT=n` draws `n` times as many sequences, and other ones on each run, and it
+shortens one that fails.
 """
 
 import pytest
@@ -9,6 +21,7 @@ from processes import nothing_is_left_behind  # noqa: F401
 from telltales import BatchedTelltale, Telltale, TurnTelltale
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.parametrize("on_failure", ["raise", "restart"]),
     pytest.mark.parametrize("task", [Telltale, TurnTelltale, BatchedTelltale]),
     pytest.mark.filterwarnings("ignore:The options given to reset served that reset alone"),

@@ -11,6 +11,8 @@ import ray
 from machine import run
 from telltales import BatchedTelltale
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.mark.filterwarnings("ignore:The options given to reset served that reset alone")
 def test_any_calls_with_the_policy_in_the_actors_give_the_models_data():

@@ -30,6 +30,7 @@ def test_the_error_has_what_the_env_was_sent(options):
     assert_tells_what_the_env_got(crash(lambda: crashing(**options).rollout(5)))
 
 
+@pytest.mark.slow
 def test_it_comes_from_workers_whoever_plays():
     with crashing(num_workers=1) as env:
         assert_tells_what_the_env_got(crash(lambda: env.rollout(5)))

@@ -18,6 +18,8 @@ from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
 
 from marlenv import Collector, VectorEnv, WorkerError
 
+pytestmark = pytest.mark.slow
+
 
 def with_one_bad(**fault):
     """Four envs, of which env 2 has the fault."""

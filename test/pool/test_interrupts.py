@@ -21,6 +21,8 @@ from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
 import marlenv
 from marlenv import MarlEnvError, PettingZooEnv, VectorEnv, WorkerError
 
+pytestmark = pytest.mark.slow
+
 POOL = str(Path(marlenv.__file__).parent / "pool")
 
 

@@ -25,6 +25,8 @@ from turn_oracle import Player
 
 from marlenv import Collector, TurnCollector, VectorEnv, WorkerError
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def cluster():

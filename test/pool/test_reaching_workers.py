@@ -4,6 +4,7 @@ import random
 import sys
 from urllib.parse import urlsplit
 
+import pytest
 from envs import Dice
 from helpers import run_python
 
@@ -29,6 +30,7 @@ class Game(envs.Dice):
 """
 
 
+@pytest.mark.slow
 def test_cached_functions_of_a_script_or_file_task_reach_workers_and_pickles(tmp_path):
     (tmp_path / "game.py").write_text(CACHED)
     saving = """

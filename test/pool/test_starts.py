@@ -15,6 +15,8 @@ from helpers import both_apis, refused
 
 from marlenv import Collector, PettingZooEnv, VectorEnv
 
+pytestmark = pytest.mark.oldest
+
 
 def levels_of(data):
     """The level of each episode of four steps."""

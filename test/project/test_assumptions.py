@@ -21,6 +21,8 @@ from marlenv.collect.saving.trust import _BUILDERS
 from marlenv.envs.pettingzoo.wrappers import _TURN_STATE, turn_state
 from marlenv.pool.worker import _is_compiling
 
+pytestmark = pytest.mark.oldest
+
 
 def rebuilt(data):
     """The same data, through TensorDict's public constructor and all its checks."""

@@ -15,6 +15,8 @@ from packaging.requirements import Requirement
 
 from marlenv import PettingZooEnv
 
+pytestmark = pytest.mark.slow
+
 
 def required_by(requirements, extra, found):
     for requirement in map(Requirement, requirements or ()):

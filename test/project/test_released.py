@@ -14,6 +14,8 @@ from saved import GAMES, rest_of_game, rest_of_training, training
 
 from marlenv import MarlEnvError, MarlGroupMapType, VectorEnv
 
+pytestmark = pytest.mark.slow
+
 DIGESTS = json.loads((STORED / "digests_0.1.json").read_text())
 SECOND = json.loads((STORED / "digests_0.2.json").read_text())
 THIRD = json.loads((STORED / "digests_0.3.json").read_text())

@@ -1,6 +1,6 @@
 """A second device for torch that holds real values, is as strict as a GPU, and counts what would make the host wait.
 
-`install` changes the whole process for good, so only the checks in `test/tensors/on_device` call it.
+`install` changes the whole process for good, so only the checks in `test/data/on_device` call it.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Comparing a twin with its plain task on drawn seeds, arguments and options.
 
-`make test-twins` sets TWIN_STEPS, which makes every comparison a long one.
+`TWIN_STEPS=100000` makes every comparison a long one.
 """
 
 import os

@@ -13,6 +13,8 @@ from interrupts import PACKAGE, interrupt_before
 
 from marlenv import AgentTransitions, EpisodeStats, MarlEnvError, VectorEnv, WholeEpisodes
 
+pytestmark = pytest.mark.slow
+
 every_tool = pytest.mark.parametrize(
     "make",
     [WholeEpisodes, EpisodeStats, functools.partial(AgentTransitions, "player")],

@@ -91,6 +91,7 @@ def test_a_tournament_finds_the_exact_values_and_choixs_ratings():
     assert f"{result.score[0, 1]:.2f}" in str(result).splitlines()[1]
 
 
+@pytest.mark.slow
 def test_the_errors_match_the_spread_of_repeated_tournaments():
     env, policies = VectorEnv("fast/tictactoe_v3", 200), {"even": None, "centre": liking("centre")}
     results = [tournament(env, policies, episodes=400, seed=seed) for seed in (0, *range(30))]
@@ -184,6 +185,7 @@ def test_evaluate_gives_up_on_envs_that_never_finish_an_episode():
         evaluate(VectorEnv(Together, 2, on_failure="restart", pay=lambda agent, t: 1 / (t - 4)), episodes=2)
 
 
+@pytest.mark.slow
 def test_evaluate_leaves_the_start_method_of_multiprocessing_open():
     code = "import marlenv, multiprocessing as mp; marlenv.evaluate(marlenv.PettingZooEnv('rps_v2'), episodes=1); "
     assert run_python("-c", code + "print(mp.get_start_method(allow_none=True))").stdout.split()[-1] == "None"

@@ -35,6 +35,7 @@ def no_value(seen):
     return torch.zeros(*seen.batch_size, 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(games(), st.integers(1, 25), st.integers(1, 7))
 def test_drawn_games_against_the_slow_version(make, steps, size):

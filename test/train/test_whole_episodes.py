@@ -31,6 +31,7 @@ def assert_holds(episodes, expected, length=None):
             assert (padding == ("action_mask" in key)).all(), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 4, 30])
 @pytest.mark.parametrize("length", [None, 12])
 @pytest.mark.parametrize(

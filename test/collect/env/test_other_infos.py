@@ -85,6 +85,7 @@ def test_each_call_lists_its_own():
     assert env.other_infos()[0]._fields == ("env_id", "step", "agent", "key", "value")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [None, {}, {"asynchronous": True}, {"policy_in_workers": True}, {"policy_in_workers": True, "lag": 1}]
 )
@@ -123,6 +124,7 @@ def test_a_restore_adds_none_and_what_cannot_be_pickled_becomes_text(workers):
         assert ("_thread.lock" in lock.value, at.value) == (True, "3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "workers"), [("raise", 0), ("exit", 1)])
 def test_a_failed_step_has_none_and_the_next_episode_has_its_own(tmp_path, how, workers):
     options = {"fault": tmp_path / "fault", "group_map": {"a": ["a_0", 7]}}

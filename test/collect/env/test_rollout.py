@@ -15,6 +15,8 @@ from tensordict import TensorDict
 
 from marlenv import PettingZooEnv, VectorEnv, step_mdp
 
+pytestmark = pytest.mark.oldest
+
 
 def whole_counting(td):
     counting(td["a"])
@@ -59,7 +61,11 @@ def test_recurrent_state_advances_for_those_who_act_and_is_zeroed_by_a_reset(pol
     data = PettingZooEnv(InTurn).rollout(6, policy, break_when_any_done=False)
     assert data["a", "count"].tolist() == [[0, 0], [1, 0], [1, 1], [2, 1], [0, 0], [1, 0]]
     assert data["next", "a", "count"][3].tolist() == [2, 2]
-    assert "steps" not in data.keys() or data["steps"].tolist() == [0, 1, 2, 3, 0, 1]
+
+
+def test_recurrent_state_at_the_root_advances_on_every_step():
+    data = PettingZooEnv(InTurn).rollout(6, whole_counting, break_when_any_done=False)
+    assert data["steps"].tolist() == [0, 1, 2, 3, 0, 1]
 
 
 def test_recurrent_state_works_the_same_by_hand():

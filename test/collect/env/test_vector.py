@@ -13,9 +13,12 @@ from pettingzoo.utils import BaseParallelWrapper
 
 from marlenv import PettingZooEnv, VectorEnv, check_env_specs
 
+pytestmark = pytest.mark.oldest
+
 any_workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["tictactoe_v3", "simple_tag", knockout])
 def test_each_row_is_a_single_env_with_its_seed_whatever_the_workers(task):
     seeds = [4, *(int(np.random.SeedSequence([4, i]).generate_state(1)[0]) % 2**31 for i in range(1, 5))]
@@ -28,6 +31,7 @@ def test_each_row_is_a_single_env_with_its_seed_whatever_the_workers(task):
         assert_same(data.exclude("env_id", ("next", "env_id")), torch.stack(singles))
 
 
+@pytest.mark.slow
 def test_shapes_are_static_with_2048_envs():
     with VectorEnv(Together, 2048, num_workers=2, tell=lambda agent, t: {"x": t} if t % 2 == 0 else {}) as venv:
         after = venv.rollout(5, break_when_any_done=False)["next"]
@@ -91,6 +95,7 @@ def test_bad_ids_and_actions_move_no_env():
     assert venv.get_attr("t") == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_recv_returns_the_fast_env_while_the_slow_one_works():
     with VectorEnv([functools.partial(Dice, delay=2), Dice], 2, num_workers=2) as venv:
         with refused(RuntimeError, "send"):
@@ -124,6 +129,7 @@ def test_send_and_recv_give_the_data_of_a_rollout(num_workers):
     assert_same(torch.stack([torch.stack(own[:12]) for own in rows]), expected)
 
 
+@pytest.mark.slow
 def test_many_small_sends_do_not_fill_the_pipes():
     with VectorEnv(Together, 1000, num_workers=1) as venv:
         for row in venv.rand_action(venv.reset()).split(1):
@@ -205,6 +211,7 @@ def test_refused_when_built(task, options, kind, word):
     assert set(psutil.Process().children()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_file", [True, False])
 def test_workers_need_no_main_guard_and_no_torch(as_file, tmp_path):
     code = """

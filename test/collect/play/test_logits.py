@@ -189,6 +189,7 @@ def test_draws_do_not_depend_on_numba():
     assert race(compiled) == race(compiled, League(Rater())) == race(Race)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collecting", [{"asynchronous": True}, {"policy_in_workers": True}])
 def test_draws_do_not_depend_on_workers(collecting):
     def league():

@@ -10,6 +10,8 @@ from helpers import refused
 
 from marlenv import Collector, League, PettingZooEnv, VectorEnv, step_mdp
 
+pytestmark = pytest.mark.oldest
+
 SEATS = {"x": ["player_0"], "o": ["player_1"]}
 
 

@@ -3,11 +3,14 @@
 import contextlib
 import itertools
 
+import pytest
 import torch
 from helpers import assert_same
 from interrupts import interrupt_before
 
 from marlenv import Collector, League, VectorEnv
+
+pytestmark = pytest.mark.slow
 
 PLACES = 100  # Every line would take many minutes.
 

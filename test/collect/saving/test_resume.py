@@ -13,6 +13,8 @@ from helpers import ROOT, assert_same, refused, run_python, through_a_file
 
 from marlenv import Collector, PettingZooEnv, VectorEnv
 
+pytestmark = pytest.mark.slow
+
 
 def assert_all_same(batches, expected):
     assert expected

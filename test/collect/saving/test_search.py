@@ -110,6 +110,7 @@ def test_what_cannot_be_joined_is_refused():
             Snapshot.cat(wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "compiled"), [(0, False), (0, True), (2, False)])
 def test_a_seed_gives_restored_games_the_chance_that_a_reset_would(workers, compiled):
     task = functools.partial(roller, compiled)
@@ -146,6 +147,7 @@ def test_a_seed_that_cannot_be_used_is_refused_before_anything_changes(task, see
     env.step(td)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_without_a_seed_on_seed_gets_a_random_one_for_the_first_reset_alone(num_workers):
     def keys(td):

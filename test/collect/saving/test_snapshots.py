@@ -31,6 +31,7 @@ def go_on(env, td, steps=12):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "parallel"), [pair for pair in pairs() if not pair[0].startswith("knights")])
 def test_every_stock_task_plays_on_to_the_same_end_from_a_later_episode(name, parallel):
     arguments = {"max_episode_steps": 40, **SHORT.get(name.rpartition("_v")[0], {})}
@@ -122,6 +123,7 @@ def test_an_episode_without_a_seed_or_without_a_start_is_refused():
         env.snapshot()
 
 
+@pytest.mark.slow
 def test_the_record_of_an_endless_episode_is_bounded():
     env = PettingZooEnv(Together, length=np.inf, action_space=spaces.Box(0, 1, (2**18,)), seed=0)
     td = step_mdp(env.rollout(8)[-1])
@@ -183,6 +185,7 @@ def test_a_later_format_is_refused():
         env.restore(snapshot)
 
 
+@pytest.mark.slow
 def test_any_class_is_enough_for_torch_load(tmp_path):
     env = PettingZooEnv(Dice, seed=0)
     env.reset()

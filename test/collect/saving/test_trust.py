@@ -76,6 +76,7 @@ def test_a_state_from_a_file_needs_trust_and_its_refusal_changes_nothing(task, h
     assert_same(next(iter(one)), next(iter(collector)))
 
 
+@pytest.mark.slow
 def test_what_this_process_made_needs_no_trust_and_lends_none_to_a_file(path):
     with VectorEnv(Paid, 2, num_workers=1) as env:
         td = env.reset(options={"extra": Marker(path)})

@@ -17,6 +17,8 @@ from processes import is_gone, linux_only, nothing_is_left_behind  # noqa: F401
 
 from marlenv import Collector, VectorEnv, WorkerError
 
+pytestmark = pytest.mark.slow
+
 
 def collect(env, policy=None, steps=3, **options):
     return Collector(env, policy, frames_per_batch=steps * env.num_envs, policy_in_workers=True, **options)

@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 from helpers import eventually, python_env
 from processes import is_gone
+
+pytestmark = pytest.mark.slow
 
 PARENT = """
 import os, pathlib, sys, time

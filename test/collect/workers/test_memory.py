@@ -13,7 +13,7 @@ from processes import linux_only
 from marlenv import Collector, VectorEnv
 from marlenv.collect.workers import shared_memory
 
-pytestmark = linux_only
+pytestmark = [pytest.mark.slow, linux_only]
 NUM_ENVS, STEPS = 8192, 8
 
 

@@ -19,6 +19,8 @@ from torchrl.modules import MultiAgentMLP
 from marlenv import Collector, League, PettingZooEnv, VectorEnv
 from marlenv.collect.workers import saved_policy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def _shared():

@@ -1,8 +1,9 @@
-"""examples/batched_race.py, and the command that docs/batched.md gives for its race."""
+"""examples/batched_race.py, and the command that docs/custom_env.md gives for its race."""
 
 import re
 import runpy
 
+import pytest
 from helpers import ROOT, snippets
 
 from marlenv.cli.main import main
@@ -18,12 +19,11 @@ def test_the_example_gets_the_same_data_from_both_races(monkeypatch, capsys):
     assert re.search(r"\d+ times as fast", output)
 
 
+@pytest.mark.slow
 def test_the_guides_races_agree(tmp_path, capsys):
-    for name, page, blocks in (("race", "custom_env", 2), ("batched_race", "batched", 2)):
-        code = "".join(code for code, _ in snippets(ROOT / f"docs/{page}.md")[:blocks])
-        (tmp_path / f"{name}.py").write_text(code)
-    tasks = [f"{tmp_path}/batched_race.py:BatchedRace", "--against", f"{tmp_path}/race.py:Race"]
-    assert main(["check", *tasks, "info_spaces={'sprinted_home': bool}"]) == 0
+    file = tmp_path / "race.py"
+    file.write_text("".join(code for code, _ in snippets(ROOT / "docs/custom_env.md") if "print" not in code))
+    assert main(["check", f"{file}:BatchedRace", "--against", f"{file}:Race"]) == 0
     output = capsys.readouterr().out
     assert "gives the data of" in output
     assert "NOTE" not in output

@@ -16,6 +16,8 @@ from strategies import fixed_leaves, games, nested
 
 from marlenv import MarlGroupMapType, PettingZooEnv, VectorEnv
 
+pytestmark = pytest.mark.oldest
+
 AGENTS = ("a_0", "a_1", "a_2")
 ONE_EACH = MarlGroupMapType.ONE_GROUP_PER_AGENT
 GROUPINGS = [
@@ -74,6 +76,7 @@ def has_fleeting_agent(env):
     return False
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     games(),
@@ -120,6 +123,7 @@ def assert_equal_in_spaces(observed, acted, parallel, masked, **options):
 trios = st.lists(nested(fixed_leaves), min_size=1, max_size=3).map(lambda some: (some * 3)[:3])
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(trios, trios, st.booleans(), st.booleans(), st.booleans())
 def test_drawn_spaces(observed, acted, parallel, masked, categorical):

@@ -83,6 +83,7 @@ def test_permutations_equal_numpys_among_other_draws(env, numpys, ids):
         assert env.random(ids).tolist() == [numpys[one].random() for one in ids]
 
 
+@pytest.mark.slow
 def test_a_kernel_shuffles_as_numpy_does_among_other_draws(env, numpys):
     for shape in (0, 1, 2, 5, 16, 17, 300, (9, 2)):
         ours, theirs = (np.arange(np.prod(shape)).reshape(shape) for _ in range(2))

@@ -16,6 +16,8 @@ from marlenv import _kernel_cache
 from marlenv.envs.tasks import recipes
 from marlenv.envs.tasks.twins import TWINS
 
+pytestmark = pytest.mark.slow
+
 GAME = """
 import numpy as np
 from marlenv import jit

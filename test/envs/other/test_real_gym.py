@@ -1,4 +1,4 @@
-"""lbforaging, RWARE and highway-env. `make test-gym` runs these."""
+"""lbforaging, RWARE and highway-env."""
 
 import os
 import pickle
@@ -18,7 +18,7 @@ if not os.environ.get("MARLENV_LOOPBACK"):
 for package in ("lbforaging", "rware", "highway_env"):
     pytest.importorskip(package)
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.gym, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 FORAGING, RWARE = "lbforaging:Foraging-8x8-2p-2f-v3", "rware:rware-tiny-2ag-v2"
 QUIET_ROAD = {"config": {"duration": 9, "initial_vehicle_count": 1, "spawn_probability": 0, "simulation_frequency": 3}}
 

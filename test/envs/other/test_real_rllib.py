@@ -1,4 +1,4 @@
-"""RLlib's example envs. `make test-rllib` runs these."""
+"""RLlib's example envs."""
 
 import os
 import random
@@ -23,6 +23,8 @@ from ray.rllib.examples.envs.classes.multi_agent.double_row_corridor_env import 
 from ray.rllib.examples.envs.classes.multi_agent.rock_paper_scissors import RockPaperScissors
 from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 from ray.rllib.utils.error import MultiAgentEnvError
+
+pytestmark = pytest.mark.rllib
 
 
 class SeededTicTacToe(TicTacToe):

@@ -3,7 +3,7 @@
 import gymnasium
 import pytest
 from gymnasium.spaces import Box
-from helpers import ROOT, refused, snippets
+from helpers import ROOT, refused
 from other_apis import Orchard
 
 from marlenv import PettingZooEnv, VectorEnv
@@ -74,12 +74,14 @@ def test_a_bad_gym_name_is_refused(task, kind, word):
         PettingZooEnv(task)
 
 
-def test_the_recipe_for_a_batched_simulator_passes_check_and_refuses_snapshots(tmp_path):
-    file = tmp_path / "carts.py"
-    file.write_text("".join(code for code, _ in snippets(ROOT / "docs/batched.md") if "Simulator" in code))
-    assert main(["check", f"{file}:Carts"]) == 0
-    env = VectorEnv(f"{file}:Carts", 2)
-    env.reset()
+def test_the_example_of_a_batched_simulator_passes_check_and_refuses_snapshots():
+    task = f"{ROOT}/examples/batched_simulator.py:Carts"
+    assert main(["check", task]) == 0
+    env = VectorEnv(task, 16, seed=0)
+    data = env.rollout(50, break_when_any_done=False)
+    assert data["next", "done"].any()
+    moved = data["cart", "observation"] + data["cart", "action"]
+    assert moved.allclose(data["next", "cart", "observation"], atol=1e-5)
     with refused(RuntimeError, "restorable=False"):
         env.snapshot()
 

@@ -209,6 +209,7 @@ def test_a_class_gets_its_own_config_first_whatever_it_calls_it(name):
         assert (own.worker_index, own.vector_index, own.num_workers) == (2, 1, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("num_workers", "places"), [(0, [(0, 0), (0, 1), (0, 2), (0, 3)]), (2, [(1, 0), (1, 1), (2, 0), (2, 1)])]
 )

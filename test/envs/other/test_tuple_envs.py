@@ -49,6 +49,7 @@ def test_a_gym_name_is_what_gymnasium_makes():
     assert assert_equals_own_loop(NAME, lambda: gymnasium.make("Orchard-v1"), tuple_loop, 8, num_workers=0) == 4
 
 
+@pytest.mark.slow
 def test_workers_make_an_id_that_only_the_parent_registered():
     gymnasium.register("Parents-v0", lambda ends: Orchard(ends), max_episode_steps=3)
     assert_equals_own_loop(

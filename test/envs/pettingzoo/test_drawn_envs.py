@@ -1,6 +1,7 @@
 """Drawn spaces and life histories, against the slow version in replay.py."""
 
 import numpy as np
+import pytest
 from envs import Together, in_api
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -9,6 +10,8 @@ from replay import assert_replays
 from strategies import fixed_leaves, games, nested, sizes
 
 from marlenv import MarlGroupMapType, PettingZooEnv, check_env_specs
+
+pytestmark = pytest.mark.oldest
 
 observation_spaces = nested(
     fixed_leaves | st.builds(spaces.Text, sizes) | st.builds(spaces.Sequence, nested(fixed_leaves))
@@ -19,6 +22,7 @@ def by_agent(strategy):
     return st.fixed_dictionaries({"a_0": strategy, "a_1": strategy})
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(by_agent(observation_spaces), by_agent(nested(fixed_leaves)), st.booleans(), st.booleans(), st.booleans())
 def test_drawn_spaces(observed, acted, alike, parallel, one_hot):
@@ -51,6 +55,7 @@ def test_drawn_uneven_multidiscrete_teammates(nvecs, one_hot):
     assert all(acted[agent].contains(action) for actions in env.unwrapped.received for agent, action in actions.items())
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     games(), st.none() | st.integers(1, 6), st.booleans(), st.sampled_from([None, MarlGroupMapType.ONE_GROUP_PER_AGENT])

@@ -41,3 +41,16 @@ def test_a_player_who_is_knocked_out_finishes_on_that_move():
     assert data["next", "p", "alive"].tolist() == [[T, F, T], [F, F, F]]
     assert flat(data, "next", "p", "terminated") == [[F, T, F], [T, T, T]]
     assert returns(data, "p") == [0, -1, 1]
+
+
+class SharedPrize(Shootout):
+    """The last shot also pays the player who was knocked out first, in the way that the guide gives."""
+
+    def shoot(self, mover):
+        super().shoot(mover)
+        if self.terminations[mover]:
+            self.rewards["p_1"], self._cumulative_rewards["p_1"] = 5, 0
+
+
+def test_a_player_who_is_out_can_be_paid():
+    assert flat(PettingZooEnv(SharedPrize).rollout(9), "next", "p", "reward") == [[1, -1, 0], [-1, 5, 1]]

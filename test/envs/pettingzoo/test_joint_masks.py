@@ -120,6 +120,7 @@ def test_a_batched_env_draws_the_same_actions(place, compiled):
     assert_same(ours.select(("a", "action")), plain.select(("a", "action")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_a_group_without_a_policy_plays_legally(num_workers):
     groups = {"ours": ["a_0"], "theirs": ["a_1"]}

@@ -8,6 +8,8 @@ from pettingzoo.utils import BaseWrapper, wrappers
 
 from marlenv import PettingZooEnv
 
+pytestmark = pytest.mark.oldest
+
 
 def play(game, **options):
     return PettingZooEnv(game, seed=0, **options).rollout(50)

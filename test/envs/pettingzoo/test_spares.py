@@ -94,6 +94,7 @@ def test_the_spare_leaves_the_global_generators_alone():
     assert states() == before
 
 
+@pytest.mark.slow
 def test_the_spare_leaves_envs_that_use_pygame_able_to_render():
     code = """
 from mpe2 import simple_reference_v3
@@ -127,6 +128,7 @@ def test_a_spare_that_hangs_is_caught_by_the_timeout():
         VectorEnv(Hanging, 1, num_workers=1, worker_timeout=0.2)
 
 
+@pytest.mark.slow
 def test_workers_seed_their_global_generators_apart_and_repeatably():
     def draws():
         with VectorEnv(Seeding, 2, num_workers=2, seed=[3, 3], on_failure="restart") as venv:

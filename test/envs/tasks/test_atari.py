@@ -1,4 +1,4 @@
-"""The Atari tasks, with nothing but the `atari` extra. `make test-atari` runs these."""
+"""The Atari tasks, with nothing but the `atari` extra."""
 
 import importlib
 from pathlib import Path
@@ -9,6 +9,8 @@ from replay import assert_replays
 
 from marlenv import PettingZooEnv, VectorEnv
 from marlenv.envs.tasks import catalog
+
+pytestmark = pytest.mark.atari
 
 pytest.importorskip("multi_agent_ale_py")
 ROMS = str(Path(pytest.importorskip("ale_py").__file__).parent)

@@ -145,6 +145,7 @@ class BetState(pyspiel.State):
         return [self.won, -self.won]
 
 
+@pytest.mark.slow
 def test_a_player_without_a_move_waits_in_a_simultaneous_game():
     code = """
 import os, sys
@@ -271,6 +272,7 @@ def test_an_illegal_move_is_refused_and_changes_nothing(capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_a_missing_package_is_named():
     code = "import sys; sys.modules['pyspiel'] = None; import marlenv; marlenv.PettingZooEnv('openspiel/go')"
     assert "pip install open-spiel" in run_python("-c", code, check=False).stderr

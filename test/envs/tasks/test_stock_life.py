@@ -58,6 +58,7 @@ def test_views_change_within_an_episode_and_rewards_are_paid(name, parallel):
     pytest.fail(f"The views of {sorted(still)} never changed. Rewards were {'' if paid else 'never '}paid.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "parallel"), pairs())
 def test_other_actions_lead_to_other_views(name, parallel):
     def games(draws):

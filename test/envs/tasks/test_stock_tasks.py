@@ -13,6 +13,8 @@ from stock import ENTRIES, SHORT, pairs
 from marlenv import MarlGroupMapType, PettingZooEnv, check_env_specs
 from marlenv.envs.tasks import catalog
 
+pytestmark = pytest.mark.oldest
+
 CURRENT = hasattr(pettingzoo, "aec_registry")
 GROUPINGS = [None, MarlGroupMapType.ALL_IN_ONE_GROUP, MarlGroupMapType.ONE_GROUP_PER_AGENT]
 
@@ -37,6 +39,7 @@ def test_there_are_26_tasks_and_44_pairs():
     assert (len(ENTRIES), len(pairs())) == (26, 44)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "parallel"), pairs())
 def test_rollout_replays_on_bare_pettingzoo(name, parallel):
     kwargs = SHORT.get(name.rpartition("_v")[0], {})
@@ -111,6 +114,7 @@ def test_uneven_agents_are_padded_into_one_group(stem, parallel):
     assert assert_replays(env.rollout(200), env.group_map, bare(name_of(stem), parallel), 0) == 1
 
 
+@pytest.mark.slow
 def test_random_tictactoe_has_its_exact_odds():
     data = PettingZooEnv("tictactoe_v3", seed=0, observe="acting").rollout(40_000, break_when_any_done=False)
     ends = data["next", "done"].squeeze(-1)

@@ -12,6 +12,8 @@ from pettingzoo.utils import wrappers
 
 from marlenv import PettingZooEnv
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.mark.parametrize("name", ["tictactoe_v3", "classic/tictactoe-v3", "classic/tictactoe_v3", "tictactoe"])
 def test_spellings_of_a_name(name):
@@ -31,6 +33,11 @@ def test_parallel_is_the_default_where_a_task_has_it():
         ("tictacto_v3", "'tictactoe_v3'"),
         ("simple_sprad_v4", "'simple_spread_v"),
         ("qqq", "marlenv list"),
+        ("fast/tic_tac_toe", "'fast/tictactoe_v3'"),
+        ("fast/tictactoe_v2", "'fast/tictactoe_v3'"),
+        ("fast/multiwalker", "plain task 'multiwalker'"),
+        ("fast/qqq", "marlenv list"),
+        ("envs/duel.py", "'file.py:make'"),
     ],
 )
 def test_an_unknown_name_gets_the_closest(name, hint):
@@ -44,6 +51,7 @@ def test_atari_names_resolve_to_their_family():
         PettingZooEnv("pong_v3")
 
 
+@pytest.mark.slow
 def test_only_the_family_asked_for_is_imported():
     code = """
 import sys, marlenv

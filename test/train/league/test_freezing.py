@@ -288,6 +288,7 @@ def test_a_copy_that_follows_a_global_is_refused_once_that_changes(monkeypatch):
         next(batches)
 
 
+@pytest.mark.slow
 def test_a_copy_is_checked_when_it_plays_in_the_workers_too(monkeypatch):
     with VectorEnv(Together, 4, length=50, num_workers=1) as env:
         _, batches = against_a_copy(Scheduled().eval(), env, policy_in_workers=True)

@@ -404,6 +404,7 @@ def test_a_policy_finds_its_own_game_by_env_id_in_rollouts_evaluations_and_tourn
         tournament(env, {"search": searching, "random": None}, episodes=2, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_workers", [False, True])
 def test_env_id_is_the_one_that_the_user_knows(in_workers):
     def telling(agents):

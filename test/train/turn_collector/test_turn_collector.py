@@ -40,6 +40,7 @@ def compare(task, steps, player=None, policy=lambda player: player, env=(), **op
     return assert_as_the_tools_give(make_env, lambda: policy(player), steps, critic=player, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(games(), st.integers(1, 9), st.sampled_from(["ignore", "credit"]), st.booleans(), st.booleans(), st.data())
 def test_drawn_games_against_the_general_tools(make, steps, after_death, memory, in_league, data):

@@ -76,6 +76,7 @@ def test_another_kind_of_state_is_refused_and_changes_nothing():
     assert_same_batches(take(collector, 4), take(twin, 4))
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_turns_and_a_state_holds_the_batch_ahead():
     with sticks(num_workers=2) as env:
         for make, lag in (alone, 0), (league, 1):
@@ -101,6 +102,7 @@ def test_an_evaluation_between_batches_leaves_no_trace(make):
     assert_same_batches(ours, take(TurnCollector(sticks(), make(), **SETTINGS), 4))
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_anywhere_every_turn_is_true_and_comes_once():
     def policy(agents):
         left = agents["observation"].float()[:, None]
