@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from marlenv.train.turn_collector.collector import TurnCollector
     from marlenv.train.whole import WholeEpisodes
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AgentTransitions",
