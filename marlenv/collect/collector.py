@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
-from marlenv._errors import ArgumentError, ArgumentTypeError, require_count, require_flag
+from marlenv._errors import ArgumentError, ArgumentTypeError, MarlEnvError, require_count, require_flag
 from marlenv.collect import checkpoint
 from marlenv.collect.checkpoint import Progress, Tool
 from marlenv.collect.env.base import EnvBase, driver_of
@@ -24,6 +24,7 @@ from marlenv.collect.workers.saved_policy import require_copyable
 from marlenv.collect.workers.shared_memory import own_forms
 from marlenv.collect.workers.tensors import Form
 from marlenv.data.leaves import Key
+from marlenv.data.memory import no_room
 from marlenv.data.tensors import to_array
 from marlenv.pool.pool import Pool
 
@@ -176,7 +177,12 @@ class Collector(HoldsEnv):
 
     def _iterate(self, done: int) -> Iterator[Any]:
         while self._batches is None or done < self._batches:
-            yield self._next(done := done + 1)
+            try:
+                yield self._next(done := done + 1)
+            except MarlEnvError:
+                raise
+            except MemoryError as error:
+                raise no_room(error) from error
 
     def _next(self, number: int) -> Any:
         """Hand out a batch and count it, with no other thread in between."""

@@ -10,12 +10,17 @@ from marlenv._errors import TooLargeError
 from marlenv.data.leaves import Array, Key
 
 
+def no_room(error: MemoryError) -> TooLargeError:
+    """What fitted when it was first asked for may no longer fit beside the batches that are kept."""
+    return TooLargeError(f"There is no room for more steps ({error}). Ask for fewer, or keep fewer.")
+
+
 def fresh(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """As `np.empty`. What fitted when it was first asked for may no longer fit beside the batches that are kept."""
+    """As `np.empty`, with an error that says what to do."""
     try:
         return np.empty(shape, dtype)
     except MemoryError as error:
-        raise TooLargeError(f"There is no room for more steps ({error}). Ask for fewer, or keep fewer.") from error
+        raise no_room(error) from error
 
 
 class Lender:

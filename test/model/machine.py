@@ -221,7 +221,7 @@ class Machine(RuleBasedStateMachine):
                     assert found in [(time + 1, time + 2), (2 * time + 3, 2 * time + 5)]
         model.break_off_play(EVERYONE)
         model.set(EVERYONE, collected=False)
-        model.missed_a_batch, self.rig.latest, self.rig.strikes = True, None, [0] * NUM_ENVS
+        model.skips_numbers, self.rig.latest, self.rig.strikes = True, None, [0] * NUM_ENVS
         self.batch(None)
 
     @rule(

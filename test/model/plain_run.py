@@ -35,6 +35,7 @@ class Run:
         self.opponents = []  # A mark and a weight for each that there has been.
         self.batches, self.resumes = {0}, False
         self.episodes, self.episode_of, self.missed_a_batch = 0, {}, False
+        self.skips_numbers = False  # Another collector has used some, which shows when an episode next starts.
         self.under_way, self.ahead = None, ()  # The latter were seen, and are yet to be handed out.
         self.stored = ()  # The batches ahead that came from a state, which holds no other infos.
 
@@ -243,7 +244,8 @@ class Run:
         for time, index in itertools.product(range(len(shown[0])), self.ids):
             number, starts = numbers[index][time], shown[index][time].before.time == 0
             if starts:
-                self.episodes = max(self.episodes, number) if self.missed_a_batch else self.episodes
+                if self.missed_a_batch or self.skips_numbers:
+                    self.episodes, self.skips_numbers = max(self.episodes, number), False
                 self.episode_of[index], self.episodes = self.episodes, self.episodes + 1
             elif self.missed_a_batch and time == 0 and number >= self.episode_of.get(index, 0):
                 self.episode_of[index], self.episodes = number, max(self.episodes, number + 1)

@@ -137,6 +137,8 @@ def test_each_step_says_which_seed_its_env_was_given_and_how_far_it_is(options, 
 
 @pytest.mark.parametrize("task", [partial(Dice, length=9), Race, "fast/simple_spread_v4"])
 def test_an_episode_repeats_from_the_seed_in_the_data(task):
+    if isinstance(task, str):
+        pytest.importorskip("numba")
     data = PettingZooEnv(task, max_episode_steps=2).rollout(200, break_when_any_done=False)
     env = PettingZooEnv(task, max_episode_steps=2)
     for start in data[0], data[198]:

@@ -298,4 +298,4 @@ def test_pettingzoo_style_dicts_in_and_out(one_hot):
 
 
 def test_one_env_gives_an_attribute_from_beneath_its_wrappers():
-    assert PettingZooEnv("simple_spread_v4", max_cycles=7).get_attr("max_cycles") == 7
+    assert PettingZooEnv("simple_spread", max_cycles=7).get_attr("max_cycles") == 7

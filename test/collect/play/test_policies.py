@@ -121,7 +121,7 @@ def test_a_constant_observation_hides_no_stale_input():
     ],
 )
 def test_the_latest_input_may_be_cast_cut_down_or_added_to(edit):
-    env = VectorEnv("simple_spread_v4", 2, seed=0)
+    env = VectorEnv("simple_spread", 2, seed=0)
     latest = step_mdp(env.rollout(3)[:, -1])
     data = env.rollout(1, tensordict=edit(latest.clone()).update(latest.select("env_id")))
     assert torch.equal(data["agent", "observation"][:, 0], latest["agent", "observation"])
@@ -132,7 +132,7 @@ def test_an_input_from_another_branch_of_the_episode_is_refused(by_snapshot):
     def pushing(action):
         return {"agent": lambda agents: agents.set("action", torch.full(agents.shape, action))}
 
-    env = PettingZooEnv("simple_spread_v4")
+    env = PettingZooEnv("simple_spread")
     start, snapshot = env.reset(seed=0), env.snapshot()
     left = env.rollout(3, pushing(1), tensordict=start)
     env.rollout(3, pushing(2), tensordict=env.restore(snapshot) if by_snapshot else env.reset(seed=0))
