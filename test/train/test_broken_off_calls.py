@@ -1,4 +1,4 @@
-"""The tools that carry work between batches, under Ctrl-C, signal handlers and threads."""
+"""The tools and leagues that carry work between batches, under Ctrl-C, signal handlers and threads."""
 
 import copy
 import functools
@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from envs import Together
 from helpers import assert_same, refused
 from interrupts import PACKAGE, interrupt_before
+from policies import counting
 
-from marlenv import AgentTransitions, EpisodeStats, MarlEnvError, VectorEnv, WholeEpisodes
+from marlenv import AgentTransitions, Collector, EpisodeStats, League, MarlEnvError, VectorEnv, WholeEpisodes, step_mdp
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +121,19 @@ def test_a_state_from_another_thread_waits_for_the_call(make, batches):
         finally:
             sys.settrace(before)
     assert which(make, batches)(loaded(make, states[0].result())) == 2
+
+
+def test_a_rollout_that_is_broken_off_leaves_no_recurrent_state_to_a_collector_of_the_same_league():
+    env, league = VectorEnv(Together, 2, length=1000), League(counting)
+    batches, broken_off = iter(Collector(env, league, frames_per_batch=4)), 0
+    for line in range(0, 100_000, 3):
+        batch = next(batches)
+        assert torch.equal(batch["a", "count"][..., 0], batch["episode_step"]), line
+        try:
+            with interrupt_before(line):
+                env.rollout(1, league, tensordict=step_mdp(batch[:, -1]))
+        except KeyboardInterrupt:
+            broken_off += 1
+        else:
+            break
+    assert broken_off > 50

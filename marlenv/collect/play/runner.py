@@ -40,7 +40,12 @@ class Runner:
         """Take up the envs where they are. `given` is their latest input."""
         self._require_latest(given)
         arrays = self._driver.arrays
-        self.actor.begin({key: value for key, value in given.items() if key not in arrays and key[0] != "next"})
+        try:
+            self.actor.begin({key: value for key, value in given.items() if key not in arrays and key[0] != "next"})
+        finally:
+            # A collector may share this actor, whose state changes before the envs move, so it must not go on from
+            # here. The count cannot change sooner, since `begin` reads it.
+            self._driver.pool.moves += 1
 
     def restart_finished(self, carried: Iterable[OtherInfo] = ()) -> None:
         """Reset the envs that cannot step. `carried` is what the last `run_apart` left for this run."""
